@@ -1,0 +1,1 @@
+from meshfold.kernel import fuse

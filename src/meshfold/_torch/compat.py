@@ -1,0 +1,49 @@
+"""Check that this PyTorch has the private parts that meshfold relies on."""
+
+import inspect
+import pkgutil
+
+import torch
+
+_SPEC = "torch.distributed.tensor._dtensor_spec:DTensorSpec"
+_NAMES = (
+    "torch._C:DisableTorchFunctionSubclass",
+    "torch._C:_disabled_torch_function_impl",
+    "torch._C:_is_any_autocast_enabled",
+    "torch:Tensor._make_wrapper_subclass",
+    "torch:_assert_async",
+    "torch:ops._c10d_functional.all_gather_into_tensor",
+    "torch:ops._c10d_functional.all_to_all_single",
+    "torch:ops._c10d_functional.wait_tensor",
+    "torch.overrides:redispatch_function",
+    "torch.distributed._functional_collectives:AsyncCollectiveTensor",
+    "torch.distributed.tensor:DTensor._local_tensor",
+    "torch.distributed.tensor:DTensor._spec",
+    "torch.distributed.tensor:Partial._reduce_value",
+    _SPEC,
+    f"{_SPEC}.is_default_device_order",
+    "torch.distributed.tensor._dtensor_spec:TensorMeta",
+    "torch.distributed.tensor.placement_types:_StridedShard",
+)
+_SPEC_FIELDS = ("mesh", "placements", "tensor_meta", "shard_order", "use_strided_shard_as_shard_order")
+
+
+def _exists(name: str) -> bool:
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def require() -> None:
+    missing = [name for name in _NAMES if not _exists(name)]
+    if _SPEC not in missing:
+        fields = inspect.signature(pkgutil.resolve_name(_SPEC)).parameters
+        missing += [f"{_SPEC}.{field}" for field in _SPEC_FIELDS if field not in fields]
+    if missing:
+        names = ", ".join(name.replace(":", ".") for name in missing)
+        raise RuntimeError(
+            f"meshfold cannot run on PyTorch {torch.__version__}, which lacks {names}. "
+            "Install a PyTorch version that meshfold's README lists, or a newer meshfold."
+        )

@@ -1,0 +1,80 @@
+"""PyTorch's dispatcher, as a tracer needs it."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+
+__all__ = ["TorchDispatchMode", "TreeSpec", "tree_flatten", "tree_map_only", "tree_unflatten"]
+
+Overload: TypeAlias = OpOverload[..., Any]
+Subclass = TypeVar("Subclass", bound="StoragelessTensor")
+
+without_dispatch_modes = _disable_current_modes
+
+
+class StoragelessTensor(torch.Tensor):
+    """A tensor that has a shape, strides and a dtype, but no data."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def make(cls: type[Subclass], shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype) -> Subclass:
+        made: Subclass = cls._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=torch.device("cpu"))
+        return made
+
+
+def op_name(op: Overload) -> str:
+    """`add_` for `aten.add_.Tensor`. Ops of other libraries keep their namespace."""
+    return op._schema.name.removeprefix("aten::")
+
+
+def mutates(op: Overload) -> bool:
+    return op._schema.is_mutable
+
+
+def out_names(op: Overload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments if argument.is_out)
+
+
+def is_composite(op: Overload) -> bool:
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The dtype that autocast lowers to on this device, or None when it is off."""
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def assert_on_device(holds: torch.Tensor, message: str) -> None:
+    """Fail as PyTorch's own device kernels do: later, and without making the host wait."""
+    torch._assert_async(holds, message)
+
+
+def openmp_launcher() -> int | None:
+    """The address of `GOMP_parallel` in the OpenMP runtime that PyTorch loaded, if it has one."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
+    except (OSError, AttributeError):
+        return None
+
+
+def is_transformed(x: torch.Tensor) -> bool:
+    """Whether `x` is inside `vmap`, `torch.func.grad` or forward-mode AD, which a raw pointer would bypass."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
+def is_recording() -> bool:
+    """Whether a tracer is watching ops, and so would miss what a kernel does behind PyTorch's back."""
+    keys = torch._C._TorchDispatchModeKey
+    modes = (torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+    return torch.jit.is_tracing() or any(mode is not None for mode in modes)

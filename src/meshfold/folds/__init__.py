@@ -1,0 +1,30 @@
+"""The fold algebra: data shrinks to a state, states merge associatively, a last step finishes.
+
+Each fold is written once, in PyTorch ops. The kernel compiler traces those ops for tiles and
+threads; the mesh runs them as they are for ranks.
+"""
+
+from meshfold.folds.base import Block, Dims, Fold, State, TensorBlock, kept_shape, merge_stacked
+from meshfold.folds.precision import compute_dtype, is_low_precision, state_dtype
+from meshfold.folds.ranking import Best, Extreme, TopK
+from meshfold.folds.totals import LogSumExp, Product, Sum, Welford
+
+__all__ = [
+    "Best",
+    "Block",
+    "Dims",
+    "Extreme",
+    "Fold",
+    "LogSumExp",
+    "Product",
+    "State",
+    "Sum",
+    "TensorBlock",
+    "TopK",
+    "Welford",
+    "compute_dtype",
+    "is_low_precision",
+    "kept_shape",
+    "merge_stacked",
+    "state_dtype",
+]

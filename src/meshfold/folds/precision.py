@@ -1,0 +1,25 @@
+"""The dtypes in which data is computed on and accumulated."""
+
+import torch
+
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+
+
+def is_low_precision(dtype: torch.dtype) -> bool:
+    return (dtype.is_floating_point and dtype.itemsize < 4) or dtype == torch.complex32
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of arithmetic on single elements: at least 32 bits wide."""
+    if is_low_precision(dtype):
+        return torch.complex64 if dtype.is_complex else torch.float32
+    return torch.int32 if dtype.itemsize < 4 else dtype
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of running totals: one step wider than the data, so that merging adds no visible error."""
+    if is_low_precision(dtype):
+        return compute_dtype(dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        return _WIDER.get(dtype, dtype)
+    return torch.int64

@@ -1,0 +1,161 @@
+"""The lowest IR: typed scalar and vector instructions in nested blocks, ready for a printer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(eq=False)
+class Scope:
+    depth: int
+    instructions: list["Instruction"] = field(default_factory=list)
+    computed: dict[tuple[object, ...], "Value"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    name: str
+    dtype: torch.dtype
+    vector: bool
+    scope: Scope = field(repr=False)
+
+
+Operand = Value | int  # a bare int is a constant index
+
+
+@dataclass(frozen=True)
+class Let:
+    target: Value
+    op: str
+    args: tuple[Operand, ...]
+    attr: Any = None
+    mutable: bool = False
+
+
+@dataclass(frozen=True)
+class Do:
+    """An instruction with no result: assign, store or prefetch."""
+
+    op: str
+    args: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Allocate:
+    buffer: Value
+    size: Operand
+
+
+@dataclass(frozen=True)
+class For:
+    index: Value
+    start: Operand
+    stop: Operand
+    parallel: bool
+    body: list["Instruction"]
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Operand
+    expected: bool
+    body: list["Instruction"]
+
+
+Instruction = Let | Do | Allocate | For | If
+
+
+@dataclass(frozen=True)
+class Program:
+    """A kernel. It takes a pointer for each of `buffers`, then `integers` and `reals` by value."""
+
+    buffers: tuple[Value, ...]
+    written: frozenset[Value]
+    integers: tuple[Value, ...]
+    reals: tuple[Value, ...]
+    lanes: int
+    mask_dtype: torch.dtype  # the integer type of one lane of a vector of bools
+    body: list[Instruction]
+
+
+_FOLDED = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "div": lambda a, b: a // b,
+    "mod": lambda a, b: a % b,
+    "ceil_div": lambda a, b: -(-a // b),
+    "min": min,
+    "max": max,
+    "or": lambda a, b: a | b,
+}
+
+
+class Builder:
+    """Emits each pure instruction once, in the outermost open scope that has its operands."""
+
+    def __init__(self) -> None:
+        self.scopes = [Scope(0)]
+        self._names = 0
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[-1]
+
+    def value(self, prefix: str, dtype: torch.dtype, vector: bool = False, scope: Scope | None = None) -> Value:
+        self._names += 1
+        return Value(f"{prefix}{self._names}", dtype, vector, scope or self.scope)
+
+    def pure(self, op: str, dtype: torch.dtype, *args: Operand, attr: Any = None, vector: bool | None = None) -> Value:
+        values = [arg for arg in args if isinstance(arg, Value)]
+        scope = self.scopes[max((value.scope.depth for value in values), default=0)]
+        vector = any(value.vector for value in values) if vector is None else vector
+        key = (op, dtype, args, repr(attr), vector)
+        if key not in scope.computed:
+            scope.computed[key] = target = self.value("v", dtype, vector, scope)
+            scope.instructions.append(Let(target, op, args, attr))
+        return scope.computed[key]
+
+    def pinned(self, op: str, dtype: torch.dtype, *args: Operand, vector: bool, mutable: bool = False) -> Value:
+        """An instruction that stays where it is, because it reads memory that changes or relies on a guard."""
+        target = self.value("s" if mutable else "v", dtype, vector)
+        self.scope.instructions.append(Let(target, op, args, mutable=mutable))
+        return target
+
+    def index(self, op: str, a: Operand, b: Operand) -> Operand:
+        """Arithmetic on indices, which are 64 bits wide."""
+        if isinstance(a, int) and isinstance(b, int):
+            return int(_FOLDED[op](a, b))
+        if op == "mul" and 0 in (a, b):
+            return 0
+        if (op, b) in (("add", 0), ("sub", 0), ("or", 0), ("mul", 1), ("div", 1), ("ceil_div", 1)):
+            return a
+        if (op, a) in (("add", 0), ("or", 0), ("mul", 1)):
+            return b
+        return self.pure(op, torch.int64, a, b)
+
+    def do(self, op: str, *args: Operand) -> None:
+        self.scope.instructions.append(Do(op, args))
+
+    @contextmanager
+    def _nested(self) -> Iterator[Scope]:
+        self.scopes.append(Scope(len(self.scopes)))
+        yield self.scope
+        self.scopes.pop()
+
+    # A loop or branch joins its parent only once it is complete, so what was hoisted out of it comes first.
+    @contextmanager
+    def loop(self, name: str, start: Operand, stop: Operand, parallel: bool = False) -> Iterator[Value]:
+        with self._nested() as scope:
+            index = self.value(f"{name}_", torch.int64)
+            yield index
+        self.scope.instructions.append(For(index, start, stop, parallel, scope.instructions))
+
+    @contextmanager
+    def when(self, condition: Operand, expected: bool = True) -> Iterator[None]:
+        with self._nested() as scope:
+            yield
+        self.scope.instructions.append(If(condition, expected, scope.instructions))

@@ -1,0 +1,1 @@
+"""The CPU target: its scheduler, its C++ printer, and the compiler and cache behind them."""

@@ -1,0 +1,83 @@
+"""Choose a CPU schedule from a stage's structure alone, so that one kernel serves every size."""
+
+import torch
+
+from meshfold.kernel import fold_code
+from meshfold.kernel.ir import Node, walk
+from meshfold.kernel.schedule import Dim, Schedule
+from meshfold.kernel.stage import Stage
+
+_ROW_TILE = 2048  # elements; a tile that is read twice stays in the L1 cache
+_COLUMN_TILE = 8  # rows; with a power-of-two stride, more would evict each other from one cache set
+_COLUMN_BLOCK = 1024  # columns whose states are kept at once
+_POINTWISE_BLOCK = 16384
+_ACCUMULATORS = 4  # enough to hide the latency of a vector add
+_MOST_CHUNKS = 64  # a fixed cut of long reductions keeps results independent of the thread count
+_LEAST_TILES_PER_CHUNK = 16
+
+
+def vector_bytes() -> int:
+    return 32 if torch.backends.cpu.get_cpu_capability().startswith("AVX") else 16
+
+
+def element_bytes(stage: Stage) -> int:
+    """The widest type in the innermost loops. Values that are computed once a row do not count."""
+    values = [value for _, value in stage.writes]
+    folds = [each for each in walk(values) if each.op == "fold"]
+    per_element: set[Node] = set()
+    for each in walk([*values, *(part for fold in folds for part in fold_code.lift(fold.attr, fold.args))]):
+        if each.op in ("load", "position"):
+            strides = stage.accesses[each.attr].strides
+            varies = any(s != 0 for s, reduced in zip(strides, stage.reduced, strict=True) if reduced or not folds)
+        else:
+            varies = each.op not in ("fold", "reduce") and any(arg in per_element for arg in each.args)
+        if varies:
+            per_element.add(each)
+    return max(4, *(each.dtype.itemsize for each in per_element), 4)
+
+
+def schedule_for_cpu(stage: Stage, lanes: int) -> Schedule:
+    schedule = Schedule(stage)
+    kept = [dim for dim in schedule.axes if not dim.reduced]
+    reduced = [dim for dim in schedule.axes if dim.reduced]
+    if stage.reduced[-1]:
+        _along_rows(schedule, kept, reduced, lanes)
+    else:
+        _across_columns(schedule, kept, reduced, lanes)
+    return schedule
+
+
+def _tiles(schedule: Schedule, reduced: list[Dim], length: int) -> tuple[Dim, Dim, Dim]:
+    """Cut the reduced axes into chunks for threads, the tiles of a chunk, and the elements of a tile."""
+    tiles, elements = schedule.split(reduced[-1], length)
+    chunks, tiles = schedule.split(schedule.merge(*reduced[:-1], tiles), _LEAST_TILES_PER_CHUNK, _MOST_CHUNKS)
+    schedule.parallelize(chunks)
+    return chunks, tiles, elements
+
+
+def _along_rows(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: int) -> None:
+    """Neighbours in memory are reduced together: lanes run along the row."""
+    rows = [schedule.merge(*kept)] if kept else []
+    chunks, tiles, elements = _tiles(schedule, reduced, _ROW_TILE)
+    steps, step = schedule.split(elements, _ACCUMULATORS * lanes)
+    copies, vector = schedule.split(step, lanes)
+    schedule.reorder(*rows, chunks, tiles, steps, copies, vector)
+    schedule.rfactor(steps)
+    schedule.unroll(copies)
+    schedule.vectorize(vector)
+    schedule.prefetch(_ROW_TILE)
+    for dim in rows:
+        schedule.parallelize(dim)
+
+
+def _across_columns(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: int) -> None:
+    """Neighbours in memory stay apart: each lane has a column of its own."""
+    blocks, block = schedule.split(kept[-1], _COLUMN_BLOCK if reduced else _POINTWISE_BLOCK)
+    blocks = schedule.merge(*kept[:-1], blocks)
+    steps, vector = schedule.split(block, lanes)
+    if reduced:
+        chunks, tiles, rows = _tiles(schedule, reduced, _COLUMN_TILE)
+        schedule.reorder(blocks, chunks, tiles, steps, rows, vector)
+        schedule.rfactor(rows)
+    schedule.parallelize(blocks)
+    schedule.vectorize(vector)

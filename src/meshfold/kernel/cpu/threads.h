@@ -1,0 +1,30 @@
+// Threads and scratch memory. `launcher` runs a function on PyTorch's own OpenMP team, so that two pools
+// do not fight for the cores, and so that the compiler needs no OpenMP support.
+using Launcher = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+struct Team { int threads; Launcher launcher; };
+
+// Calls body(begin, end, team) on ranges that cover [0, count). A short loop leaves the team to a nested one.
+template <class Body> INLINE void parallel_for(Team team, i64 count, bool nested, const Body& body) {
+  struct Job {
+    const Body& body;
+    i64 count, step, next;
+    __attribute__((noinline)) void run(i64 begin, i64 end, Team team) const { const Body own = body; own(begin, end, team); }
+  } job{body, count, 0, 0};
+  if (team.threads < 2 || count < 2 || (nested && count < team.threads && count < 8)) return job.run(0, count, team);
+  job.step = ceil_div(count, 8LL * team.threads);
+  team.launcher([](void* data) {
+    Job& job = *static_cast<Job*>(data);
+    for (i64 begin; (begin = __atomic_fetch_add(&job.next, job.step, __ATOMIC_RELAXED)) < job.count;)
+      job.run(begin, min(begin + job.step, job.count), Team{1, nullptr});
+  }, &job, team.threads, 0);
+}
+
+template <class T> struct Scratch {
+  static constexpr i64 on_stack = 1024;
+  alignas(64) T local[on_stack];
+  T* data;
+  explicit Scratch(i64 size) : data(size <= on_stack ? local : static_cast<T*>(__builtin_malloc(size * sizeof(T)))) {
+    if (!data) __builtin_trap();
+  }
+  ~Scratch() { if (data != local) __builtin_free(data); }
+};
