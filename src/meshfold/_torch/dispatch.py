@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -46,11 +47,12 @@ def is_composite(op: Overload) -> bool:
     return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """The dtype that autocast lowers to on this device, or None when it is off."""
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return None
+def autocast_dtypes() -> tuple[torch.dtype | None, ...]:
+    """What autocast lowers to on the CPU and on the accelerator; empty when it is off."""
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    devices = ["cpu", *([accelerator.type] if (accelerator := torch.accelerator.current_accelerator()) else [])]
+    return tuple(torch.get_autocast_dtype(each) if torch.is_autocast_enabled(each) else None for each in devices)
 
 
 def assert_on_device(holds: torch.Tensor, message: str) -> None:
@@ -78,3 +80,9 @@ def is_recording() -> bool:
     keys = torch._C._TorchDispatchModeKey
     modes = (torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
     return torch.jit.is_tracing() or any(mode is not None for mode in modes)
+
+
+def without_saved_tensor_hooks() -> AbstractContextManager[object]:
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)

@@ -7,7 +7,7 @@ threads; the mesh runs them as they are for ranks.
 from meshfold.folds.base import Block, Dims, Fold, State, TensorBlock, kept_shape, merge_stacked
 from meshfold.folds.precision import compute_dtype, is_low_precision, state_dtype
 from meshfold.folds.ranking import Best, Extreme, TopK
-from meshfold.folds.totals import LogSumExp, Product, Sum, Welford
+from meshfold.folds.totals import LogSumExp, Owned, Product, Sum, Surprise, Welford
 
 __all__ = [
     "Best",
@@ -16,9 +16,11 @@ __all__ = [
     "Extreme",
     "Fold",
     "LogSumExp",
+    "Owned",
     "Product",
     "State",
     "Sum",
+    "Surprise",
     "TensorBlock",
     "TopK",
     "Welford",

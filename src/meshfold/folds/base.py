@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ class Fold(ABC):
     """A reduction of data of `dtype` that may be cut into pieces anywhere."""
 
     dtype: torch.dtype
+    list_dims: ClassVar[int] = 0  # trailing dims of the state that `merge` needs whole
 
     @abstractmethod
     def identity(self) -> Identity:

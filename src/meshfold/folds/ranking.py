@@ -75,6 +75,7 @@ class TopK(Fold):
 
     largest: bool
     k: int
+    list_dims = 1
 
     def identity(self) -> Identity:
         worst, dtype = _worst(self.dtype, self.largest)

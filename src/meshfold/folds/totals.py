@@ -110,5 +110,57 @@ class LogSumExp(Fold):
 
     def softmax_terms(self, state: State) -> tuple[Tensor, Tensor]:
         """Peak and total such that softmax is `exp(x - peak) / total`, NaN where the peak is infinite."""
-        peak, total = state
+        peak, total = state[:2]
         return peak, torch.where(peak.abs() == math.inf, math.nan, total).to(peak.dtype)
+
+
+@dataclass(frozen=True)
+class Surprise(LogSumExp):
+    """Takes logits and weights. Finishes as `-sum(weight * log_softmax(x))`.
+
+    State: that of `LogSumExp`, the sum of the weights, and the weighted sum of `peak - x`. Measuring
+    from the peak keeps a large common offset of the logits from cancelling.
+    """
+
+    def identity(self) -> Identity:
+        return *super().identity(), (0, state_dtype(self.dtype)), (0, state_dtype(self.dtype))
+
+    def lift(self, block: Block, *inputs: Tensor) -> State:
+        peak, total = super().lift(block, inputs[0])
+        x, weight = (each.to(peak.dtype).expand(inputs[0].shape) for each in inputs)
+        return (
+            peak,
+            total,
+            block.sum(weight).to(total.dtype),
+            block.sum(weight * (_finite_or_zero(peak) - x)).to(total.dtype),
+        )
+
+    def merge(self, left: State, right: State) -> State:
+        peak, total = super().merge(left, right)
+        shift = _finite_or_zero(peak).to(total.dtype)
+        gaps = [gap + mass * (shift - _finite_or_zero(own)) for own, _, mass, gap in (left, right)]
+        return peak, total, left[2] + right[2], gaps[0] + gaps[1]
+
+    def finish(self, state: State) -> Tensor:
+        return state[3] + state[2] * self.softmax_terms(state)[1].log()
+
+
+@dataclass(frozen=True)
+class Owned(Fold):
+    """Merges pieces of which one has the value and all others zero, keeping its every bit."""
+
+    def identity(self) -> Identity:
+        return ((0, self.dtype),)
+
+    def lift(self, block: Block, *inputs: Tensor) -> State:
+        return (block.sum(inputs[0]),)
+
+    def merge(self, left: State, right: State) -> State:
+        return (torch.where(_is_blank(left[0]), right[0], left[0]),)
+
+
+def _is_blank(x: Tensor) -> Tensor:
+    """Zero, and not -0.0, which is a value that a sum would lose."""
+    if x.is_complex():
+        return _is_blank(x.real) & _is_blank(x.imag)
+    return (x == 0) & ~x.signbit() if x.is_floating_point() else x == 0

@@ -20,7 +20,7 @@ def fold_state(fold: Fold, dims: Dims, *inputs: Tensor) -> State:
     x = inputs[0]
     if isinstance(x, Traced):
         return folded(fold, dims, cast(tuple[Traced, ...], inputs))
-    if x.numel() == 0 and not x.requires_grad:
+    if x.numel() == 0 and not (x.requires_grad and torch.is_grad_enabled()):  # ranks must record alike
         return fold.empty(kept_shape(x.shape, dims), x.device)
     limit = _BLOCK_ELEMENTS.get(x.device.type, _ACCELERATOR_BLOCK_ELEMENTS)
     if x.numel() <= limit:

@@ -101,7 +101,9 @@ class Fused(Generic[Arguments, Returned]):
         if not torch.compiler.is_compiling():
             leaves, tree = dispatch.tree_flatten((args, kwargs))
             inputs = _tensors(leaves)
-            pipeline = self._pipeline(leaves, tree) if _kernel_may_read(inputs) and not dispatch.is_recording() else None
+            pipeline = (
+                self._pipeline(leaves, tree) if _kernel_may_read(inputs) and not dispatch.is_recording() else None
+            )
             if pipeline and _kernel_may_read(pipeline.captured):
                 result: Returned = pipeline.run(inputs)
                 return result
@@ -116,7 +118,7 @@ class Fused(Generic[Arguments, Returned]):
         return "\n".join(stage_source(stage) for stage, _ in pipeline.stages)
 
     def _pipeline(self, leaves: Sequence[Any], tree: dispatch.TreeSpec) -> Pipeline | None:
-        key = (tree, *map(_signature, leaves), torch.get_default_dtype(), dispatch.autocast_dtype("cpu"))
+        key = (tree, *map(_signature, leaves), torch.get_default_dtype(), dispatch.autocast_dtypes())
         pipeline = self._pipelines.get(key)
         if key not in self._pipelines or (pipeline and pipeline.is_stale()):
             pipeline = self._pipelines.store(key, self._compile(leaves, tree))

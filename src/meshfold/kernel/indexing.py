@@ -15,7 +15,9 @@ from meshfold.kernel.schedule import Mode, Schedule, fixed_extent
 
 def _neutral(kind: str, dtype: torch.dtype) -> float:
     if kind in ("max", "min"):
-        low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        low, high = (
+            (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        )
         return low if kind == "max" else high
     return 1 if kind == "mul" else 0
 
@@ -40,7 +42,10 @@ class _Lowering:
         self.reals: list[Value] = []
         self.extents = [self._parameter(f"size{axis}") for axis in range(len(self.stage.reduced))]
         self.strides = [
-            [self._parameter(f"stride{n}_{axis}") if known is None else known for axis, known in enumerate(access.strides)]
+            [
+                self._parameter(f"stride{n}_{axis}") if known is None else known
+                for axis, known in enumerate(access.strides)
+            ]
             for n, access in enumerate(self.stage.accesses)
         ]
         self.bases = [
@@ -80,7 +85,9 @@ class _Lowering:
 
     def _offset(self, access: int, point: Point) -> Operand:
         """Summed from the outermost axis in, so that the part an outer loop decides is hoisted."""
-        steps = [(axis, stride) for axis, stride in zip(self.schedule.axes, self.strides[access], strict=True) if stride]
+        steps = [
+            (axis, stride) for axis, stride in zip(self.schedule.axes, self.strides[access], strict=True) if stride
+        ]
         steps.sort(key=lambda step: max(map(self.schedule.loops.index, step[0].loops())))
         offset: Operand = 0
         for axis, stride in steps:
@@ -204,7 +211,9 @@ class _Lowering:
             total, *others = accumulators[slot]
             for other in others:
                 self._combine(total, kind, other)
-            self.storage[slot] = self.build.pure("across_lanes", slot.dtype, total, attr=kind, vector=False) if across_lanes else total
+            self.storage[slot] = (
+                self.build.pure("across_lanes", slot.dtype, total, attr=kind, vector=False) if across_lanes else total
+            )
 
     def _combine(self, accumulator: Value, kind: str, value: Operand) -> None:
         combined = self.build.pinned(kind, accumulator.dtype, accumulator, value, vector=accumulator.vector)
@@ -222,7 +231,9 @@ def lower(schedule: Schedule, statements: nest.Body, element_bytes: int) -> Prog
     lowering = _Lowering(schedule)
     lowering.body(statements, Point(lowering.build, schedule, lowering.extents))
     return Program(
-        buffers=tuple(base for base, access in zip(lowering.bases, schedule.stage.accesses, strict=True) if access.dtype),
+        buffers=tuple(
+            base for base, access in zip(lowering.bases, schedule.stage.accesses, strict=True) if access.dtype
+        ),
         written=frozenset(lowering.bases[access] for access, _ in schedule.stage.writes),
         integers=tuple(lowering.integers),
         reals=tuple(lowering.reals),

@@ -30,7 +30,9 @@ class Point:
             return self.known[dim]
         fate, calculate = dim.fate, self.build.index
         if isinstance(fate, Split):
-            return calculate("add", calculate("mul", self.index(fate.outer), self._factor(fate)), self.index(fate.inner))
+            return calculate(
+                "add", calculate("mul", self.index(fate.outer), self._factor(fate)), self.index(fate.inner)
+            )
         assert isinstance(fate, Merge), f"loop {dim.name} is not open"
         return calculate("div" if dim is fate.outer else "mod", self.index(fate.merged), self.extent(fate.inner))
 
@@ -65,7 +67,9 @@ class Point:
     def _factor(self, split: Split) -> Operand:
         if not split.most_parts:
             return split.factor
-        return self.build.index("max", split.factor, self.build.index("ceil_div", self.extent(split.whole), split.most_parts))
+        return self.build.index(
+            "max", split.factor, self.build.index("ceil_div", self.extent(split.whole), split.most_parts)
+        )
 
     def each(self, dims: Sequence[Dim], body: Callable[["Point"], None]) -> None:
         """Emit `body` inside the loops `dims`."""
@@ -106,7 +110,9 @@ class Point:
                 loops = split.whole.loops()
                 if dim in loops and loops <= known.keys() and not self.schedule.is_nested(split):
                     whole = point.index(split.whole)
-                    guards.enter_context(self.build.when(self.build.pure("lt", torch.bool, whole, point.extent(split.whole))))
+                    guards.enter_context(
+                        self.build.when(self.build.pure("lt", torch.bool, whole, point.extent(split.whole)))
+                    )
                     # Pinned under the guard, so that no load that uses it is hoisted out.
                     known[split.whole] = self.build.pinned("copy", torch.int64, whole, vector=False)
             body(point)

@@ -111,7 +111,9 @@ class _Round:
         return *start, *_inside([*loops, *self.kept_vector], *passes, merge)
 
     def _lift(self) -> tuple[list[Reduce], tuple[Node, ...]]:
-        lifted = [part for fold, args in zip(self.folds, self.inputs, strict=True) for part in fold_code.lift(fold, args)]
+        lifted = [
+            part for fold, args in zip(self.folds, self.inputs, strict=True) for part in fold_code.lift(fold, args)
+        ]
         rounds = in_rounds(lifted, "reduce")
         done: dict[Node, Node] = {}
         passes = []

@@ -56,7 +56,9 @@ class Schedule:
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-        self.axes = [Dim(f"{'r' if reduced else 'k'}{axis}", reduced, axis) for axis, reduced in enumerate(stage.reduced)]
+        self.axes = [
+            Dim(f"{'r' if reduced else 'k'}{axis}", reduced, axis) for axis, reduced in enumerate(stage.reduced)
+        ]
         self.loops = list(self.axes)
         self.splits: list[Split] = []
         self.prefetch_distance = 0
@@ -86,7 +88,9 @@ class Schedule:
 
     def reorder(self, *dims: Dim) -> None:
         if len(dims) != len(self.loops) or set(dims) != set(self.loops):
-            raise ScheduleError(f"reorder needs each of {[d.name for d in self.loops]} once, got {[d.name for d in dims]}")
+            raise ScheduleError(
+                f"reorder needs each of {[d.name for d in self.loops]} once, got {[d.name for d in dims]}"
+            )
         self.loops = list(dims)
 
     def rfactor(self, dim: Dim) -> None:
@@ -143,7 +147,9 @@ class Schedule:
             tile -= 1
         if self._tile_start:
             if self._position(self._tile_start) < tile:
-                raise ScheduleError(f"the tile from {self._tile_start.name} may hold only serial reduced loops and the vector")
+                raise ScheduleError(
+                    f"the tile from {self._tile_start.name} may hold only serial reduced loops and the vector"
+                )
             tile = self._position(self._tile_start)
         return self.loops[:shared], self.loops[shared:tile], self.loops[tile:]
 
@@ -153,7 +159,9 @@ class Schedule:
             if dim.mode is Mode.PARALLEL and dim.reduced and dim is not merging[0]:
                 raise ScheduleError(f"{dim.name} is parallel, so it must be the outermost reduced loop")
             if dim.mode in (Mode.UNROLL, Mode.VECTOR) and fixed_extent(dim) is None:
-                raise ScheduleError(f"{dim.name} must have a fixed length to be a {dim.mode.value} loop; split it first")
+                raise ScheduleError(
+                    f"{dim.name} must have a fixed length to be a {dim.mode.value} loop; split it first"
+                )
             if dim.mode is Mode.VECTOR:
                 self._check_vector(dim)
 

@@ -137,7 +137,9 @@ class _Segmenter:
             return self._load(value.args[0], *value.attr, axes, domain)
         if value.op == "part" and (_domain(value.args[0]) != domain or axes != _own_axes(value.shape)):
             return self._load(value, dense_strides(value.shape, tuple(range(len(axes)))), 0, axes, domain)
-        operands = [(arg, _own_axes(domain.shape)) for arg in value.args] if value.op == "fold" else _operands(value, axes)
+        operands = (
+            [(arg, _own_axes(domain.shape)) for arg in value.args] if value.op == "fold" else _operands(value, axes)
+        )
         inlined = [self._inline(arg, arg_axes, domain) for arg, arg_axes in operands]
         if value.op == "rearrange":
             return inlined[0]

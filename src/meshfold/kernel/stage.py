@@ -93,7 +93,9 @@ def make_stage(
         strides = tuple(stride if stride in (0, 1) else None for stride in address.strides)
         if address.buffer is None:
             return Access(None, strides)
-        return Access(buffers[address.buffer].dtype if address.buffer in buffers else input_dtypes[address.buffer], strides)
+        return Access(
+            buffers[address.buffer].dtype if address.buffer in buffers else input_dtypes[address.buffer], strides
+        )
 
     renumbered = {leaf: node(leaf.op, leaf.dtype, attr=n) for kind in (reads, scalars) for n, leaf in enumerate(kind)}
     stage = Stage(

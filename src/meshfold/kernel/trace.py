@@ -75,7 +75,9 @@ class Tracer(dispatch.TorchDispatchMode):
 
     def add_input(self, x: Tensor) -> Traced:
         if not is_plain(x):
-            raise UnsupportedDtypeError(f"there are kernels only for dense CPU tensors, not {type(x).__name__} on {x.device}")
+            raise UnsupportedDtypeError(
+                f"there are kernels only for dense CPU tensors, not {type(x).__name__} on {x.device}"
+            )
         memory = node("input", register_dtype(x.dtype), attr=len(self.graph.input_dtypes))
         self.graph.input_dtypes.append(x.dtype)
         result = traced(window(memory, x.shape, x.stride()), x.dtype)
@@ -116,7 +118,9 @@ class Tracer(dispatch.TorchDispatchMode):
             result = DECOMPOSITIONS[name](*args, **({} if name == "floor_divide" else kwargs))
         if isinstance(rehearsed, Tensor):
             return _typed(result.node, rehearsed.dtype)
-        return tuple(r if each is None else _typed(each.node, r.dtype) for each, r in zip(result, rehearsed, strict=True))
+        return tuple(
+            r if each is None else _typed(each.node, r.dtype) for each, r in zip(result, rehearsed, strict=True)
+        )
 
     def _view(self, op: dispatch.Overload, args: Any, kwargs: Any) -> Any:
         x: Traced = args[0]
@@ -133,9 +137,13 @@ class Tracer(dispatch.TorchDispatchMode):
 
     def _overwrite(self, op: dispatch.Overload, target: Traced, result: Traced) -> Traced:
         if not target.writable:
-            raise UnsupportedOpError(f"fuse cannot trace {op} on an input or a tensor that has views; write it out of place")
+            raise UnsupportedOpError(
+                f"fuse cannot trace {op} on an input or a tensor that has views; write it out of place"
+            )
         if result.shape != target.shape:
-            raise RuntimeError(f"output with shape {list(target.shape)} doesn't match the broadcast shape {list(result.shape)}")
+            raise RuntimeError(
+                f"output with shape {list(target.shape)} doesn't match the broadcast shape {list(result.shape)}"
+            )
         target.node = result.node
         return target
 

@@ -84,7 +84,10 @@ def viewed(value: Node, before: torch.Tensor, after: torch.Tensor) -> Node:
     if value.op == "window":
         return window(value.args[0], after.shape, after.stride(), value.attr[1] + offset)
     old = {step: dim for dim, step in enumerate(zip(before.shape, before.stride(), strict=True)) if step[0] != 1}
-    steps = [(size, stride) if size != 1 and stride else None for size, stride in zip(after.shape, after.stride(), strict=True)]
+    steps = [
+        (size, stride) if size != 1 and stride else None
+        for size, stride in zip(after.shape, after.stride(), strict=True)
+    ]
     if offset == 0 and sorted(filter(None, steps)) == sorted(old):
         dims = tuple(old[step] if step else None for step in steps)
         return node("rearrange", value.dtype, value, attr=dims, shape=tuple(after.shape))

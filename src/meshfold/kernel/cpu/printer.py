@@ -155,7 +155,10 @@ def print_cpp(program: Program) -> str:
         _prelude(),
         'extern "C" void kernel(void* const* tensors, const i64* integers, const f64* reals, int threads, Launcher launcher) {',
         "  const Team team{threads, launcher};",
-        *(f"  {pointer(b)} const {b.name} = static_cast<{pointer(b)}>(tensors[{n}]);" for n, b in enumerate(program.buffers)),
+        *(
+            f"  {pointer(b)} const {b.name} = static_cast<{pointer(b)}>(tensors[{n}]);"
+            for n, b in enumerate(program.buffers)
+        ),
         *(f"  const i64 {value.name} = integers[{n}];" for n, value in enumerate(program.integers)),
         *(f"  const f64 {value.name} = reals[{n}];" for n, value in enumerate(program.reals)),
         *_block(program.body),

@@ -1,0 +1,94 @@
+"""The inside of a DTensor, and the collectives under it."""
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.distributed import _functional_collectives
+from torch.distributed import tensor as distributed_tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Shard, placement_types
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+Spec: TypeAlias = "DTensorSpec"
+
+
+def local_of(x: DTensor) -> Tensor:
+    """This rank's data, once it has arrived. Unlike `to_local`, autograd does not see this."""
+    local = x._local_tensor
+    if type(local) is not Tensor and isinstance(local, _functional_collectives.AsyncCollectiveTensor):
+        return local.wait()
+    return local
+
+
+def cache_key(x: DTensor) -> Hashable:
+    """Equal for DTensors that differ only in their data. Meshes compare equal across process groups, hence the id."""
+    spec = x._spec
+    return spec, id(spec.mesh), spec.use_strided_shard_as_shard_order, x.requires_grad
+
+
+def strided_means_order(x: DTensor) -> bool:
+    """DTensor's own reading of a strided shard. It does not change where elements lie, but results must keep it."""
+    spec = x._spec
+    if spec.shard_order and not spec.is_default_device_order(spec.shard_order):
+        raise NotImplementedError(f"meshfold needs mesh dims to shard from left to right, got {spec.shard_order}")
+    return bool(spec.use_strided_shard_as_shard_order)
+
+
+def sharding(placement: Placement) -> tuple[int, int] | None:
+    """The tensor dim that a placement shards, and its split factor."""
+    if isinstance(placement, placement_types._StridedShard):
+        return placement.dim, int(placement.split_factor)
+    return (placement.dim, 1) if isinstance(placement, Shard) else None
+
+
+def make_shard(dim: int, split_factor: int = 1) -> Placement:
+    return Shard(dim) if split_factor == 1 else placement_types._StridedShard(dim, split_factor=split_factor)
+
+
+def make_spec(
+    mesh: DeviceMesh,
+    placements: tuple[Placement, ...],
+    shape: Sequence[int],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    strided_means_order: bool,
+) -> Spec:
+    specs = distributed_tensor._dtensor_spec
+    as_order = strided_means_order and any(isinstance(p, placement_types._StridedShard) for p in placements)
+    meta = specs.TensorMeta(torch.Size(shape), strides, dtype)
+    return specs.DTensorSpec(mesh, placements, meta, use_strided_shard_as_shard_order=as_order)
+
+
+def wrap(local: Tensor, spec: Spec) -> DTensor:
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)  # `__init__` only costs time
+
+
+def reduce_partial(placement: Partial, local: Tensor, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
+    """Carry out a pending reduction the way that its placement defines."""
+    reduced = placement._reduce_value(local, mesh, mesh_dim)
+    return reduced.wait() if isinstance(reduced, _functional_collectives.AsyncCollectiveTensor) else reduced
+
+
+def _collective(name: str, mesh: DeviceMesh, mesh_dim: int, *args: Any) -> Tensor:
+    functional = torch.ops._c10d_functional
+    result: Tensor = functional.wait_tensor(
+        getattr(functional, name).default(*args, mesh.get_group(mesh_dim).group_name)
+    )
+    return result
+
+
+def all_gather(data: Tensor, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
+    return _collective("all_gather_into_tensor", mesh, mesh_dim, data, mesh.size(mesh_dim))
+
+
+def all_to_all(data: Tensor, received: list[int], sent: list[int], mesh: DeviceMesh, mesh_dim: int) -> Tensor:
+    return _collective("all_to_all_single", mesh, mesh_dim, data, received, sent)
+
+
+def can_reduce_twice(x: DTensor) -> bool:
+    """False for the result of a sharded embedding, whose mask is used up by its first reduction."""
+    return not any(hasattr(placement, "mask_buffer") for placement in x.placements)

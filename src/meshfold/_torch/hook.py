@@ -1,0 +1,54 @@
+"""The one way in: `DTensor.__torch_function__`, which sees whole calls above autograd.
+
+Dispatcher handlers would not do. They see composite ops in pieces, cannot replace a backward
+formula, and are overwritten by `loss_parallel()`.
+"""
+
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+Function = Callable[..., Any]
+Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
+
+_ABSENT = object()
+_replaced: dict[str, object] = {}
+
+
+def unhooked() -> Any:
+    """A context in which calls on DTensors go straight to PyTorch."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def install(handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTensor]) -> None:
+    """Send calls to `handlers`, which may decline with NotImplemented, and print `shown(x)` for `x`."""
+    pass_on, step_into = torch._C._disabled_torch_function_impl, torch.overrides.redispatch_function
+    stock_repr, backward, find = DTensor.__repr__, torch.Tensor.backward, dict(handlers).get
+
+    def torch_function(cls: type, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1 and not all(issubclass(each, DTensor) for each in types):
+            return NotImplemented  # another subclass has its say, as it would without meshfold
+        if (handler := find(func)) and (result := handler(func, args, kwargs or {})) is not NotImplemented:
+            return result
+        # Stay hooked inside Python functions: they may call our ops, as `F.softmin` or a recomputing backward do.
+        # Tensor's own methods are left out, because some call a base method that reports their name again.
+        if type(func) is FunctionType and (func.__module__ != "torch._tensor" or func is backward):
+            return step_into(func, types, args, kwargs or {})
+        return pass_on(func, types, args, kwargs or {})
+
+    replacements = {"__torch_function__": classmethod(torch_function), "__repr__": lambda x: stock_repr(shown(x))}
+    for name, replacement in replacements.items():
+        _replaced[name] = DTensor.__dict__.get(name, _ABSENT)
+        setattr(DTensor, name, replacement)
+
+
+def uninstall() -> None:
+    while _replaced:
+        name, original = _replaced.popitem()
+        if original is _ABSENT:
+            delattr(DTensor, name)
+        else:
+            setattr(DTensor, name, original)

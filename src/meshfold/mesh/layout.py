@@ -1,0 +1,101 @@
+"""Which rank holds which elements. Pure arithmetic: no process group is needed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor, Placement, Replicate
+
+from meshfold._torch import dtensor
+from meshfold.mesh.span import Span
+
+
+def _chunk(indices: range, parts: int, which: int) -> range:
+    length = -(-len(indices) // parts)
+    return indices[which * length : (which + 1) * length]
+
+
+class Cut(NamedTuple):
+    """How one mesh dim divides what the mesh dims before it left of a tensor dim."""
+
+    mesh_dim: int
+    ranks: int
+    split_factor: int
+
+    def share(self, length: int, rank: int) -> Span:
+        pieces = (_chunk(range(length), self.split_factor, piece) for piece in range(self.split_factor))
+        return Span.of(_chunk(piece, self.ranks, rank) for piece in pieces)
+
+
+@lru_cache(maxsize=4096)
+def held(length: int, cuts: tuple[Cut, ...], coordinate: tuple[int, ...]) -> Span:
+    """What the rank at `coordinate` holds of a dim. Nested is not flat: 7 over 2 x 3 gives 2, 2, 0, 1, 1, 1."""
+    span = Span.of([range(length)])
+    for cut in cuts:
+        span = span.pick(cut.share(span.size, coordinate[cut.mesh_dim]))
+    return span
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that every rank knows alike about a distributed tensor."""
+
+    mesh_shape: tuple[int, ...]
+    placements: tuple[Placement, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    strided_means_order: bool = False
+
+    @staticmethod
+    def of(x: torch.Tensor, mesh_shape: Sequence[int]) -> "Layout":
+        """A plain tensor counts as replicated."""
+        if isinstance(x, DTensor):
+            return Layout(
+                tuple(mesh_shape), tuple(x.placements), tuple(x.shape), x.dtype, dtensor.strided_means_order(x)
+            )
+        return Layout(tuple(mesh_shape), (Replicate(),) * len(mesh_shape), tuple(x.shape), x.dtype)
+
+    @cached_property
+    def cuts(self) -> tuple[tuple[Cut, ...], ...]:
+        """For each tensor dim, the mesh dims that divide it. Those with one rank divide nothing."""
+        cuts: list[list[Cut]] = [[] for _ in self.shape]
+        for mesh_dim, (placement, ranks) in enumerate(zip(self.placements, self.mesh_shape, strict=True)):
+            if ranks > 1 and (sharding := dtensor.sharding(placement)):
+                cuts[sharding[0]].append(Cut(mesh_dim, ranks, sharding[1]))
+        return tuple(map(tuple, cuts))
+
+    @property
+    def sharding_mesh_dims(self) -> set[int]:
+        return {cut.mesh_dim for cuts in self.cuts for cut in cuts}
+
+    @property
+    def is_pending(self) -> bool:
+        return any(placement.is_partial() for placement in self.placements)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def span(self, dim: int, coordinate: tuple[int, ...]) -> Span:
+        return held(self.shape[dim], self.cuts[dim], coordinate)
+
+    def local_shape(self, coordinate: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(self.span(dim, coordinate).size for dim in range(len(self.shape)))
+
+    @property
+    def largest_shard(self) -> int:
+        """Elements on the first rank, which no other exceeds."""
+        return math.prod(self.local_shape((0,) * len(self.mesh_shape)))
+
+    def placed(self, placements: Sequence[Placement]) -> "Layout":
+        return replace(self, placements=tuple(placements))
+
+    def settled(self) -> "Layout":
+        """This layout once its pending reductions are carried out."""
+        return self.placed([Replicate() if placement.is_partial() else placement for placement in self.placements])
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"

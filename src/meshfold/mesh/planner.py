@@ -1,0 +1,208 @@
+"""Apply a rule to the operands' layouts: price the ways to split the work, and take the cheapest.
+
+A plan depends only on what all ranks know alike, or they would issue different collectives.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch.distributed.tensor import Partial, Placement, Replicate
+
+from meshfold._torch import dtensor
+from meshfold.folds import is_low_precision
+from meshfold.mesh import move
+from meshfold.mesh.layout import Layout
+from meshfold.mesh.merge import merge_cost
+from meshfold.mesh.rule import BoundRule, Labels
+from meshfold.mesh.wire import COLLECTIVE_BYTES
+
+# Finishing a pending sum, or merging a state as large as the shard, is routine for small tensors.
+_NOTABLE_BYTES = 1 << 20
+
+
+class Split(NamedTuple):
+    """A mesh dim divides the dims with this label."""
+
+    label: str
+    split_factor: int
+
+
+class Pending(NamedTuple):
+    """A mesh dim carries the pending sum of this operand through."""
+
+    operand: int
+
+
+Role = Split | Pending | None  # with None, all ranks of the mesh dim do the same work
+
+
+class Gather(NamedTuple):
+    """The movement of a whole operand, which the user should hear of."""
+
+    operand: int
+    mesh_dim: int
+    sent: int  # bytes, by all ranks together
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    rule: BoundRule
+    sources: tuple[Layout, ...]
+    roles: tuple[Role, ...]
+
+    @property
+    def mesh_shape(self) -> tuple[int, ...]:
+        return self.sources[0].mesh_shape
+
+    @cached_property
+    def splits(self) -> Mapping[int, str]:
+        """The label that each mesh dim divides. Those with one rank divide nothing."""
+        roles = enumerate(self.roles)
+        return {
+            mesh_dim: role.label
+            for mesh_dim, role in roles
+            if isinstance(role, Split) and self.mesh_shape[mesh_dim] > 1
+        }
+
+    @cached_property
+    def merged(self) -> tuple[int, ...]:
+        """The mesh dims across which states are merged."""
+        rule = self.rule.rule
+        return tuple(
+            mesh_dim for mesh_dim, label in self.splits.items() if label in rule.folded and not rule.defers_sum
+        )
+
+    @cached_property
+    def is_local(self) -> bool:
+        """Whether PyTorch's own op, run on each shard, gives the result."""
+        return not (self.rule.rule.folded | self.rule.rule.indexed) & set(self.splits.values())
+
+    def _layout(self, labels: Labels, dtype: torch.dtype, elsewhere: Sequence[Placement]) -> Layout:
+        placements = tuple(
+            dtensor.make_shard(labels.index(role.label), role.split_factor)
+            if isinstance(role, Split) and role.label in labels
+            else fallback
+            for role, fallback in zip(self.roles, elsewhere, strict=True)
+        )
+        as_order = any(source.strided_means_order for source in self.sources)
+        return Layout(self.mesh_shape, placements, self.rule.shape(labels), dtype, as_order)
+
+    @cached_property
+    def inputs(self) -> tuple[Layout, ...]:
+        """The layouts in which the op needs its operands."""
+        return tuple(
+            self._layout(
+                labels, source.dtype, [Partial() if role == Pending(n) else Replicate() for role in self.roles]
+            )
+            for n, (labels, source) in enumerate(zip(self.rule.inputs, self.sources, strict=True))
+        )
+
+    def output(self, index: int, dtype: torch.dtype) -> Layout:
+        defers = self.rule.rule.defers_sum
+        pending = [isinstance(role, Pending) or (defers and m in self.splits) for m, role in enumerate(self.roles)]
+        return self._layout(self.rule.outputs[index], dtype, [Partial() if each else Replicate() for each in pending])
+
+    def gradient(self, operand: int) -> tuple[Layout, Layout]:
+        """The layout in which an operand's gradient comes out of the op, and the one in which it is returned."""
+        source = self.sources[operand]
+        elsewhere = [Partial() if mesh_dim in self.splits else Replicate() for mesh_dim in range(len(self.roles))]
+        computed = self._layout(self.rule.inputs[operand], source.dtype, elsewhere)
+        rest = computed.settled() if is_low_precision(source.dtype) else computed
+        returned = [
+            old if dtensor.sharding(old) else new for old, new in zip(source.placements, rest.placements, strict=True)
+        ]
+        return computed, source.placed(returned)
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """What one rank contributes to a merge."""
+        shown = dict.fromkeys(label for labels in self.rule.inputs for label in labels if label)
+        rows = tuple(label for label in shown if label not in self.rule.rule.folded)
+        return (
+            self._layout(rows, torch.uint8, [Replicate()] * len(self.roles)).largest_shard * self.rule.rule.state_bytes
+        )
+
+    def moves(self) -> Iterator[tuple[int, move.Step]]:
+        """The steps that communicate, each with its operand."""
+        for operand, layouts in enumerate(zip(self.sources, self.inputs, strict=True)):
+            yield from ((operand, step) for step in move.steps(*layouts) if step.received)
+
+    @cached_property
+    def cost(self) -> int:
+        # A move counts as two collectives, since its gradient must come back.
+        moving = sum(2 * COLLECTIVE_BYTES + step.received for _, step in self.moves())
+        return moving + sum(merge_cost(self.state_bytes, self.mesh_shape[mesh_dim]) for mesh_dim in self.merged)
+
+    def gathers(self) -> Iterator[Gather]:
+        ranks = math.prod(self.mesh_shape)
+        sizes = [math.prod(source.shape) for source in self.sources]
+        for operand, step in self.moves():
+            sent = step.received * ranks
+            if isinstance(step, move.Settle):
+                if self.sources[operand].nbytes >= _NOTABLE_BYTES:
+                    yield Gather(operand, step.mesh_dim, sent, "its pending reduction carried out")
+            elif step.undone:
+                dim, cuts = step.undone
+                if self.rule.inputs[operand][dim] in self.rule.rule.whole:
+                    yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} whole")
+                elif sizes[operand] == max(sizes):  # moving labels or weights to the data is no gather
+                    yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} sharded like its other operands")
+        # A result that is no smaller than the data: top-k of nearly everything, or a gather of it.
+        outputs = max(self.output(n, self.sources[0].dtype).largest_shard for n in range(len(self.rule.outputs)))
+        if (
+            self.merged
+            and 2 * outputs > sizes[0] > self.inputs[0].largest_shard < outputs
+            and self.sources[0].nbytes >= _NOTABLE_BYTES
+        ):
+            yield Gather(0, self.merged[0], self.state_bytes * ranks, "most of it on every rank")
+
+
+def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int) -> tuple[list[Role], list[Role]]:
+    """What a mesh dim could do with some operand left as it is, and what it could do after resharding."""
+    natural: list[Role] = []
+    sharded: list[Labels] = []
+    for operand, (labels, source) in enumerate(zip(rule.inputs, sources, strict=True)):
+        placement = source.placements[mesh_dim]
+        if sharding := dtensor.sharding(placement):
+            sharded.append(labels)
+            if (label := labels[sharding[0]]) and label not in rule.rule.whole:
+                natural.append(Split(label, sharding[1]))
+        elif type(placement) is Partial and placement.reduce_op in ("sum", "avg") and operand in rule.rule.linear:
+            natural.append(Pending(operand))
+    bound = rule.rule.folded | rule.rule.whole
+    ranks = sources[0].mesh_shape[mesh_dim]
+    free = [
+        label for labels in sharded for label in labels if label and label not in bound and rule.sizes[label] >= ranks
+    ]
+    resharded: list[Role] = [Split(label, 1) for label in free]
+    if not natural:
+        return [*resharded, None] if ranks > 1 else [None], []
+    # A result that keeps the split dim would only have to be moved back.
+    kept = isinstance(natural[0], Split) and any(natural[0].label in labels for labels in rule.outputs)
+    agreed = len(set(natural)) == 1
+    return natural, [] if kept and agreed else resharded
+
+
+class Decision(NamedTuple):
+    plan: Plan
+    gathers: tuple[Gather, ...]  # empty if the plan moves an operand only because that is cheaper
+
+
+def decide(rule: BoundRule, sources: Sequence[Layout]) -> Decision:
+    options = [_roles(rule, sources, mesh_dim) for mesh_dim in range(len(sources[0].mesh_shape))]
+
+    def cheapest(choices: Sequence[Sequence[Role]]) -> Plan:
+        plans = [Plan(rule, tuple(sources), roles) for roles in itertools.product(*map(dict.fromkeys, choices))]
+        return min(plans, key=lambda plan: plan.cost) if len(plans) > 1 else plans[0]
+
+    plan = cheapest([natural for natural, _ in options])
+    unavoidable = any(plan.gathers())
+    if plan.cost > 2 * COLLECTIVE_BYTES:  # below that, no move can win
+        plan = cheapest([natural + resharded for natural, resharded in options])
+    return Decision(plan, tuple(plan.gathers()) if unavoidable else ())

@@ -1,0 +1,96 @@
+"""Rules: say what each dim is to an op, and leave the communication to the planner."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+Labels = tuple[str | None, ...]  # None is a dim of size 1 that stands for nothing, and so is never split
+
+
+class RuleError(ValueError):
+    """A rule is malformed, or does not fit the operands that it is used with."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A pattern in the style of einops, such as `"batch class ..., batch ..., class -> batch ..."`.
+
+    Dims with one name are split alike. `1` is a dim of size 1, and `...` is any number of free dims.
+    Named dims and `...` broadcast as in PyTorch. A name that is in none of the sets below is free:
+    shards pass through it.
+    """
+
+    pattern: str
+    folded: frozenset[str] = frozenset()  # may be split, if the ranks then merge states
+    indexed: frozenset[str] = frozenset()  # may be split for free, but the op must know the global indices
+    whole: frozenset[str] = frozenset()  # must not be split
+    linear: frozenset[int] = frozenset()  # operands whose pending sum may pass through to the outputs
+    sizes: Mapping[str, int] = field(default_factory=dict)  # of the names that only outputs have
+    state_bytes: int = 0  # for each element of the dims that are not folded
+    defers_sum: bool = False  # the outputs may stay Partial instead of being merged
+
+    def bind(self, shapes: Sequence[Sequence[int]]) -> "BoundRule":
+        left, arrow, right = self.pattern.partition("->")
+        inputs, outputs = ([term.split() for term in side.split(",")] for side in (left, right))
+        if not arrow or len(inputs) != len(shapes):
+            raise RuleError(f"{self.pattern!r} needs an arrow with {len(shapes)} operands before it")
+        extra = [
+            len(shape) - len(words) + 1 if "..." in words else 0 for words, shape in zip(inputs, shapes, strict=True)
+        ]
+        labelled = [_labels(words, count) for words, count in zip(inputs, extra, strict=True)]
+
+        sizes = dict(self.sizes)
+        for labels, shape in zip(labelled, shapes, strict=True):
+            if len(labels) != len(shape):
+                raise RuleError(f"{self.pattern!r} does not fit an operand of shape {list(shape)}")
+            for label, size in zip(labels, shape, strict=True):
+                if label and sizes.get(label, 1) == 1:
+                    sizes[label] = size
+                elif size != 1 and not (label and size == sizes[label]):
+                    raise RuleError(f"in {self.pattern!r}, {label or 1} cannot have size {size}")
+        results = tuple(_labels(words, max(extra)) for words in outputs)
+        named = {label for labels in results for label in labels if label} | self.folded | self.indexed | self.whole
+        if unknown := named - sizes.keys():
+            raise RuleError(f"{self.pattern!r} gives no size to {', '.join(sorted(unknown))}")
+        operands = tuple(
+            tuple(label if label and size == sizes[label] else None for label, size in zip(labels, shape, strict=True))
+            for labels, shape in zip(labelled, shapes, strict=True)
+        )
+        return BoundRule(self, operands, results, sizes)
+
+
+def _labels(words: Sequence[str], extra: int) -> Labels:
+    labels: list[str | None] = []
+    for word in words:
+        if word == "...":
+            labels += [f"...{distance}" for distance in range(extra, 0, -1)]  # counted from the right, to broadcast
+        elif word == "1" or word.isidentifier():
+            labels.append(None if word == "1" else word)
+        else:
+            raise RuleError(f"{word!r} is not a name, 1 or ...")
+    return tuple(labels)
+
+
+@dataclass(frozen=True)
+class BoundRule:
+    """A rule for operands of known shapes."""
+
+    rule: Rule
+    inputs: tuple[Labels, ...]
+    outputs: tuple[Labels, ...]
+    sizes: Mapping[str, int]
+
+    def shape(self, labels: Labels) -> tuple[int, ...]:
+        return tuple(self.sizes[label] if label else 1 for label in labels)
+
+
+def dim_name(dim: int) -> str:
+    return f"d{dim}"
+
+
+def dim_names(dims: Iterable[int]) -> frozenset[str]:
+    return frozenset(map(dim_name, dims))
+
+
+def term(ndim: int, replaced: Mapping[int, str] | None = None) -> str:
+    """`d0 d1 d2`, for an op that takes any number of dims. Replace a dim with "" to drop it."""
+    return " ".join((replaced or {}).get(dim, dim_name(dim)) for dim in range(ndim))

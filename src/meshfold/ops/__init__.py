@@ -1,0 +1,1 @@
+"""The ops that meshfold owns, one file for each family."""

@@ -1,0 +1,73 @@
+"""Find and replace the tensors among a call's arguments."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshfold._torch import dtensor
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_ALIASES = {"self": "input", "x": "input", "a": "input", "axis": "dim", "keepdims": "keepdim"}
+
+
+def scan(values: Iterable[Any], key: list[Hashable], tensors: list[Tensor]) -> None:
+    """Append what decides a plan to `key`, and the tensors to `tensors`. Types count, as 1 == 1.0 == True."""
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            plain = not isinstance(value, DTensor)
+            key.append(
+                (value.shape, value.dtype, value.device, value.requires_grad) if plain else dtensor.cache_key(value)
+            )  # type: ignore[arg-type]
+        elif isinstance(value, list | tuple):
+            key += (list, len(value))
+            scan(value, key, tensors)
+        else:
+            key += (type(value), value)
+
+
+def _replace(value: Any, replace: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return replace(value)
+    if isinstance(value, list):
+        return [_replace(each, replace) for each in value]
+    return tuple(_replace(each, replace) for each in value) if isinstance(value, tuple) else value
+
+
+def replaced(args: Args, kwargs: Kwargs, tensors: Iterable[Any]) -> tuple[Args, Kwargs]:
+    """The arguments with `tensors` in place of theirs, in the order of `scan`."""
+    remaining = iter(tensors)
+
+    def replace(_: Tensor) -> Any:
+        return next(remaining)
+
+    return tuple([_replace(value, replace) for value in args]), {k: _replace(v, replace) for k, v in kwargs.items()}
+
+
+def canonical(kwargs: Kwargs) -> Kwargs:
+    """Keywords under their usual names: PyTorch also takes NumPy's and ATen's."""
+    return {_ALIASES.get(name, name): value for name, value in kwargs.items()}
+
+
+def with_numbers(parse: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    """The arguments with numbers for the tensors that stand for one, such as a dim or `k`; None if none does."""
+    parameters = inspect.signature(parse).parameters
+    found = False
+
+    def convert(name: str, value: Any) -> Any:
+        nonlocal found
+        if name not in parameters or "Operand" in str(parameters[name].annotation):
+            return value
+        if isinstance(value, list | tuple):
+            return [convert(name, each) for each in value]
+        found |= isinstance(value, Tensor)
+        return value.item() if isinstance(value, Tensor) else value
+
+    args = (*map(convert, parameters, args), *args[len(parameters) :])
+    kwargs = {name: convert(_ALIASES.get(name, name), value) for name, value in kwargs.items()}
+    return (args, kwargs) if found else None

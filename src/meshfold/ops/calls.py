@@ -1,0 +1,120 @@
+"""From a Python call on DTensors to a cached executor, and from its results to what PyTorch returns."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshfold._cache import BoundedCache
+from meshfold._torch import dispatch, hook, spellings
+from meshfold.ops import arguments
+from meshfold.ops.arguments import Args, Kwargs
+from meshfold.ops.executor import Executor
+from meshfold.ops.op import Declaration, Operand
+from meshfold.ops.pending import overwrite
+from meshfold.ops.rehearsal import rehearse
+
+
+@dataclass(frozen=True)
+class _Call:
+    executor: Executor
+    positions: Sequence[int]  # of the op's operands among the call's tensors
+    out_keywords: Sequence[str]
+    packed: Callable[[Sequence[Tensor]], Any] | None  # makes PyTorch's tuple type; None for a single result
+
+
+_calls: BoundedCache[_Call] = BoundedCache(2048)
+
+
+def clear_cache() -> None:
+    """Cached plans keep their meshes alive."""
+    _calls.clear()
+
+
+def _tensors(*values: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    arguments.scan(values, [], found)
+    return found
+
+
+def _without(kwargs: Kwargs, names: Sequence[str]) -> Kwargs:
+    return {name: value for name, value in kwargs.items() if name not in names}
+
+
+def _prepare(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> _Call | None:
+    out_keywords = [name for name in spellings.out_keywords(function) if name in kwargs]
+    plain_kwargs = _without(kwargs, out_keywords)
+    out_kwargs = {name: kwargs[name] for name in out_keywords}
+    tensors, outs = _tensors(args, *plain_kwargs.values()), _tensors(*out_kwargs.values())
+
+    result = rehearse(function, args, plain_kwargs | out_kwargs, tensors, outs, declaration.rehearse)
+    recording = torch.is_grad_enabled()
+    described = [Operand(n, tuple(x.shape), x.dtype, recording and x.requires_grad) for n, x in enumerate(tensors)]
+    parse_args, parse_kwargs = arguments.replaced(args, plain_kwargs, described)
+    op = declaration.parse(*parse_args, **arguments.canonical(parse_kwargs))
+    if op is None:
+        return None
+    operands = [tensors[operand.position] for operand in op.operands]
+    if not isinstance(operands[0], DTensor) or operands[0].device_mesh.get_coordinate() is None:
+        return None
+    mesh = operands[0].device_mesh
+    for x in (*operands, *outs):
+        if isinstance(x, DTensor) and x.device_mesh != mesh:
+            raise ValueError(f"{declaration.name} needs all tensors on one mesh, got {mesh} and {x.device_mesh}")
+    executor = Executor(declaration.name, op, operands, [x.dtype for x in _tensors(result)], mesh)
+    packed = None if isinstance(result, Tensor) else type(result)
+    return _Call(executor, [operand.position for operand in op.operands], out_keywords, packed)
+
+
+def _write_out(name: str, results: Sequence[DTensor], outs: Sequence[Tensor]) -> None:
+    for result, out in zip(results, outs, strict=True):
+        if not isinstance(out, DTensor) or out.shape != result.shape:
+            raise RuntimeError(
+                f"{name} needs out= to be a DTensor of shape {list(result.shape)}, since it cannot be resized; "
+                f"got a {type(out).__name__} of shape {list(out.shape)}"
+            )
+        overwrite(out, result)
+
+
+def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    with hook.unhooked():
+        key: list[Hashable] = [
+            function,
+            torch.is_grad_enabled(),
+            torch.get_default_dtype(),
+            dispatch.autocast_dtypes(),
+            *kwargs,
+        ]
+        tensors: list[Tensor] = []
+        arguments.scan(args, key, tensors)
+        if kwargs:
+            arguments.scan(kwargs.values(), key, tensors)
+        prepared = _calls.get(tuple(key))
+        if prepared is None:
+            if as_numbers := arguments.with_numbers(declaration.parse, args, kwargs):
+                return call(declaration, function, *as_numbers)
+            prepared = _prepare(declaration, function, args, kwargs)
+            if prepared is None:
+                return NotImplemented
+            _calls.store(tuple(key), prepared)
+
+        outs: Sequence[Tensor] = ()
+        if prepared.out_keywords:
+            outs = _tensors(*(kwargs[name] for name in prepared.out_keywords))
+            kwargs = _without(kwargs, prepared.out_keywords)
+            tensors = _tensors(args, *kwargs.values())
+
+        def native(inputs: Sequence[Tensor]) -> Any:
+            for position, local in zip(prepared.positions, inputs, strict=True):
+                tensors[position] = local
+            local_args, local_kwargs = arguments.replaced(args, kwargs, tensors)
+            return function(*local_args, **local_kwargs)
+
+        results: Sequence[Tensor] = prepared.executor.run([tensors[n] for n in prepared.positions], native)
+        if outs:
+            _write_out(declaration.name, results, outs)
+            results = outs
+        return prepared.packed(results) if prepared.packed else results[0]

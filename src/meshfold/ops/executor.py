@@ -1,0 +1,122 @@
+"""Run a planned op: bring the operands in, compute on this rank, and hand the results out."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from meshfold._torch import dtensor
+from meshfold.mesh import gathers
+from meshfold.mesh.boundary import Entry, Exit, enter, leave
+from meshfold.mesh.layout import Layout
+from meshfold.mesh.planner import Pending, decide
+from meshfold.mesh.site import Site
+from meshfold.ops.op import Op, Saved
+
+
+class _OwnOp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Op, site: Site, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = tuple(op.forward(site, *inputs))
+        ctx.op, ctx.site, ctx.dtypes = op, site, [x.dtype for x in inputs]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(inputs[n] for n in op.reads_inputs), *(outputs[n] for n in op.reads_outputs))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        op, site, kept = ctx.op, ctx.site, iter(ctx.saved_tensors)
+        if all(gradient is None for gradient in gradients):
+            return (None,) * len(ctx.needs_input_grad)
+        saved = Saved(
+            {n: next(kept) for n in op.reads_inputs},
+            {n: next(kept) for n in op.reads_outputs},
+            ctx.needs_input_grad[2:],
+        )
+        if torch.is_grad_enabled():
+            gradients = tuple(site.shared(gradient, n) for n, gradient in enumerate(gradients))
+            saved.outputs = {n: site.shared(output, n) for n, output in saved.outputs.items()}
+        results = [*op.backward(site, saved, *gradients), *[None] * len(ctx.dtypes)]
+        return (
+            None,
+            None,
+            *(g if g is None or dtype.is_complex else g.real for g, dtype in zip(results, ctx.dtypes, strict=False)),
+        )
+
+
+def _memory_order(x: Tensor) -> tuple[int, ...] | None:
+    return None if x.is_contiguous() or 0 in x.stride() else tuple(sorted(range(x.ndim), key=lambda d: -x.stride(d)))
+
+
+class Executor:
+    """Everything about a call that its data does not decide. Built once, and cached."""
+
+    def __init__(
+        self, name: str, op: Op, operands: Sequence[Tensor], dtypes: Sequence[torch.dtype], mesh: DeviceMesh
+    ) -> None:
+        self.op, self.mesh, self.dtypes = op, mesh, dtypes
+        self.coordinate = tuple(mesh.get_coordinate() or ())
+        sources = [Layout.of(x, mesh.shape) for x in operands]
+        self.plan, found = decide(op.rule(dtypes[0]).bind([source.shape for source in sources]), sources)
+        self._gather = gathers.describe(name, found, sources, mesh) if found else None
+
+        self._orders = [_memory_order(x) for x in operands]
+        passed = frozenset(m for m, role in enumerate(self.plan.roles) if isinstance(role, Pending))
+        layouts = [self.plan.output(n, dtype) for n, dtype in enumerate(dtypes)]
+        self._exits = [Exit(mesh, layout, layout, passed_through=passed) for layout in layouts]
+        self._shapes = [layout.local_shape(self.coordinate) for layout in layouts]
+        self._native = self.plan.is_local and not (op.always_forward and self.plan.splits)
+        self._validates = type(op).validate is not Op.validate
+        self._records = any(operand.needs_gradient for operand in op.operands)
+        in_place = all(old.placements == new.placements for old, new in zip(sources, self.plan.inputs, strict=True))
+        self._direct = in_place and not self._records and all(isinstance(x, DTensor) for x in operands)
+
+    @cached_property
+    def _entries(self) -> list[Entry]:
+        # A gradient lies in memory like its operand, which spares a transposed one two copies.
+        return [
+            Entry(layout, Exit(self.mesh, *self.plan.gradient(n), order))
+            for n, (layout, order) in enumerate(zip(self.plan.inputs, self._orders, strict=True))
+        ]
+
+    def run(self, operands: Sequence[Any], native: Callable[[Sequence[Tensor]], Any]) -> Sequence[DTensor]:
+        """`native` is PyTorch's own op, as a function of the local operands."""
+        if self._gather:
+            gathers.report(self._gather)
+        if self._direct:
+            inputs = [x.detach() if x.requires_grad else x for x in map(dtensor.local_of, operands)]
+        else:
+            inputs = [enter(x, entry) for x, entry in zip(operands, self._entries, strict=True)]
+        if self._native:
+            if self._validates:
+                self._site(operands, inputs).raise_faults()
+            result = native(inputs)
+            outputs = [result] if isinstance(result, Tensor) else result
+        else:
+            outputs = self._forward(self._site(operands, inputs), inputs)
+        if not self._records:
+            return list(map(Exit.wrap, self._exits, outputs))
+        watched = [
+            *(operands[n] for n in self.op.reads_inputs),
+            *(n for n in self.op.reads_outputs if n < len(outputs)),
+        ]
+        return leave(outputs, self._exits, watched)
+
+    def _site(self, operands: Sequence[Tensor], inputs: Sequence[Tensor]) -> Site:
+        site = Site(self.plan, self.mesh, self.coordinate, self.dtypes)
+        if self._validates:
+            given = [
+                (local, new) if old.is_pending else (dtensor.local_of(x) if isinstance(x, DTensor) else x, old)
+                for x, local, old, new in zip(operands, inputs, self.plan.sources, self.plan.inputs, strict=True)
+            ]
+            self.op.validate(site, given)
+        return site
+
+    def _forward(self, site: Site, inputs: Sequence[Tensor]) -> list[Tensor]:
+        outputs = _OwnOp.apply(self.op, site, *inputs) if self._records else self.op.forward(site, *inputs)
+        site.raise_faults()
+        return [x.to(dtype).reshape(shape) for x, dtype, shape in zip(outputs, self.dtypes, self._shapes, strict=False)]

@@ -1,0 +1,105 @@
+"""amax, amin, max, min, argmax and argmin."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from meshfold.folds import Best, Dims, Extreme, Fold, State, Sum
+from meshfold.kernel.folding import fold_state, positions
+from meshfold.kernel.fused import local_kernel
+from meshfold.mesh.site import Site
+from meshfold.ops.lookup import add_owned
+from meshfold.ops.op import Dim, Gradients, Op, Operand, Saved, Tensors, owns
+from meshfold.ops.reduction import Reduction, widened
+
+
+def _hits(x: Tensor, extreme: Tensor, nan_hits: bool) -> Tensor:
+    return (widened(x) == extreme) | (x != x) if nan_hits else widened(x) == extreme
+
+
+@local_kernel
+def _count_hits(x: Tensor, extreme: Tensor, nan_hits: bool, dims: Dims) -> Tensor:
+    return fold_state(Sum(torch.bool), dims, _hits(x, extreme, nan_hits))[0]
+
+
+@local_kernel
+def _share_among_hits(x: Tensor, extreme: Tensor, nan_hits: bool, share: Tensor) -> Tensor:
+    hits = _hits(x, extreme, nan_hits)
+    return (torch.where(hits, share, 0) if nan_hits else share * hits).to(x.dtype)
+
+
+class ExtremeOp(Reduction):
+    """Ties share the gradient evenly. As in PyTorch, NaNs tie for `max()`, but not for `amax`."""
+
+    reads_inputs = reads_outputs = (0,)
+
+    def __init__(self, largest: bool, nan_hits: bool, input: Operand, dim: Dim = None, keepdim: bool = False) -> None:
+        super().__init__(input, dim, keepdim)
+        self.largest, self.nan_hits = largest, nan_hits
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return Extreme(self.input.dtype, self.largest)
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        return self.merged_state(site, inputs[0])
+
+    def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
+        x, extreme = saved.inputs[0].detach(), saved.outputs[0].detach()
+        count = site.total(_count_hits(x, extreme, self.nan_hits, self.dims))
+        return [_share_among_hits(x, extreme, self.nan_hits, gradients[0] / count)]
+
+
+@local_kernel
+def _local_best(x: Tensor, fold: Fold, dims: Dims) -> State:
+    return fold_state(fold, dims, x, positions(x, dims))
+
+
+class BestOp(Reduction):
+    """The extreme and its index. The first global index wins a tie."""
+
+    outputs = 2
+    reads_outputs = (1,)
+
+    def __init__(self, largest: bool, input: Operand, dim: Dim = None, keepdim: bool = False) -> None:
+        super().__init__(input, dim, keepdim)
+        self.largest = largest
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return Best(self.input.dtype, self.largest)
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        x, fold = inputs[0], self.fold(self.input.dtype)
+        value, position = _local_best(x, fold, self.dims)
+        # Local order is global order on every layout, so only the winner needs translating.
+        if x.numel():
+            local, position, stride = position, torch.zeros_like(position), 1
+            for dim in reversed(self.dims):
+                position += site.span(dim).to_global(local % x.shape[dim]) * stride
+                local, stride = local // x.shape[dim], stride * self.input.shape[dim]
+        return site.merge(fold, (value, position))
+
+    def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
+        (dim,) = self.dims
+        return [add_owned(gradients[0].to(self.input.dtype), dim, site.span(dim), saved.outputs[1], site.local_shape())]
+
+
+class BestIndexOp(BestOp):
+    reads_outputs = ()
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        return super().forward(site, *inputs)[1:]
+
+
+def _max_or_min(
+    largest: bool, input: Operand, dim: int | Operand | None = None, keepdim: bool = False, other: Operand | None = None
+) -> Op | None:
+    if other is not None or isinstance(dim, Operand):
+        return None  # the pointwise one
+    return ExtremeOp(largest, True, input) if dim is None else BestOp(largest, input, dim, keepdim)
+
+
+for _name, _largest in (("max", True), ("min", False)):
+    owns(_name)(partial(_max_or_min, _largest))
+    owns(f"a{_name}")(partial(ExtremeOp, _largest, False))
+    owns(f"arg{_name}")(partial(BestIndexOp, _largest))

@@ -1,0 +1,108 @@
+"""Let `.item()`, printing and in-place ops see the true value of a Partial tensor, not one rank's share."""
+
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial
+
+from meshfold._torch import dtensor, hook, spellings
+from meshfold.mesh.boundary import Entry, Exit, enter, leave, relayout
+from meshfold.mesh.layout import Layout
+from meshfold.ops.arguments import Args, Kwargs
+
+_READS = ("item", "__float__", "__int__", "__index__", "__complex__", "__bool__", "is_nonzero")
+
+
+def _is_pending(x: object) -> bool:
+    return (
+        isinstance(x, DTensor)
+        and any(isinstance(p, Partial) for p in x.placements)
+        and x.device_mesh.get_coordinate() is not None
+    )
+
+
+def settled(x: DTensor) -> DTensor:
+    """`x` with its pending reductions carried out. All ranks that share them must take part."""
+    with hook.unhooked():
+        return relayout(x, Layout.of(x, x.device_mesh.shape).settled()) if _is_pending(x) else x
+
+
+def shown(x: DTensor) -> DTensor:
+    """What to print for `x`. A masked embedding can be reduced only once, so printing must leave it alone."""
+    with torch.no_grad():
+        return settled(x) if dtensor.can_reduce_twice(x) else x
+
+
+class _FirstRankOnly(torch.autograd.Function):
+    """Spread a value as a pending sum, exactly. Every term of a sum has the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, first: bool) -> Tensor:
+        return x.clone() if first else torch.full_like(x, -0.0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def overwrite(target: DTensor, value: DTensor) -> None:
+    """Write `value` into `target`, which keeps its placements, so that its views stay right."""
+    mesh = target.device_mesh
+    layout = Layout.of(target, mesh.shape)
+    whole = Layout.of(value, mesh.shape).placed(layout.settled().placements)
+    local = enter(value, Entry(whole, Exit(mesh, whole, whole))).to(target.dtype)
+    for placement, rank in zip(layout.placements, mesh.get_coordinate() or (), strict=True):
+        if isinstance(placement, Partial) and placement.reduce_op not in ("avg", "max", "min"):
+            if placement.reduce_op != "sum" or not dtensor.can_reduce_twice(target):
+                raise RuntimeError(f"cannot write in place to a tensor that is {placement!r}; redistribute it first")
+            local = _FirstRankOnly.apply(local, rank == 0)
+    pending = frozenset(m for m, placement in enumerate(layout.placements) if placement.is_partial())
+    target.copy_(leave([local], [Exit(mesh, layout, layout, passed_through=pending)])[0])
+
+
+def _read(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    if not (args and _is_pending(args[0])):
+        return NotImplemented
+    with hook.unhooked(), torch.no_grad():
+        return function(settled(args[0]), *args[1:], **kwargs)
+
+
+def _format(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    x, format_spec = args
+    return format(x.item(), format_spec) if format_spec and x.ndim == 0 else NotImplemented
+
+
+_SCALINGS = {"mul_", "div_", "__imul__", "__idiv__", "__itruediv__", "neg_", "zero_"}
+_COMBINATIONS = {"add_", "sub_", "__iadd__", "__isub__", "copy_"}
+
+
+def _is_linear(name: str, target: DTensor, others: Args, kwargs: Kwargs) -> bool:
+    """Whether doing it to each rank's share does it to the sum. Gradient accumulation and clipping rely on this."""
+    pending = [p for p in target.placements if isinstance(p, Partial)]
+    if kwargs.keys() - {"alpha", "non_blocking"} or any(p not in (Partial("sum"), Partial("avg")) for p in pending):
+        return False
+    if name in _COMBINATIONS:
+        return isinstance(others[0], DTensor) and others[0].placements == target.placements
+    return name in _SCALINGS and all(isinstance(x, numbers.Number | Tensor) and not _is_pending(x) for x in others)
+
+
+def _write(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    if not (args and _is_pending(target := args[0])):
+        return NotImplemented
+    with hook.unhooked():
+        if _is_linear(function.__name__, target, args[1:], kwargs):
+            return NotImplemented
+        value = settled(target).clone()
+        result = function(value, *args[1:], **kwargs)
+        overwrite(target, value)
+    return target if result is value else result
+
+
+def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:
+    yield from ((getattr(Tensor, name), _read) for name in _READS)
+    yield torch.is_nonzero, _read
+    yield Tensor.__format__, _format
+    yield from ((function, _write) for function in spellings.in_place_functions())

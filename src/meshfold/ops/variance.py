@@ -1,0 +1,77 @@
+"""var, std, var_mean and std_mean."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfold.folds import Fold, Welford, compute_dtype
+from meshfold.kernel.fused import local_kernel
+from meshfold.mesh.site import Site
+from meshfold.ops.op import Dim, Gradients, Operand, Saved, Tensors, owns
+from meshfold.ops.reduction import Reduction, broadcast_gradient, widened
+
+
+@local_kernel
+def _gradient(x: Tensor, mean: Tensor, slope: Tensor, offset: Tensor | None) -> Tensor:
+    gradient = (widened(x) - mean) * slope
+    return (gradient if offset is None else gradient + offset).to(x.dtype)
+
+
+class Spread(Reduction):
+    """Sends a count, a mean and a sum of squares for each output element. The mean is always the second output."""
+
+    outputs = 2
+    reads_inputs = (0,)
+
+    def __init__(
+        self,
+        root: bool,
+        input: Operand,
+        dim: Dim = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+    ) -> None:
+        if isinstance(dim, bool):  # var(x, unbiased)
+            dim, unbiased = None, dim
+        super().__init__(input, dim, keepdim)
+        self.root = root
+        self.correction = int(unbiased) if correction is None else correction
+        self.reads_outputs = (0, 1) if root else (1,)
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return Welford(self.input.dtype)
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        state = self.merged_state(site, inputs[0])
+        variance = Welford(self.input.dtype, self.correction).finish(state)
+        return variance.sqrt() if self.root else variance, state[1] if self.count else state[1] * math.nan
+
+    def backward(self, site: Site, saved: Saved, *gradients: Tensor | None) -> Gradients:
+        of_spread, of_mean = gradients
+        x, dtype = saved.inputs[0], compute_dtype(self.input.dtype)
+        offset = None if of_mean is None else (of_mean / self.count).to(dtype)
+        if of_spread is None:
+            return [None if offset is None else broadcast_gradient(offset, x.shape, x.dtype)]
+        if self.root:
+            deviation = saved.outputs[0]
+            of_spread = (of_spread / (2 * deviation)).masked_fill(deviation == 0, 0)
+        freedom = self.count - self.correction
+        slope = of_spread * (2 / freedom if freedom else math.inf)
+        return [_gradient(x, saved.outputs[1].to(dtype), slope.to(dtype), offset)]
+
+
+def _with_small_correction(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A large correction would leave a miniature no degrees of freedom, and PyTorch would warn."""
+    if kwargs.get("correction"):
+        kwargs["correction"] = min(kwargs["correction"], 1)
+    return function(*args, **kwargs)
+
+
+owns("var", "var_mean", rehearse=_with_small_correction)(partial(Spread, False))
+owns("std", "std_mean", rehearse=_with_small_correction)(partial(Spread, True))
