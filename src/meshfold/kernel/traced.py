@@ -81,6 +81,8 @@ def window(base: Node, shape: Sequence[int], strides: Sequence[int], offset: int
 def viewed(value: Node, before: torch.Tensor, after: torch.Tensor) -> Node:
     """The view of `value` that `after` is of `before`, which are meta tensors."""
     offset = int(after.storage_offset())
+    if (after.shape, after.stride(), offset) == (before.shape, before.stride(), 0):
+        return value
     if value.op == "window":
         return window(value.args[0], after.shape, after.stride(), value.attr[1] + offset)
     old = {step: dim for dim, step in enumerate(zip(before.shape, before.stride(), strict=True)) if step[0] != 1}

@@ -17,6 +17,11 @@ from meshfold.mesh.layout import Layout
 from meshfold.mesh.move import move
 
 
+def memory_order(x: Tensor) -> Dims | None:
+    """The dims of `x` from outermost to innermost; None for row-major."""
+    return None if x.is_contiguous() or 0 in x.stride() else tuple(sorted(range(x.ndim), key=lambda d: -x.stride(d)))
+
+
 @dataclass(frozen=True)
 class Exit:
     """How a local tensor becomes a DTensor."""

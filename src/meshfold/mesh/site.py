@@ -18,23 +18,32 @@ _FAULTS = Extreme(torch.int64, largest=True)
 _NO_FAULT = torch.iinfo(torch.int64).min
 
 
-def _summed(x: Tensor, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> Tensor:
-    for mesh_dim in mesh_dims:
-        ((_, (x,)),) = merge_across([(Sum(x.dtype), (x,))], mesh, mesh_dim)
-    return x
-
-
-class _Share(torch.autograd.Function):
-    """A value that all ranks have alike, and use in their own ways: its gradient is the sum of theirs."""
+class _Total(torch.autograd.Function):
+    """The sum of what each rank has. Like any value that all ranks have alike, it gets its whole gradient on each."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mesh: DeviceMesh, mesh_dims: Sequence[int], add: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> Tensor:
         ctx.where = mesh, mesh_dims
-        return _summed(x, mesh, mesh_dims) if add else x.view_as(x)
+        for mesh_dim in mesh_dims:
+            ((_, (x,)),) = merge_across([(Sum(x.dtype), (x,))], mesh, mesh_dim)
+        return x
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Share.apply(gradient, *ctx.where, True), None, None, None
+        return _Shared.apply(gradient, *ctx.where), None, None
+
+
+class _Shared(torch.autograd.Function):
+    """A value that all ranks have alike, about to be used in their own ways: its gradient is the sum of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> Tensor:
+        ctx.where = mesh, mesh_dims
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _Total.apply(gradient, *ctx.where), None, None
 
 
 class Site:
@@ -66,14 +75,15 @@ class Site:
 
     def total(self, x: Tensor) -> Tensor:
         """The sum of `x` over the ranks that split the folded dims. A backward may use this: it is differentiable."""
-        result: Tensor = _Share.apply(x, self.mesh, self.plan.merged, True) if self.plan.merged else x
+        where = self.mesh, self.plan.merged
+        result: Tensor = _Shared.apply(_Total.apply(x, *where), *where) if self.plan.merged else x
         return result
 
     def shared(self, x: Tensor | None, output: int) -> Tensor | None:
         """Prepare an output, or its gradient, for a backward that will itself be differentiated."""
         labels = self.plan.rule.outputs[output]
         alike = [mesh_dim for mesh_dim in self.plan.merged if self.plan.splits[mesh_dim] not in labels]
-        return _Share.apply(x, self.mesh, alike, False) if alike and x is not None and x.requires_grad else x
+        return _Shared.apply(x, self.mesh, alike) if alike and x is not None and x.requires_grad else x
 
     def note_faults(self, values: Tensor, bad: Tensor, layout: Layout, make_error: Callable[[int], Exception]) -> None:
         """Have all ranks raise `make_error(value)` if one finds a bad value. The news rides on the op's merges."""

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dtensor
 from meshfold.mesh import gathers
-from meshfold.mesh.boundary import Entry, Exit, enter, leave
+from meshfold.mesh.boundary import Entry, Exit, enter, leave, memory_order
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.planner import Pending, decide
 from meshfold.mesh.site import Site
@@ -48,10 +48,6 @@ class _OwnOp(torch.autograd.Function):
         )
 
 
-def _memory_order(x: Tensor) -> tuple[int, ...] | None:
-    return None if x.is_contiguous() or 0 in x.stride() else tuple(sorted(range(x.ndim), key=lambda d: -x.stride(d)))
-
-
 class Executor:
     """Everything about a call that its data does not decide. Built once, and cached."""
 
@@ -64,12 +60,14 @@ class Executor:
         self.plan, found = decide(op.rule(dtypes[0]).bind([source.shape for source in sources]), sources)
         self._gather = gathers.describe(name, found, sources, mesh) if found else None
 
-        self._orders = [_memory_order(x) for x in operands]
+        self._orders = [memory_order(x) for x in operands]
         passed = frozenset(m for m, role in enumerate(self.plan.roles) if isinstance(role, Pending))
         layouts = [self.plan.output(n, dtype) for n, dtype in enumerate(dtypes)]
         self._exits = [Exit(mesh, layout, layout, passed_through=passed) for layout in layouts]
         self._shapes = [layout.local_shape(self.coordinate) for layout in layouts]
-        self._native = self.plan.is_local and not (op.always_forward and self.plan.splits)
+        empty = 0 in self.plan.inputs[0].local_shape(self.coordinate)
+        prefers_own = op.always_forward or (empty and not op.native_when_empty)
+        self._native = self.plan.is_local and not (prefers_own and self.plan.splits)
         self._validates = type(op).validate is not Op.validate
         self._records = any(operand.needs_gradient for operand in op.operands)
         in_place = all(old.placements == new.placements for old, new in zip(sources, self.plan.inputs, strict=True))

@@ -63,6 +63,7 @@ class Op(ABC):
     reads_inputs: tuple[int, ...] = ()
     reads_outputs: tuple[int, ...] = ()
     always_forward = False  # run `forward` whenever anything is split, because it beats PyTorch's op
+    native_when_empty = True  # False if PyTorch's op objects to an empty shard
 
     @abstractmethod
     def rule(self, dtype: torch.dtype) -> Rule:

@@ -26,6 +26,7 @@ class Spread(Reduction):
 
     outputs = 2
     reads_inputs = (0,)
+    native_when_empty = False  # it warns of too few degrees of freedom
 
     def __init__(
         self,

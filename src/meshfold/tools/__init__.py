@@ -1,0 +1,1 @@
+"""Tools around the ops: launching ranks, measuring them, and checking them against one process."""

@@ -1,0 +1,42 @@
+"""Measure one rank's traffic and tensor memory, by watching the ops that reach local tensors."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshfold._torch import dispatch, groups
+
+
+class Meter(dispatch.TorchDispatchMode):
+    """A context manager. It slows ops down, so time them outside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.transfers: list[groups.Transfer] = []
+        self.peak_bytes = 0  # the most that tensors made inside held at once
+        self._live: dict[int, int] = {}
+
+    @property
+    def sent(self) -> int:
+        return sum(transfer.sent for transfer in self.transfers)
+
+    def __torch_dispatch__(self, func: dispatch.Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(each, DTensor) for each in types):
+            return NotImplemented  # DTensor goes first, and its local ops come back here
+        if transfer := groups.transfer(func, args):
+            self.transfers.append(transfer)
+        result = func(*args, **(kwargs or {}))
+        given = {id(x.untyped_storage()) for x in _stored((args, kwargs))}
+        for x in _stored(result):
+            storage = x.untyped_storage()
+            if id(storage) not in given and id(storage) not in self._live:
+                self._live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._live.pop, id(storage))
+                self.peak_bytes = max(self.peak_bytes, sum(self._live.copy().values()))
+        return result
+
+
+def _stored(values: Any) -> list[Tensor]:
+    return [x for x in dispatch.tree_flatten(values)[0] if type(x) is Tensor and not x.is_meta and not x.is_sparse]

@@ -1,0 +1,69 @@
+"""Ranks as threads of this process: real DTensors and collectives, with no cluster."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshfold._torch import groups
+
+MeshShape = tuple[int, ...]
+
+_SECONDS_FOR_JOB = 120
+_SECONDS_AFTER_ERROR = 5  # for the other ranks to fail too
+
+
+class HangError(RuntimeError):
+    """A rank was still waiting for the others when they had stopped."""
+
+
+class Ranks(Protocol):
+    def run(self, mesh_shape: MeshShape, job: Callable[[DeviceMesh], Any]) -> list[Any]:
+        """What `job` returned or raised on each rank of a mesh, in row-major order."""
+
+
+def first_ranks(shape: MeshShape) -> DeviceMesh:
+    """A CPU mesh of the first ranks. All ranks must call this, whether they are in it or not."""
+    return DeviceMesh("cpu", torch.arange(math.prod(shape)).view(shape))
+
+
+class _Threads:
+    def __init__(self, threads: Sequence[ThreadPoolExecutor], mesh_shapes: Sequence[MeshShape]) -> None:
+        self._threads, store = threads, dist.HashStore()
+
+        def join(rank: int) -> dict[MeshShape, DeviceMesh]:
+            dist.init_process_group("threaded", rank=rank, world_size=len(threads), store=store)
+            return {shape: first_ranks(shape) for shape in mesh_shapes}
+
+        self._meshes = [joined.result() for joined in [thread.submit(join, n) for n, thread in enumerate(threads)]]
+
+    def run(self, mesh_shape: MeshShape, job: Callable[[DeviceMesh], Any]) -> list[Any]:
+        jobs = [self._threads[rank].submit(job, self._meshes[rank][mesh_shape]) for rank in range(math.prod(mesh_shape))]
+        stuck: set[Future[Any]] = set(jobs)
+        try:
+            started = time.monotonic()
+            wait(jobs, _SECONDS_FOR_JOB, return_when=FIRST_EXCEPTION)
+            stuck = wait(jobs, _SECONDS_AFTER_ERROR + time.monotonic() - started).not_done
+        finally:
+            if stuck:
+                with groups.interrupting_collectives():
+                    wait(jobs, _SECONDS_FOR_JOB)
+        return [HangError("it hangs") if each in stuck else each.exception() or each.result() for each in jobs]
+
+
+@contextmanager
+def simulated_ranks(mesh_shapes: Sequence[MeshShape]) -> Iterator[Ranks]:
+    """While this is open, `torch.distributed` belongs to the simulation; any real group comes back afterwards."""
+    with groups.threaded_world(), ExitStack() as stack:
+        threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in range(max(map(math.prod, mesh_shapes)))]
+        ranks = _Threads(threads, mesh_shapes)
+        try:
+            yield ranks
+        finally:
+            wait([thread.submit(dist.destroy_process_group) for thread in threads])

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+import torch
+from gloo_pool import GlooPool
+from hypothesis import settings
+from support import MESHES
+
+import meshfold
+from meshfold.kernel import fused
+from meshfold.tools.simulation import simulated_ranks
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    os.environ.setdefault("MESHFOLD_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def _threads():
+    with simulated_ranks(MESHES) as ranks:
+        yield ranks
+
+
+@pytest.fixture
+def ranks(_threads):
+    """Threaded ranks, with meshfold enabled."""
+    with meshfold.enabled():
+        yield _threads
+
+
+@pytest.fixture(scope="session")
+def gloo(_private_environment):
+    """Four real processes, with meshfold enabled."""
+    pool = GlooPool()
+    yield pool
+    pool.stop()
+
+
+@pytest.fixture
+def kernels_for_tiny_tensors(monkeypatch):
+    monkeypatch.setattr(fused, "SMALLEST_FOR_KERNEL", 1)

@@ -1,0 +1,68 @@
+"""One long-lived set of real gloo ranks, since starting them takes seconds."""
+
+import datetime
+import math
+import multiprocessing
+import tempfile
+import traceback
+import warnings
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+import meshfold
+from meshfold.tools.simulation import HangError, first_ranks
+
+WORLD = 4
+SECONDS = 120
+
+
+def _serve(rank, store, pipe):
+    torch.set_num_threads(1)
+    warnings.filterwarnings("error", "meshfold runs PyTorch ops")
+    timeout = datetime.timedelta(seconds=SECONDS)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=WORLD, timeout=timeout)
+    meshes = {shape: first_ranks(shape) for shape in [(2,), (3,), (4,), (2, 2)]}
+    while True:
+        shape, job = cloudpickle.loads(pipe.recv_bytes())
+        try:
+            with meshfold.enabled():
+                outcome = job(meshes[shape])
+        except BaseException as error:
+            error.add_note(traceback.format_exc())
+            outcome = error
+        pipe.send_bytes(cloudpickle.dumps(outcome))
+
+
+class GlooPool:
+    def __init__(self):
+        self._processes = []
+
+    def _start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["meshfold"])
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, far_ends = zip(*(context.Pipe() for _ in range(WORLD)), strict=True)
+        for rank, pipe in enumerate(far_ends):
+            self._processes.append(context.Process(target=_serve, args=(rank, f"{self._folder.name}/store", pipe), daemon=True))
+            self._processes[-1].start()
+
+    def run(self, mesh_shape, job):
+        if not self._processes:
+            self._start()
+        pipes, message = self._pipes[: math.prod(mesh_shape)], cloudpickle.dumps((mesh_shape, job))
+        for pipe in pipes:
+            pipe.send_bytes(message)
+        if not all(pipe.poll(SECONDS) for pipe in pipes):
+            self.stop()
+            raise HangError("a gloo rank did not answer")
+        return [cloudpickle.loads(pipe.recv_bytes()) for pipe in pipes]
+
+    def stop(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes = []

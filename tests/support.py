@@ -1,0 +1,75 @@
+"""Helpers that compare calls on a mesh with one process."""
+
+import random
+
+import torch
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+
+from meshfold._torch.dtensor import make_shard
+from meshfold.tools.pieces import Mismatch
+from meshfold.tools.placements import choices
+from meshfold.tools.trial import Trial
+
+MESHES = [(1,), (2,), (3,), (4,), (2, 2), (2, 3), (1, 2), (2, 2, 2), (8,)]
+R, P, S, Strided = Replicate(), Partial(), Shard, make_shard
+NAN, INF = float("nan"), float("inf")
+
+
+def leaf(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype).requires_grad_()
+
+
+def on(ranks, mesh_shape, job):
+    """What `job(mesh)` returns on each rank. An error on any rank is raised."""
+    outcomes = ranks.run(mesh_shape, job)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes
+
+
+def agree(ranks, function, *placed, mesh=(4,), order=1, slack=1):
+    """Check `function` on (tensor, placements) pairs, and return what the ranks observed, traffic included."""
+    trial = Trial(function, [tensor for tensor, _ in placed], order=order)
+    if isinstance(trial.expected, Exception):
+        raise trial.expected
+    return trial.check(ranks, mesh, _placements(placed, mesh), metered=True, slack=slack)
+
+
+def fail_alike(ranks, error, function, *placed, mesh=(4,)):
+    """Check that one process raises `error`, and that every rank does too."""
+    trial = Trial(function, [tensor for tensor, _ in placed])
+    assert isinstance(trial.expected, error), trial.expected
+    trial.check(ranks, mesh, _placements(placed, mesh))
+
+
+def _placements(placed, mesh):
+    return [[each] * len(mesh) if isinstance(each, Placement) else each for _, each in placed]
+
+
+def sweep(ranks, function, *args, meshes=((4,), (2, 3)), most=12, order=1, slack=1):
+    """Check `function` with each placement of each argument. `most` caps the layouts of each mesh with several dims."""
+    trial, chance = Trial(function, args, order=order), random.Random(0)
+    if isinstance(trial.expected, Exception):
+        raise trial.expected
+    for mesh in meshes:
+        layouts = list(choices(trial.tensors, len(mesh), max(most, 16), chance))
+        for placements in layouts if len(mesh) == 1 else chance.sample(layouts, min(most, len(layouts))):
+            try:
+                trial.check(ranks, mesh, placements, slack=slack)
+            except Mismatch as mismatch:
+                mismatch.add_note(f"on mesh {mesh} with placements {placements}")
+                raise
+
+
+def collectives(observed, phase="forward"):
+    return len(observed[0].traffic.get(phase, ()))
+
+
+def sent(observed):
+    """Bytes that all ranks sent, forward and backward."""
+    return sum(transfer.sent for each in observed for phase in each.traffic.values() for transfer in phase)
+
+
+def placements_of(observed, name="result 0"):
+    return observed[0].values[name].layout.placements
