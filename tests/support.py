@@ -28,12 +28,12 @@ def on(ranks, mesh_shape, job):
     return outcomes
 
 
-def agree(ranks, function, *placed, mesh=(4,), order=1, slack=1):
+def agree(ranks, function, *placed, mesh=(4,), order=1, slack=1, metered=True):
     """Check `function` on (tensor, placements) pairs, and return what the ranks observed, traffic included."""
     trial = Trial(function, [tensor for tensor, _ in placed], order=order)
     if isinstance(trial.expected, Exception):
         raise trial.expected
-    return trial.check(ranks, mesh, _placements(placed, mesh), metered=True, slack=slack)
+    return trial.check(ranks, mesh, _placements(placed, mesh), metered=metered, slack=slack)
 
 
 def fail_alike(ranks, error, function, *placed, mesh=(4,)):

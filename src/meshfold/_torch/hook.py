@@ -29,8 +29,8 @@ def install(handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTe
     stock_repr, backward, find = DTensor.__repr__, torch.Tensor.backward, dict(handlers).get
 
     def torch_function(cls: type, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(types) > 1 and not all(issubclass(each, DTensor) for each in types):
-            return NotImplemented  # another subclass has its say, as it would without meshfold
+        if len(types) > 1 and (others := tuple(t for t in types if t is not torch.Tensor and not issubclass(t, DTensor))):
+            return others[0].__torch_function__(func, others, args, kwargs)  # as if DTensor had no hook
         if (handler := find(func)) and (result := handler(func, args, kwargs or {})) is not NotImplemented:
             return result
         # Stay hooked inside Python functions: they may call our ops, as `F.softmin` or a recomputing backward do.

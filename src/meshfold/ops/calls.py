@@ -104,8 +104,9 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
         outs: Sequence[Tensor] = ()
         if prepared.out_keywords:
             outs = _tensors(*(kwargs[name] for name in prepared.out_keywords))
-            kwargs = _without(kwargs, prepared.out_keywords)
+            kwargs = _without(kwargs, prepared.out_keywords) | {name: kwargs[name] for name in prepared.out_keywords}
             tensors = _tensors(args, *kwargs.values())
+            tensors[len(tensors) - len(outs) :] = [torch.empty(0, dtype=out.dtype, device=out.device) for out in outs]
 
         def native(inputs: Sequence[Tensor]) -> Any:
             for position, local in zip(prepared.positions, inputs, strict=True):

@@ -32,6 +32,7 @@ class _ClassLoss(Op):
 
     always_forward = True
     row_outputs = 0
+    soft = False
 
     def __init__(self, input: Operand, target: Operand, weight: Operand | None, reduction: int) -> None:
         self.operands = (input, target, weight) if weight else (input, target)
@@ -45,7 +46,7 @@ class _ClassLoss(Op):
     def rule(self, dtype: torch.dtype) -> Rule:
         full, rows = term(self.input.ndim), term(self.input.ndim, {self.dim: ""})
         # One row may come with a list of one label.
-        target = full if self.target.shape == self.input.shape else rows or "1" * self.target.ndim
+        target = full if self.soft else rows or "1" * self.target.ndim
         inputs = [full, target, dim_name(self.dim)][: len(self.operands)]
         outputs = [rows if self.reduction == _NONE else "", "", *[rows] * self.row_outputs]
         folded = dim_names([self.dim]) | (frozenset() if self.reduction == _NONE else self.row_names)
@@ -228,6 +229,7 @@ def _soft_gradient(
 class SoftCrossEntropy(_ClassLoss):
     """Targets are probabilities. They and the weights get gradients too."""
 
+    soft = True
     row_outputs = 3  # its peak, the log of its total, and the sum of its weighted targets
 
     def __init__(self, *args: Any, smoothing: float) -> None:

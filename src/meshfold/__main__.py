@@ -1,0 +1,3 @@
+from meshfold.cli import main
+
+raise SystemExit(main())

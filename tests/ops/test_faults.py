@@ -1,0 +1,74 @@
+"""Inputs that stock DTensor gets wrong, or on which it hangs or raises."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import NAN, P, R, S, agree, collectives, leaf, placements_of, sent
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import loss_parallel
+
+TIE = torch.tensor([[0.0, 0, 0, 1], [1, 0, 0, 0]])
+LOGITS = torch.linspace(-3, 3, 8 * 7).view(8, 7).sin().requires_grad_()
+LABELS = torch.tensor([-100, -100, -100, 1, 6, 0, 3, 3])
+WEIGHTS = torch.arange(1.0, 8)
+
+FAULTS = {
+    "empty_shard_argmax": (lambda x: x.argmax(0), [(torch.arange(5.0), S(0))]),
+    "empty_shard_max": (torch.max, [(-torch.arange(1.0, 6), S(0))]),
+    "tie_order": (torch.argmax, [(TIE, S(1))]),
+    "strided_layout": (lambda x: x.flatten().argmax(0), [(TIE, S(1))]),
+    "nan_on_one_rank": (torch.amax, [(torch.tensor([1, 2, 3, 4, 5, NAN, 7, 8]), S(0))]),
+    "low_precision_sum": (torch.sum, [(torch.tensor([6e4, 6e4, -6e4, -6e4] * 2).half(), S(0))]),
+    "pending_sum_clamped": (lambda x: x.sum().clamp_(max=2), [(torch.arange(8.0), S(0))]),
+    "pending_sum_read": (lambda x: x.sum().item(), [(torch.arange(8.0), S(0))]),
+    "partial_through_a_cast": (lambda x: x.sum(dtype=torch.int64), [(torch.arange(8.0) + 0.75, P)]),
+    "topk_with_another_k": (lambda x: (x.topk(1), x.topk(3)), [(LOGITS, S(1))]),
+    "keyword_keepdim": (lambda x: (x.logsumexp(0), x.logsumexp(0, keepdim=True)), [(LOGITS, S(1))]),
+    "ignored_labels": (F.cross_entropy, [(LOGITS, S(0)), (LABELS, S(0))]),
+    "class_weights": (F.cross_entropy, [(LOGITS, S(0)), (LABELS, S(0)), (WEIGHTS, R)]),
+    "unused_output": (lambda x: torch.std_mean(x, 1)[0], [(LOGITS, S(1))]),
+    "plain_labels_and_weights": (F.cross_entropy, [(LOGITS, S(1)), (LABELS, None), (WEIGHTS, None)]),
+    "plain_labels_sharded_batch": (F.nll_loss, [(LOGITS, S(0)), (LABELS, None), (WEIGHTS, None)]),
+    "plain_soft_targets": (F.cross_entropy, [(LOGITS, S(1)), (LOGITS.detach().softmax(1).requires_grad_(), None)]),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault(gloo, name):
+    call, placed = FAULTS[name]
+    assert sent(agree(gloo, call, *placed, slack=0.1)) < 5000
+
+
+def test_tie_order_on_nested_shards(gloo):
+    assert collectives(agree(gloo, torch.argmax, (TIE, S(0)), mesh=(2, 2))) == 2
+
+
+def test_nan_in_a_pending_maximum(gloo):
+    def job(mesh):
+        local = torch.tensor([NAN if mesh.get_rank() == 2 else 1.0, mesh.get_rank()])
+        return DTensor.from_local(local, mesh, [torch.distributed.tensor.Partial("max")]).unsqueeze(0).amax(0).to_local()
+
+    for result in gloo.run((4,), job):
+        torch.testing.assert_close(result, torch.tensor([NAN, 3.0]), equal_nan=True)
+
+
+UNDER_LOSS_PARALLEL = {
+    "entropy": lambda x, y: -(x.softmax(1) * x.log_softmax(1)).sum(1).mean(),
+    "kl": lambda x, y: ((x.detach() * 2).softmax(1) * -x.log_softmax(1)).mean(),
+    "smoothing": lambda x, y: F.cross_entropy(x, y, label_smoothing=0.1),
+}
+
+
+@pytest.mark.parametrize("name", UNDER_LOSS_PARALLEL)
+@pytest.mark.parametrize(("mesh", "placements"), [((4,), [S(1)]), ((2, 2), [S(0), S(1)])])
+def test_inside_and_after_loss_parallel(gloo, name, mesh, placements):
+    def step(x, labels):
+        x = x.requires_grad_()
+        with loss_parallel():
+            inside = UNDER_LOSS_PARALLEL[name](x, labels)
+            (gradient,) = torch.autograd.grad(inside, x)
+        return gradient, inside.detach(), UNDER_LOSS_PARALLEL[name](x, labels).detach()
+
+    observed = agree(gloo, step, (leaf(8, 4001).detach(), placements), (LABELS, R), mesh=mesh)
+    assert sent(observed) < 20_000
+    assert placements_of(observed) == tuple(placements)

@@ -1,0 +1,99 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from meshfold.cli import main
+
+MESHFOLD = [sys.executable, "-m", "meshfold"]
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PRELUDE = """
+import os, sys, time, torch, torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+mesh = init_device_mesh("cpu", (int(os.environ["WORLD_SIZE"]),))
+x = distribute_tensor(torch.arange(2.0), mesh, [Shard(0)])
+"""
+
+
+def run(*command, seconds=180):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=seconds)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body):
+        (tmp_path / "neighbour.py").write_text("")
+        (path := tmp_path / "job.py").write_text(PRELUDE + body)
+        return path
+
+    return write
+
+
+REPORT = "import neighbour\nsys.stdout.write(f'{__name__} {sys.argv[1:]} {x.argmax().item()} {x.sum().item()}\\n')"
+
+
+def test_run_passes_arguments_and_enables(script):
+    done = run(*MESHFOLD, "run", "--ranks", 3, script(REPORT), "--ranks", "a b")
+    assert (done.returncode, done.stdout.splitlines()) == (0, ["__main__ ['--ranks', 'a b'] 1 1.0"] * 3), done.stderr
+
+
+def test_run_under_torchrun(script):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    done = run(*torchrun, "--nproc-per-node=2", "-m", "meshfold", "run", script(REPORT))
+    assert (done.returncode, done.stdout.splitlines()) == (0, ["__main__ [] 1 1.0"] * 2), done.stderr
+
+
+def test_a_failing_rank_ends_all_with_its_traceback(script):
+    body = "if dist.get_rank() == 0: time.sleep(600)\nx.gather(0, x.long())"
+    done = run(*MESHFOLD, "run", "--strict", script(body))
+    assert done.returncode == 1
+    assert "x.gather(0, x.long())" in done.stderr
+    assert "rank 1 failed first: GatherError" in done.stderr.splitlines()[-1]
+
+
+def test_ctrl_c_ends_all_ranks(script, tmp_path):
+    body = "open(f'{sys.argv[1]}/{os.getpid()}.pid', 'w').close()\ntime.sleep(600) if dist.get_rank() else dist.barrier()"
+    command = [*MESHFOLD, "run", str(script(body)), str(tmp_path)]
+    restore_sigint = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (background jobs ignore it)
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=restore_sigint) as launcher:
+        try:
+            deadline = time.monotonic() + 120
+            while len(pids := [int(path.stem) for path in tmp_path.glob("*.pid")]) < 2 and time.monotonic() < deadline:
+                time.sleep(0.1)
+            launcher.send_signal(signal.SIGINT)
+            assert launcher.wait(60) == 130
+        finally:
+            launcher.terminate()
+    assert len(pids) == 2
+    for pid in pids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [(["run", "missing.py"], "no such script"), (["run", "--ranks", "0", "x.py"], "at least 1"), ([], "required")],
+)
+def test_usage_errors(capsys, arguments, complaint):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert complaint in capsys.readouterr().err
+
+
+def test_demo():
+    done = run(*MESHFOLD, "demo", "--steps", 2)
+    assert done.returncode == 0, done.stderr
+    stock, ours = (line[14:].split() for line in done.stdout.splitlines()[-4:-2])
+    assert float(ours[0]) == pytest.approx(float(stock[0]), abs=2e-4)
+    assert (stock[2], ours[2]) == ("MB", "kB")
+
+
+@pytest.mark.parametrize("options", [["--tiny"], pytest.param([], marks=pytest.mark.exhaustive)], ids=["tiny", "distilgpt2"])
+def test_train_lm(options):
+    done = run(*MESHFOLD, "run", "--ranks", 3 - len(options), "--strict", EXAMPLES / "train_lm.py", *options, seconds=800)
+    assert done.returncode == 0, done.stderr
+    assert "match one process" in done.stdout

@@ -1,0 +1,120 @@
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from support import R, S, on
+from torch.distributed.tensor import DTensor
+
+import meshfold
+from meshfold.tools.meter import Meter
+from meshfold.tools.pieces import distribute
+
+
+def test_importing_changes_nothing_in_pytorch():
+    script = """
+import torch, torch.nn.functional as F
+from torch.distributed.tensor import DTensor
+def state():
+    handlers = DTensor._op_dispatcher._custom_op_handlers
+    return [dict(vars(each)) for each in (DTensor, torch.Tensor, F)], dict(handlers), torch._C._dispatch_get_all_op_names()
+before = state()
+import meshfold
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_enable_is_idempotent_and_reversible():
+    before = dict(vars(DTensor))
+    meshfold.enable()
+    meshfold.enable()
+    assert dict(vars(DTensor)) != before
+    meshfold.disable()
+    assert dict(vars(DTensor)) == before
+    meshfold.disable()
+    assert dict(vars(DTensor)) == before
+
+
+def test_enabled_restores_the_state_after_an_error():
+    before = dict(vars(DTensor))
+    with pytest.raises(KeyError), meshfold.enabled():
+        raise KeyError
+    assert dict(vars(DTensor)) == before
+
+
+def test_other_internals_are_named(monkeypatch):
+    before = dict(vars(DTensor))
+    monkeypatch.delattr(torch.overrides, "redispatch_function")
+    with pytest.raises(RuntimeError, match="lacks torch.overrides.redispatch_function") as raised:
+        meshfold.enable()
+    assert torch.__version__ in str(raised.value)
+    assert dict(vars(DTensor)) == before
+
+
+def test_backward_stays_ours_after_disable(gloo):
+    whole = torch.randn(4, 1001)
+
+    def job(mesh):
+        x = distribute(whole, mesh, [S(1)]).requires_grad_()
+        loss = x.var(1).mean()
+        meshfold.disable()
+        with Meter() as ours:
+            loss.backward()
+        with Meter() as stock:
+            x.var(1)
+        return ours.sent, stock.sent, x.grad.full_tensor()
+
+    alone = whole.clone().requires_grad_()
+    (expected,) = torch.autograd.grad(alone.var(1).mean(), alone)
+    for ours, stock, gradient in on(gloo, (2,), job):
+        assert (ours, stock > 4000) == (0, True)
+        torch.testing.assert_close(gradient, expected)
+
+
+def permute_rows(mesh, rows):
+    """Needs the whole of an operand: both are sharded along the one dim that they have."""
+    return distribute(torch.arange(float(rows)), mesh, [S(0)]).gather(0, distribute(torch.arange(rows).flip(0), mesh, [S(0)]))
+
+
+def test_a_gather_warns_once_at_the_users_line(gloo):
+    def job(mesh):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            results = [permute_rows(mesh, 100).full_tensor() for _ in range(2)]
+        return [(each.category, each.filename, str(each.message)) for each in caught], results[1]
+
+    for ((category, filename, message),), result in on(gloo, (2,), job):
+        assert (category, filename) == (meshfold.GatherWarning, __file__)
+        assert all(fact in message for fact in ("gather", "float32[100]", "Shard(dim=0)", "400 bytes"))
+        assert torch.equal(result, torch.arange(100.0).flip(0))
+
+
+def test_strict_raises_before_sending_and_allows_explicit_moves(gloo):
+    def job(mesh):
+        with meshfold.enabled(strict=True):
+            with Meter() as meter, pytest.raises(meshfold.GatherError, match=r"float32\[50\].*strict=True"):
+                permute_rows(mesh, 50)
+            x = distribute(torch.ones(2, 200_000), mesh, [S(1)])
+            with pytest.raises(meshfold.GatherError, match="topk"):
+                x.topk(200_000)
+            explicit = x.redistribute(placements=[R]).to_local().shape, x.full_tensor().shape
+            small_pending = x.sum(1).amax().item()
+        with pytest.warns(meshfold.GatherWarning):
+            permute_rows(mesh, 50)
+        return meter.sent, explicit, small_pending
+
+    assert on(gloo, (2,), job) == [(0, ((2, 200_000),) * 2, 200_000)] * 2
+
+
+def test_other_subclasses_keep_their_say(ranks):
+    class Counted(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return func.__name__, types
+
+    def job(mesh):
+        return torch.add(distribute(torch.ones(4), mesh, [S(0)]), torch.ones(4).as_subclass(Counted))
+
+    assert on(ranks, (2,), job) == [("add", (Counted,))] * 2
