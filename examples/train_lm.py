@@ -30,7 +30,9 @@ def load(tiny):
     text = codecs.decode(this.s, "rot13")
     torch.manual_seed(0)
     if tiny:
-        config = transformers.GPT2Config(vocab_size=1009, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+        config = transformers.GPT2Config(
+            vocab_size=1009, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+        )
         model, tokens = transformers.GPT2LMHeadModel(config), list(text.encode())
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)

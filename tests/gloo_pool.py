@@ -15,7 +15,7 @@ import meshfold
 from meshfold.tools.simulation import HangError, first_ranks
 
 WORLD = 4
-SECONDS = 120
+SECONDS = 90
 
 
 def _serve(rank, store, pipe):
@@ -45,7 +45,9 @@ class GlooPool:
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, far_ends = zip(*(context.Pipe() for _ in range(WORLD)), strict=True)
         for rank, pipe in enumerate(far_ends):
-            self._processes.append(context.Process(target=_serve, args=(rank, f"{self._folder.name}/store", pipe), daemon=True))
+            self._processes.append(
+                context.Process(target=_serve, args=(rank, f"{self._folder.name}/store", pipe), daemon=True)
+            )
             self._processes[-1].start()
 
     def run(self, mesh_shape, job):

@@ -18,7 +18,8 @@ import torch, torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 def state():
     handlers = DTensor._op_dispatcher._custom_op_handlers
-    return [dict(vars(each)) for each in (DTensor, torch.Tensor, F)], dict(handlers), torch._C._dispatch_get_all_op_names()
+    namespaces = [dict(vars(each)) for each in (DTensor, torch.Tensor, F)]
+    return namespaces, dict(handlers), torch._C._dispatch_get_all_op_names()
 before = state()
 import meshfold
 assert state() == before
@@ -47,7 +48,7 @@ def test_enabled_restores_the_state_after_an_error():
 def test_other_internals_are_named(monkeypatch):
     before = dict(vars(DTensor))
     monkeypatch.delattr(torch.overrides, "redispatch_function")
-    with pytest.raises(RuntimeError, match="lacks torch.overrides.redispatch_function") as raised:
+    with pytest.raises(RuntimeError, match=r"lacks torch\.overrides\.redispatch_function") as raised:
         meshfold.enable()
     assert torch.__version__ in str(raised.value)
     assert dict(vars(DTensor)) == before
@@ -75,7 +76,9 @@ def test_backward_stays_ours_after_disable(gloo):
 
 def permute_rows(mesh, rows):
     """Needs the whole of an operand: both are sharded along the one dim that they have."""
-    return distribute(torch.arange(float(rows)), mesh, [S(0)]).gather(0, distribute(torch.arange(rows).flip(0), mesh, [S(0)]))
+    return distribute(torch.arange(float(rows)), mesh, [S(0)]).gather(
+        0, distribute(torch.arange(rows).flip(0), mesh, [S(0)])
+    )
 
 
 def test_a_gather_warns_once_at_the_users_line(gloo):

@@ -1,7 +1,8 @@
 """Exact, low-traffic ops along the sharded dims of a DTensor. Only the names listed here are public."""
 
 from meshfold._switch import disable, enable, enabled
+from meshfold._version import __version__
 from meshfold.kernel import fuse
 from meshfold.mesh.gathers import GatherError, GatherWarning
 
-__all__ = ["GatherError", "GatherWarning", "disable", "enable", "enabled", "fuse"]
+__all__ = ["GatherError", "GatherWarning", "__version__", "disable", "enable", "enabled", "fuse"]

@@ -1,6 +1,5 @@
 """Spellings, modes and bad input."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -108,7 +107,10 @@ def test_modes(ranks, mode, name):
         with MODES[mode]():
             return CORE[name].call(*args)
 
-    x, *others = (x.detach().bfloat16().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in CORE[name].build(9))
+    x, *others = (
+        x.detach().bfloat16().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        for x in CORE[name].build(9)
+    )
     assert collectives(agree(ranks, call, (x, S(1)), *((other, R) for other in others))) == 1
 
 

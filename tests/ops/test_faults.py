@@ -46,7 +46,9 @@ def test_tie_order_on_nested_shards(gloo):
 def test_nan_in_a_pending_maximum(gloo):
     def job(mesh):
         local = torch.tensor([NAN if mesh.get_rank() == 2 else 1.0, mesh.get_rank()])
-        return DTensor.from_local(local, mesh, [torch.distributed.tensor.Partial("max")]).unsqueeze(0).amax(0).to_local()
+        return (
+            DTensor.from_local(local, mesh, [torch.distributed.tensor.Partial("max")]).unsqueeze(0).amax(0).to_local()
+        )
 
     for result in gloo.run((4,), job):
         torch.testing.assert_close(result, torch.tensor([NAN, 3.0]), equal_nan=True)

@@ -60,5 +60,7 @@ def test_writes_are_differentiable(ranks, name):
 
 
 def test_linear_writes_send_nothing(ranks):
-    observed = agree(ranks, lambda x, y, scale: x.add_(y, alpha=2).mul_(scale).div_(4), (VALUES, P), (VALUES, P), (VALUES, R))
+    observed = agree(
+        ranks, lambda x, y, scale: x.add_(y, alpha=2).mul_(scale).div_(4), (VALUES, P), (VALUES, P), (VALUES, R)
+    )
     assert collectives(observed) == 0

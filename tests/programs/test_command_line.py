@@ -56,7 +56,9 @@ def test_a_failing_rank_ends_all_with_its_traceback(script):
 
 
 def test_ctrl_c_ends_all_ranks(script, tmp_path):
-    body = "open(f'{sys.argv[1]}/{os.getpid()}.pid', 'w').close()\ntime.sleep(600) if dist.get_rank() else dist.barrier()"
+    body = (
+        "open(f'{sys.argv[1]}/{os.getpid()}.pid', 'w').close()\ntime.sleep(600) if dist.get_rank() else dist.barrier()"
+    )
     command = [*MESHFOLD, "run", str(script(body)), str(tmp_path)]
     restore_sigint = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (background jobs ignore it)
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=restore_sigint) as launcher:
@@ -92,8 +94,12 @@ def test_demo():
     assert (stock[2], ours[2]) == ("MB", "kB")
 
 
-@pytest.mark.parametrize("options", [["--tiny"], pytest.param([], marks=pytest.mark.exhaustive)], ids=["tiny", "distilgpt2"])
+@pytest.mark.parametrize(
+    "options", [["--tiny"], pytest.param([], marks=pytest.mark.exhaustive)], ids=["tiny", "distilgpt2"]
+)
 def test_train_lm(options):
-    done = run(*MESHFOLD, "run", "--ranks", 3 - len(options), "--strict", EXAMPLES / "train_lm.py", *options, seconds=800)
+    done = run(
+        *MESHFOLD, "run", "--ranks", 3 - len(options), "--strict", EXAMPLES / "train_lm.py", *options, seconds=800
+    )
     assert done.returncode == 0, done.stderr
     assert "match one process" in done.stdout

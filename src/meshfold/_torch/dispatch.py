@@ -1,9 +1,9 @@
 """PyTorch's dispatcher, as a tracer needs it."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import torch
 from torch._ops import OpOverload
@@ -79,10 +79,16 @@ def is_recording() -> bool:
     """Whether a tracer is watching ops, and so would miss what a kernel does behind PyTorch's back."""
     keys = torch._C._TorchDispatchModeKey
     modes = (torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
-    return torch.jit.is_tracing() or any(mode is not None for mode in modes)
+    return torch._C._get_tracing_state() is not None or any(mode is not None for mode in modes)
 
 
 def without_saved_tensor_hooks() -> AbstractContextManager[object]:
     if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+
+
+class AutogradFunction(torch.autograd.Function):
+    """`torch.autograd.Function`, with a type for `apply`."""
+
+    apply: ClassVar[Callable[..., Any]]

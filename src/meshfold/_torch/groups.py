@@ -49,9 +49,13 @@ def _nbytes(data: Any) -> int:
 def transfer(op: dispatch.Overload, args: tuple[Any, ...]) -> Transfer | None:
     """What this rank moves in a functional collective, by the usual ring algorithms. None for any other op."""
     namespace, _, name = dispatch.op_name(op).partition("::")
-    if namespace not in ("_c10d_functional", "_dtensor") or not name.startswith(("all_", "reduce_", "shard_", "broadcast")):
+    if namespace not in ("_c10d_functional", "_dtensor") or not name.startswith(
+        ("all_", "reduce_", "shard_", "broadcast")
+    ):
         return None
-    group = args[-1] if isinstance(args[-1], dist.ProcessGroup) else dist.distributed_c10d._resolve_process_group(args[-1])
+    group = (
+        args[-1] if isinstance(args[-1], dist.ProcessGroup) else dist.distributed_c10d._resolve_process_group(args[-1])
+    )
     size, ranks = _nbytes(args[0]), group.size()
     if name == "all_to_all_single":
         row = size // max(len(args[0]), 1)

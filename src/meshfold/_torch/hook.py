@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from meshfold._torch import compiling
+
 Function = Callable[..., Any]
 Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -25,11 +27,14 @@ def unhooked() -> Any:
 
 def install(handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTensor]) -> None:
     """Send calls to `handlers`, which may decline with NotImplemented, and print `shown(x)` for `x`."""
-    pass_on, step_into = torch._C._disabled_torch_function_impl, torch.overrides.redispatch_function
+    pass_on: Function = torch._C._disabled_torch_function_impl
+    step_into: Function = torch.overrides.redispatch_function
     stock_repr, backward, find = DTensor.__repr__, torch.Tensor.backward, dict(handlers).get
 
     def torch_function(cls: type, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(types) > 1 and (others := tuple(t for t in types if t is not torch.Tensor and not issubclass(t, DTensor))):
+        if len(types) > 1 and (
+            others := tuple(t for t in types if t is not torch.Tensor and not issubclass(t, DTensor))
+        ):
             return others[0].__torch_function__(func, others, args, kwargs)  # as if DTensor had no hook
         if (handler := find(func)) and (result := handler(func, args, kwargs or {})) is not NotImplemented:
             return result
@@ -43,9 +48,13 @@ def install(handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTe
     for name, replacement in replacements.items():
         _replaced[name] = DTensor.__dict__.get(name, _ABSENT)
         setattr(DTensor, name, replacement)
+    compiling.hide(torch_function)
+    compiling.forget_graphs()
 
 
 def uninstall() -> None:
+    if _replaced:
+        compiling.forget_graphs()
     while _replaced:
         name, original = _replaced.popitem()
         if original is _ABSENT:

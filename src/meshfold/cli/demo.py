@@ -48,7 +48,10 @@ def _say(text: str = "") -> None:
 def _tokens() -> tuple[Tensor, int]:
     """Python's built-in help and library source, as word numbers from the most common down."""
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    texts = [*pkgutil.resolve_name("pydoc_data.topics:topics").values(), *(p.read_text("utf-8", "ignore") for p in sources)]
+    texts = [
+        *pkgutil.resolve_name("pydoc_data.topics:topics").values(),
+        *(p.read_text("utf-8", "ignore") for p in sources),
+    ]
     words = re.findall(r"\w+|[^\w\s]", "\n".join(texts))
     counts = Counter(words).most_common(_WORDS - 1)
     numbers = {word: number for number, (word, _) in enumerate(counts[: len(counts) // 2 * 2])}
@@ -87,7 +90,7 @@ def _compare(steps: int) -> None:
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     tokens, vocabulary = _tokens()
-    _say(f"Predicting the next of {vocabulary:,} words in Python's own text; the logits are sharded over {mesh.size()} ranks.\n")
+    _say(f"Predicting the next of {vocabulary:,} words in Python's own text, sharded over {mesh.size()} ranks.\n")
     results = {}
     for name, context in (("stock DTensor", nullcontext()), ("meshfold", enabled(strict=True))):
         with context:
@@ -95,7 +98,9 @@ def _compare(steps: int) -> None:
     _say(f"\n{'':14}{'final loss':>12}{'bytes sent':>12}{'peak memory':>13}{'step time':>11}")
     for name, (loss, sent, peak, seconds) in results.items():
         _say(f"{name:14}{loss:12.4f}{format_bytes(sent):>12}{format_bytes(peak):>13}{seconds * 1e3:8.0f} ms")
-    _say("\nBytes and memory: what rank 0 sent, and its most tensor memory, in one step. Time: the median step, on gloo.")
+    _say(
+        "\nBytes and memory: what rank 0 sent, and its most tensor memory, in one step. Time: the median step, on gloo."
+    )
     dist.destroy_process_group()
 
 

@@ -11,7 +11,9 @@ from meshfold.tools import launch
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", type=positive, metavar="N", help="local ranks to start (default: 2)")
-    parser.add_argument("--strict", action="store_true", help="raise instead of warning when an op moves a whole operand")
+    parser.add_argument(
+        "--strict", action="store_true", help="raise instead of warning when an op moves a whole operand"
+    )
     parser.add_argument("script", nargs=argparse.PARSER, metavar="script.py", help="the script, then its own arguments")
 
 
@@ -20,8 +22,12 @@ def main(options: argparse.Namespace) -> int:
     if not Path(script).is_file():
         options.parser.error(f"no such script: {script}")
     if not launch.is_rank():
-        return launch.launch(options.ranks or 2, ["-m", "meshfold", "run", *["--strict"] * options.strict, script, *arguments])
+        return launch.launch(
+            options.ranks or 2, ["-m", "meshfold", "run", *["--strict"] * options.strict, script, *arguments]
+        )
     if options.ranks not in (None, int(os.environ["WORLD_SIZE"])):
-        options.parser.error(f"--ranks {options.ranks} contradicts the launcher's WORLD_SIZE={os.environ['WORLD_SIZE']}")
+        options.parser.error(
+            f"--ranks {options.ranks} contradicts the launcher's WORLD_SIZE={os.environ['WORLD_SIZE']}"
+        )
     enable(options.strict)
     return launch.run_script(script, arguments)

@@ -1,6 +1,6 @@
 """The lowest IR: typed scalar and vector instructions in nested blocks, ready for a printer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,7 +81,7 @@ class Program:
     body: list[Instruction]
 
 
-_FOLDED = {
+_FOLDED: dict[str, Callable[[int, int], int]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
@@ -128,7 +128,7 @@ class Builder:
     def index(self, op: str, a: Operand, b: Operand) -> Operand:
         """Arithmetic on indices, which are 64 bits wide."""
         if isinstance(a, int) and isinstance(b, int):
-            return int(_FOLDED[op](a, b))
+            return _FOLDED[op](a, b)
         if op == "mul" and 0 in (a, b):
             return 0
         if (op, b) in (("add", 0), ("sub", 0), ("or", 0), ("mul", 1), ("div", 1), ("ceil_div", 1)):

@@ -149,11 +149,12 @@ def build_nest(schedule: Schedule) -> Body:
             size = len(fold.attr.identity())
             finished[fold], slots = slots[:size], slots[size:]
 
-    per_row, per_element = [], []
+    per_row: list[tuple[int, Node]] = []
+    per_element: list[tuple[int, Node]] = []
     for access, value in stage.writes:
         strides = zip(stage.accesses[access].strides, stage.reduced, strict=True)
         spans_reduced = any(reduced and stride != 0 for stride, reduced in strides)
-        (per_element if spans_reduced else per_row).append((access, *rewrite([value], resolve)))
+        (per_element if spans_reduced else per_row).append((access, rewrite([value], resolve)[0]))
     if per_row:
         body += _inside([dim for dim in (*merging, *tile) if not dim.reduced], Write(tuple(per_row)))
     if per_element:

@@ -81,7 +81,8 @@ def _pow(recorder: Recorder, dtype: torch.dtype, x: Operand, exponent: Operand) 
 
 
 def _compare(op: str, swap: bool, recorder: Recorder, _: torch.dtype, x: Operand, y: Operand) -> Node:
-    common = torch.result_type(*(stand_in(each) if isinstance(each, Tensor) else each for each in (x, y)))
+    real: list[Any] = [stand_in(each) if isinstance(each, Tensor) else each for each in (x, y)]
+    common = torch.result_type(*real)
     common = torch.int32 if common == torch.bool else common
     values = [rounded(_value(recorder, each, common), common) for each in ((y, x) if swap else (x, y))]
     return pointwise(op, torch.bool, *values)

@@ -134,7 +134,8 @@ class _Segmenter:
 
     def _expression(self, value: Node, axes: Axes, domain: Domain) -> tuple[Node, int]:
         if value.op == "window":
-            return self._load(value.args[0], *value.attr, axes, domain)
+            strides, offset = value.attr
+            return self._load(value.args[0], strides, offset, axes, domain)
         if value.op == "part" and (_domain(value.args[0]) != domain or axes != _own_axes(value.shape)):
             return self._load(value, dense_strides(value.shape, tuple(range(len(axes)))), 0, axes, domain)
         operands = (

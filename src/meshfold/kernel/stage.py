@@ -87,7 +87,7 @@ def make_stage(
     addresses += [_write_address(result, buffers[result.buffer], domain, order) for result in results]
 
     axes = _coalesce(domain, order, addresses)
-    addresses = [each._replace(strides=tuple(each.strides[dim] for _, dim in axes) or (0,)) for each in addresses]
+    addresses = [each._replace(strides=tuple(each.strides[dim] for _, dim in axes) or (1,)) for each in addresses]
 
     def access(address: Address) -> Access:
         strides = tuple(stride if stride in (0, 1) else None for stride in address.strides)

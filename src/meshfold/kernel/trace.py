@@ -55,7 +55,7 @@ class Tracer(dispatch.TorchDispatchMode):
     """With `literal`, numbers go into the code; otherwise they are passed at run time, so sizes may be among them."""
 
     def __init__(self, literal: bool = False) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self._literal = literal
         self._captured: dict[int, Traced] = {}

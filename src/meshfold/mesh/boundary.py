@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from meshfold._torch import dtensor, hook
+from meshfold._torch import dispatch, dtensor, hook
 from meshfold.folds import Dims
 from meshfold.kernel.segment import dense_strides
 from meshfold.mesh.layout import Layout
@@ -19,7 +19,7 @@ from meshfold.mesh.move import move
 
 def memory_order(x: Tensor) -> Dims | None:
     """The dims of `x` from outermost to innermost; None for row-major."""
-    return None if x.is_contiguous() or 0 in x.stride() else tuple(sorted(range(x.ndim), key=lambda d: -x.stride(d)))
+    return None if x.is_contiguous() or 0 in x.stride() else tuple(sorted(range(x.ndim), key=lambda d: -x.stride()[d]))
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Entry:
         return move(local, Layout.of(x, self.layout.mesh_shape), self.layout, self.reverse.mesh)
 
 
-class _Enter(torch.autograd.Function):
+class _Enter(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, entry: Entry) -> Tensor:
         ctx.exit = entry.reverse
@@ -83,7 +83,7 @@ class _Enter(torch.autograd.Function):
             return None if gradient is None else leave([gradient], [ctx.exit])[0], None
 
 
-class _Leave(torch.autograd.Function):
+class _Leave(dispatch.AutogradFunction):
     @staticmethod
     def forward(
         ctx: Any, exits: Sequence[Exit], watched: Sequence[Tensor | int], *locals_: Tensor

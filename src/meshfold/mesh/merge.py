@@ -43,7 +43,7 @@ def _dealt(fold: Fold, part: Tensor, ranks: int) -> Tensor:
     """The rows of a state as one equal pile for each rank, padded at the end."""
     rows = part.unsqueeze(0).flatten(0, part.ndim - fold.list_dims)
     padding = rows.new_zeros((-len(rows) % ranks, *rows.shape[1:]))
-    return torch.cat([rows, padding]).unflatten(0, (ranks, -(-len(rows) // ranks)))
+    return torch.cat([rows, padding]).view(ranks, -(-len(rows) // ranks), *rows.shape[1:])
 
 
 def merge_across(folded: Sequence[Folded], mesh: DeviceMesh, mesh_dim: int) -> list[Folded]:

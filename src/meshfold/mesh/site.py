@@ -18,7 +18,7 @@ _FAULTS = Extreme(torch.int64, largest=True)
 _NO_FAULT = torch.iinfo(torch.int64).min
 
 
-class _Total(torch.autograd.Function):
+class _Total(dispatch.AutogradFunction):
     """The sum of what each rank has. Like any value that all ranks have alike, it gets its whole gradient on each."""
 
     @staticmethod
@@ -33,7 +33,7 @@ class _Total(torch.autograd.Function):
         return _Shared.apply(gradient, *ctx.where), None, None
 
 
-class _Shared(torch.autograd.Function):
+class _Shared(dispatch.AutogradFunction):
     """A value that all ranks have alike, about to be used in their own ways: its gradient is the sum of theirs."""
 
     @staticmethod

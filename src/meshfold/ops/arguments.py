@@ -1,7 +1,7 @@
 """Find and replace the tensors among a call's arguments."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -15,15 +15,15 @@ Kwargs = dict[str, Any]
 _ALIASES = {"self": "input", "x": "input", "a": "input", "axis": "dim", "keepdims": "keepdim"}
 
 
-def scan(values: Iterable[Any], key: list[Hashable], tensors: list[Tensor]) -> None:
+def scan(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
     """Append what decides a plan to `key`, and the tensors to `tensors`. Types count, as 1 == 1.0 == True."""
     for value in values:
-        if isinstance(value, Tensor):
+        if isinstance(value, DTensor):
             tensors.append(value)
-            plain = not isinstance(value, DTensor)
-            key.append(
-                (value.shape, value.dtype, value.device, value.requires_grad) if plain else dtensor.cache_key(value)
-            )  # type: ignore[arg-type]
+            key.append(dtensor.cache_key(value))
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            key.append((value.shape, value.dtype, value.device, value.requires_grad))
         elif isinstance(value, list | tuple):
             key += (list, len(value))
             scan(value, key, tensors)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch, hook, spellings
+from meshfold._torch import compiling, dispatch, hook, spellings
 from meshfold.ops import arguments
 from meshfold.ops.arguments import Args, Kwargs
 from meshfold.ops.executor import Executor
@@ -92,6 +92,8 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
         arguments.scan(args, key, tensors)
         if kwargs:
             arguments.scan(kwargs.values(), key, tensors)
+        if torch.compiler.is_compiling():
+            compiling.admit(declaration.name, key)
         prepared = _calls.get(tuple(key))
         if prepared is None:
             if as_numbers := arguments.with_numbers(declaration.parse, args, kwargs):
@@ -114,8 +116,8 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
             local_args, local_kwargs = arguments.replaced(args, kwargs, tensors)
             return function(*local_args, **local_kwargs)
 
-        results: Sequence[Tensor] = prepared.executor.run([tensors[n] for n in prepared.positions], native)
+        results = prepared.executor.run([tensors[n] for n in prepared.positions], native)
         if outs:
             _write_out(declaration.name, results, outs)
-            results = outs
-        return prepared.packed(results) if prepared.packed else results[0]
+        returned = outs or results
+        return prepared.packed(returned) if prepared.packed else returned[0]

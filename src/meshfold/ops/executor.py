@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dtensor
+from meshfold._torch import dispatch, dtensor
 from meshfold.mesh import gathers
 from meshfold.mesh.boundary import Entry, Exit, enter, leave, memory_order
 from meshfold.mesh.layout import Layout
@@ -18,7 +18,7 @@ from meshfold.mesh.site import Site
 from meshfold.ops.op import Op, Saved
 
 
-class _OwnOp(torch.autograd.Function):
+class _OwnOp(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, op: Op, site: Site, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = tuple(op.forward(site, *inputs))

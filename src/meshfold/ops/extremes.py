@@ -59,7 +59,7 @@ class BestOp(Reduction):
     """The extreme and its index. The first global index wins a tie."""
 
     outputs = 2
-    reads_outputs = (1,)
+    reads_outputs: tuple[int, ...] = (1,)
 
     def __init__(self, largest: bool, input: Operand, dim: Dim = None, keepdim: bool = False) -> None:
         super().__init__(input, dim, keepdim)

@@ -2,13 +2,13 @@
 
 import numbers
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
-from meshfold._torch import dtensor, hook, spellings
+from meshfold._torch import dispatch, dtensor, hook, spellings
 from meshfold.mesh.boundary import Entry, Exit, enter, leave, relayout
 from meshfold.mesh.layout import Layout
 from meshfold.ops.arguments import Args, Kwargs
@@ -36,7 +36,7 @@ def shown(x: DTensor) -> DTensor:
         return settled(x) if dtensor.can_reduce_twice(x) else x
 
 
-class _FirstRankOnly(torch.autograd.Function):
+class _FirstRankOnly(dispatch.AutogradFunction):
     """Spread a value as a pending sum, exactly. Every term of a sum has the whole gradient."""
 
     @staticmethod
@@ -95,7 +95,7 @@ def _write(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     with hook.unhooked():
         if _is_linear(function.__name__, target, args[1:], kwargs):
             return NotImplemented
-        value = settled(target).clone()
+        value = cast(DTensor, settled(target).clone())
         result = function(value, *args[1:], **kwargs)
         overwrite(target, value)
     return target if result is value else result

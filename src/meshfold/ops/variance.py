@@ -39,7 +39,8 @@ class Spread(Reduction):
         correction: float | None = None,
     ) -> None:
         if isinstance(dim, bool):  # var(x, unbiased)
-            dim, unbiased = None, dim
+            unbiased = dim
+            dim = None
         super().__init__(input, dim, keepdim)
         self.root = root
         self.correction = int(unbiased) if correction is None else correction

@@ -13,7 +13,7 @@ class Meter(dispatch.TorchDispatchMode):
     """A context manager. It slows ops down, so time them outside it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.transfers: list[groups.Transfer] = []
         self.peak_bytes = 0  # the most that tensors made inside held at once
         self._live: dict[int, int] = {}

@@ -63,7 +63,9 @@ def assemble(pieces: Sequence[Piece]) -> Tensor:
     for coordinate, (own_layout, local) in by_coordinate.items():
         expected = (layout, layout.local_shape(coordinate), layout.dtype)
         if (own_layout, local.shape, local.dtype) != expected:
-            raise Mismatch(f"has a piece of {local.dtype}{list(local.shape)} that does not fit {layout} {layout.placements}")
+            raise Mismatch(
+                f"has a piece of {local.dtype}{list(local.shape)} that does not fit {layout} {layout.placements}"
+            )
         original = tuple(0 if p.is_replicate() else rank for p, rank in zip(layout.placements, coordinate, strict=True))
         if original != coordinate:
             if not _same_bits(local, by_coordinate[original].local):

@@ -21,7 +21,9 @@ def placements_for(x: Tensor) -> list[Placement]:
     return [Replicate(), *shards, *([] if x.dtype == torch.bool else [Partial()]), *strided]
 
 
-def _on_one_mesh_dim(options: Sequence[Sequence[Placement]], most: int, chance: random.Random) -> list[tuple[Placement, ...]]:
+def _on_one_mesh_dim(
+    options: Sequence[Sequence[Placement]], most: int, chance: random.Random
+) -> list[tuple[Placement, ...]]:
     if math.prod(map(len, options)) <= most:
         return list(itertools.product(*options))
     # Each placement of each tensor: alone, with the others placed alike where they can be, and among random ones.

@@ -35,7 +35,7 @@ def first_ranks(shape: MeshShape) -> DeviceMesh:
 
 class _Threads:
     def __init__(self, threads: Sequence[ThreadPoolExecutor], mesh_shapes: Sequence[MeshShape]) -> None:
-        self._threads, store = threads, dist.HashStore()
+        self._threads, store = threads, dist.HashStore()  # type: ignore[attr-defined]
 
         def join(rank: int) -> dict[MeshShape, DeviceMesh]:
             dist.init_process_group("threaded", rank=rank, world_size=len(threads), store=store)
@@ -44,7 +44,9 @@ class _Threads:
         self._meshes = [joined.result() for joined in [thread.submit(join, n) for n, thread in enumerate(threads)]]
 
     def run(self, mesh_shape: MeshShape, job: Callable[[DeviceMesh], Any]) -> list[Any]:
-        jobs = [self._threads[rank].submit(job, self._meshes[rank][mesh_shape]) for rank in range(math.prod(mesh_shape))]
+        jobs = [
+            self._threads[rank].submit(job, self._meshes[rank][mesh_shape]) for rank in range(math.prod(mesh_shape))
+        ]
         stuck: set[Future[Any]] = set(jobs)
         try:
             started = time.monotonic()

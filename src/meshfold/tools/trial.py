@@ -35,7 +35,9 @@ def _is_inexact(x: object) -> bool:
 
 def _cotangent(x: Tensor, number: int) -> Tensor:
     generator = torch.Generator().manual_seed(number)
-    whole = torch.randn(x.shape, dtype=torch.complex128 if x.is_complex() else torch.float64, generator=generator).to(x.dtype)
+    whole = torch.randn(x.shape, dtype=torch.complex128 if x.is_complex() else torch.float64, generator=generator).to(
+        x.dtype
+    )
     if not isinstance(x, DTensor):
         return whole
     return distribute(whole, x.device_mesh, Layout.of(x, x.device_mesh.shape).settled().placements)
@@ -78,7 +80,9 @@ class Trial:
         self.tensors: list[Tensor] = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.expected: Observation | Exception
         try:
-            self.expected = self._observe([x.detach().clone() for x in self.tensors], lambda x: x.detach().clone(), False)
+            self.expected = self._observe(
+                [x.detach().clone() for x in self.tensors], lambda x: x.detach().clone(), False
+            )
         except Exception as error:
             self.expected = error
 
@@ -98,7 +102,9 @@ class Trial:
             return result
 
         def record(name: str, values: Sequence[Any]) -> None:
-            seen.values.update({f"{name} {n}": snapshot(x) if isinstance(x, Tensor) else x for n, x in enumerate(values)})
+            seen.values.update(
+                {f"{name} {n}": snapshot(x) if isinstance(x, Tensor) else x for n, x in enumerate(values)}
+            )
 
         inputs = [x.requires_grad_() for x, example in zip(tensors, self.tensors, strict=True) if example.requires_grad]
         args, kwargs = self.arguments(tensors)
@@ -113,7 +119,11 @@ class Trial:
             if not live or not inputs:
                 break
             differentiate = partial(
-                torch.autograd.grad, [x for _, x in live], inputs, [_cotangent(x, n) for n, x in live], allow_unused=True
+                torch.autograd.grad,
+                [x for _, x in live],
+                inputs,
+                [_cotangent(x, n) for n, x in live],
+                allow_unused=True,
             )
             outputs = measured("backward", partial(differentiate, create_graph=order < self.order))
             gradients = [torch.zeros_like(x) if g is None else g for g, x in zip(outputs, inputs, strict=True)]
@@ -126,7 +136,12 @@ class Trial:
         return self._observe(tensors, partial(piece_of, mesh=mesh), metered)
 
     def check(
-        self, ranks: Ranks, mesh_shape: MeshShape, placements: Sequence[Placements], metered: bool = False, slack: float = 1
+        self,
+        ranks: Ranks,
+        mesh_shape: MeshShape,
+        placements: Sequence[Placements],
+        metered: bool = False,
+        slack: float = 1,
     ) -> list[Observation]:
         """Raise `Mismatch` unless the ranks give what one process gives, or all raise what it raises."""
         outcomes = ranks.run(mesh_shape, partial(self._on_rank, placements, metered))

@@ -64,14 +64,14 @@ template <int n, class V> INLINE V exp_series(V r) {
   else return multiply_add(exp_series<n + 1>(r), r, filled<V>(term));
 }
 
-// x = n ln 2 + r. 2^n comes as two factors, so that subnormal and infinite results come out by rounding.
+// x = n ln 2 + r, for x above -exp_limit.
+// 2^n comes as two factors, so that subnormal and infinite results come out by rounding.
 template <class V> struct Exponential {
   V r, first_factor, second_factor;
   __attribute__((always_inline)) explicit Exponential(V x) {
     using T = Element<V>;
     using F = Format<T>;
     using U = Like<decltype(Element<Bits<V>>{} + 0u), V>;
-    x = -F::exp_limit > x ? filled<V>(-F::exp_limit) : x;
     x = F::exp_limit < x ? filled<V>(F::exp_limit) : x;
     // Adding this leaves n + 2 * bias in the low bits.
     constexpr T shifter = T(3LL << (F::mantissa - 1)) + 2 * F::bias;

@@ -153,7 +153,8 @@ def print_cpp(program: Program) -> str:
         f"using MaskLane = {'long long' if program.mask_dtype == torch.int64 else 'int'};",
         "",
         _prelude(),
-        'extern "C" void kernel(void* const* tensors, const i64* integers, const f64* reals, int threads, Launcher launcher) {',
+        'extern "C" void kernel(void* const* tensors, const i64* integers, const f64* reals,',
+        "                       int threads, Launcher launcher) {",
         "  const Team team{threads, launcher};",
         *(
             f"  {pointer(b)} const {b.name} = static_cast<{pointer(b)}>(tensors[{n}]);"

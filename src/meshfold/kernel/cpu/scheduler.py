@@ -33,7 +33,7 @@ def element_bytes(stage: Stage) -> int:
             varies = each.op not in ("fold", "reduce") and any(arg in per_element for arg in each.args)
         if varies:
             per_element.add(each)
-    return max(4, *(each.dtype.itemsize for each in per_element), 4)
+    return max([4, *(each.dtype.itemsize for each in per_element)])
 
 
 def schedule_for_cpu(stage: Stage, lanes: int) -> Schedule:

@@ -1,0 +1,32 @@
+# Each target sets up what it needs in a virtual environment. The torch pin is for development only.
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv$(if $(filter 2.13.0,$(TORCH)),,-$(TORCH))
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
+
+.PHONY: demo test test-all lint
+
+demo: $(VENV)/.installed
+	$(BIN)/meshfold demo
+
+test: $(VENV)/.installed-dev
+	$(PYTEST)
+
+test-all: $(VENV)/.installed-dev
+	$(PYTEST) -m ""
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==$(TORCH) numpy -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install -q torch==$(TORCH) -e ".[dev,examples]"
+	touch $@
