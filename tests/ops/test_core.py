@@ -149,7 +149,7 @@ def test_strided_view_of_a_dtensor(ranks, kernels_for_tiny_tensors):
 
 
 @may_gather
-@pytest.mark.parametrize("target", [torch.tensor(3), torch.rand(5, dtype=torch.float64)], ids=str)
+@pytest.mark.parametrize("target", [torch.tensor(3), torch.arange(5.0).double()], ids=["label", "soft"])
 def test_one_unbatched_row(ranks, target):
     sweep(ranks, F.cross_entropy, leaf(5), target, meshes=[(4,)])
 

@@ -44,7 +44,7 @@ def install(handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTe
             return step_into(func, types, args, kwargs or {})
         return pass_on(func, types, args, kwargs or {})
 
-    replacements = {"__torch_function__": classmethod(torch_function), "__repr__": lambda x: stock_repr(shown(x))}
+    replacements = {"__torch_function__": classmethod(torch_function), "__repr__": lambda x: stock_repr(shown(x))}  # type: ignore[no-untyped-call]
     for name, replacement in replacements.items():
         _replaced[name] = DTensor.__dict__.get(name, _ABSENT)
         setattr(DTensor, name, replacement)
