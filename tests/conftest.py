@@ -1,3 +1,4 @@
+import collections
 import os
 
 import pytest
@@ -22,7 +23,8 @@ def _private_environment(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh_start(monkeypatch):
+    monkeypatch.setattr(fused, "_warned_of_compiler", False)  # so that each kernel that does not compile fails its test
     torch.manual_seed(0)
 
 
@@ -50,3 +52,12 @@ def gloo(_private_environment):
 @pytest.fixture
 def kernels_for_tiny_tensors(monkeypatch):
     monkeypatch.setattr(fused, "SMALLEST_FOR_KERNEL", 1)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Say how much of PyTorch's operator database was tried, and what was skipped and why."""
+    counts = collections.Counter()
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        counts.update(dict(report.user_properties).get("op_db", {}))
+    for what, count in sorted(counts.items()):
+        terminalreporter.write_line(f"op_db {what}: {count}")

@@ -4,5 +4,16 @@ from meshfold._switch import disable, enable, enabled
 from meshfold._version import __version__
 from meshfold.kernel import fuse
 from meshfold.mesh.gathers import GatherError, GatherWarning
+from meshfold.tools.verify import VerificationError, verify
 
-__all__ = ["GatherError", "GatherWarning", "__version__", "disable", "enable", "enabled", "fuse"]
+__all__ = [
+    "GatherError",
+    "GatherWarning",
+    "VerificationError",
+    "__version__",
+    "disable",
+    "enable",
+    "enabled",
+    "fuse",
+    "verify",
+]

@@ -74,7 +74,6 @@ def test_a_folder_that_cannot_be_written(compiler, tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", ["no-such-compiler", "false"])
 def test_without_a_compiler_folds_run_as_pytorch_ops(ranks, monkeypatch, command):
     monkeypatch.setenv("CXX", command)
-    monkeypatch.setattr(fused, "_warned_of_compiler", False)
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert meshfold.fuse(lambda x: x.sum())(torch.ones(5)) == 5
         for name in ("var", "max_dim", "cross_entropy_sum"):

@@ -39,8 +39,10 @@ def _guard_global_shapes() -> None:
                 dynamo.guards.install_guard(shape.make_guard(dynamo.guards.GuardBuilder.EQUALS_MATCH))
 
 
-def admit(op: str, key: Sequence[Hashable]) -> None:
+def admit(op: str, key: Sequence[Hashable], eager: bool) -> None:
     """Call before an op is traced into a graph, with all that decides its plan."""
+    if eager:
+        raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} outside the graph")
     try:
         hash(tuple(key))
     except TypeError:

@@ -16,6 +16,8 @@ __all__ = ["TorchDispatchMode", "TreeSpec", "tree_flatten", "tree_map_only", "tr
 Overload: TypeAlias = OpOverload[..., Any]
 Subclass = TypeVar("Subclass", bound="StoragelessTensor")
 
+LinAlgError: type[Exception] = torch.linalg.LinAlgError
+
 without_dispatch_modes = _disable_current_modes
 
 

@@ -29,7 +29,8 @@ def install(handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTe
     """Send calls to `handlers`, which may decline with NotImplemented, and print `shown(x)` for `x`."""
     pass_on: Function = torch._C._disabled_torch_function_impl
     step_into: Function = torch.overrides.redispatch_function
-    stock_repr, backward, find = DTensor.__repr__, torch.Tensor.backward, dict(handlers).get
+    stock_repr: Function = DTensor.__repr__
+    find, methods_to_enter = dict(handlers).get, (torch.Tensor.backward, torch.Tensor.norm)
 
     def torch_function(cls: type, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(types) > 1 and (
@@ -39,12 +40,12 @@ def install(handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTe
         if (handler := find(func)) and (result := handler(func, args, kwargs or {})) is not NotImplemented:
             return result
         # Stay hooked inside Python functions: they may call our ops, as `F.softmin` or a recomputing backward do.
-        # Tensor's own methods are left out, because some call a base method that reports their name again.
-        if type(func) is FunctionType and (func.__module__ != "torch._tensor" or func is backward):
+        # Most of Tensor's own methods are left out, because some call a base method that reports their name again.
+        if type(func) is FunctionType and (func.__module__ != "torch._tensor" or func in methods_to_enter):
             return step_into(func, types, args, kwargs or {})
         return pass_on(func, types, args, kwargs or {})
 
-    replacements = {"__torch_function__": classmethod(torch_function), "__repr__": lambda x: stock_repr(shown(x))}  # type: ignore[no-untyped-call]
+    replacements = {"__torch_function__": classmethod(torch_function), "__repr__": lambda x: stock_repr(shown(x))}
     for name, replacement in replacements.items():
         _replaced[name] = DTensor.__dict__.get(name, _ABSENT)
         setattr(DTensor, name, replacement)

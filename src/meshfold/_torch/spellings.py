@@ -1,6 +1,7 @@
 """Every callable by which a program can reach an op."""
 
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -8,18 +9,29 @@ import torch
 from meshfold._torch import dispatch
 
 # Wrappers such as `F.softmax` and `F.cross_entropy` need no entry: they end in one of these.
-_NAMESPACES = ((torch, ""), (torch.Tensor, ""), (torch._C._nn, ""), (torch._C._special, "special_"))
+_NAMESPACES = (
+    (torch, ""),
+    (torch.Tensor, ""),
+    (torch._C._nn, ""),
+    (torch._C._linalg, ""),
+    (torch._C._special, "special_"),
+)
 
 
 def spellings(name: str) -> Iterator[Callable[..., Any]]:
     """The functions, methods and ATen overloads called `name`."""
     for namespace, prefix in _NAMESPACES:
-        if found := getattr(namespace, prefix + name, None):
+        if (found := getattr(namespace, prefix + name, None)) and not isinstance(found, FunctionType):
             yield found
     if packet := getattr(torch.ops.aten, name, None):
         yield packet
         overloads = (getattr(packet, overload) for overload in packet.overloads())
         yield from (each for each in overloads if torch._C._dispatch_has_kernel(each.name()))
+
+
+def public_name(name: str) -> str:
+    """What users call the function that ATen calls `name`."""
+    return {"cross_entropy_loss": "cross_entropy"}.get(name, name.replace("linalg_", "linalg."))
 
 
 def out_keywords(function: Callable[..., Any]) -> tuple[str, ...]:

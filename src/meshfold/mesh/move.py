@@ -68,7 +68,10 @@ def steps(source: Layout, target: Layout) -> tuple[Step, ...]:
         if made is None:
             dim = max(astray, key=lambda dim: cuts[dim][-1].mesh_dim in wanted)
             undone, last = (dim, cuts[dim]), cuts[dim][-1]
-            made = wanted.get(last.mesh_dim)
+            made, (*outer, _) = wanted.get(last.mesh_dim), cuts[dim]
+            goal = target.cuts[dim][: len(outer) + 1]
+            if goal[:-1] == tuple(outer) and len(goal) > len(outer) and goal[-1].mesh_dim == last.mesh_dim:
+                made = dim, goal[-1]  # the same ranks, with another split factor
             received = shard_bytes() * (last.ranks - 1) // (last.ranks if made else 1)
             cuts[dim] = cuts[dim][:-1]
         if made:
@@ -107,6 +110,16 @@ def _joined(pieces: list[Tensor], shares: list[Span], dim: int, cut: Cut) -> Ten
     return whole.index_select(dim, torch.cat([share.indices(whole.device) for share in shares]).argsort())
 
 
+def _redealt(local: Tensor, dim: int, old: list[Span], new: list[Span], mesh: DeviceMesh, cut: Cut) -> Tensor:
+    """Go from one division of a dim to another among the same ranks, sending only what changes hands."""
+    rank = mesh.get_local_rank(cut.mesh_dim)
+    held_indices, wanted = old[rank].indices(local.device), new[rank].indices(local.device)
+    sent = [local.index_select(dim, share.to_local(held_indices)[1].nonzero().flatten()) for share in new]
+    places = [share.to_local(wanted)[1].nonzero().flatten() for share in old]
+    received = wire.exchange(sent, [_resized(local, dim, len(each)) for each in places], mesh, cut.mesh_dim)
+    return torch.cat(received, dim).index_select(dim, torch.cat(places).argsort())
+
+
 def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], mesh: DeviceMesh, coordinate: tuple[int, ...]) -> Tensor:
     def part(rank: int) -> Tensor:
         assert step.made
@@ -119,6 +132,8 @@ def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], mesh: DeviceMesh,
     dim, (*outer, cut) = step.undone
     length = held(shape[dim], tuple(outer), coordinate).size
     shares = [cut.share(length, rank) for rank in range(cut.ranks)]
+    if step.made and step.made[0] == dim:
+        return _redealt(local, dim, shares, [step.made[1].share(length, rank) for rank in range(cut.ranks)], mesh, cut)
     if step.made:
         sent = [part(rank) for rank in range(cut.ranks)]
         shapes = [_resized(sent[coordinate[cut.mesh_dim]], dim, share.size) for share in shares]

@@ -149,7 +149,10 @@ class Plan:
                     yield Gather(operand, step.mesh_dim, sent, "its pending reduction carried out")
             elif step.undone:
                 dim, cuts = step.undone
-                if self.rule.inputs[operand][dim] in self.rule.rule.whole:
+                label, rule = self.rule.inputs[operand][dim], self.rule.rule
+                if label in rule.becomes or (step.made and step.made[0] == dim):
+                    continue
+                if label in rule.whole:
                     yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} whole")
                 elif sizes[operand] == max(sizes):  # moving labels or weights to the data is no gather
                     yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} sharded like its other operands")
@@ -163,6 +166,11 @@ class Plan:
             yield Gather(0, self.merged[0], self.state_bytes * ranks, "most of it on every rank")
 
 
+def _may_stay_pending(rule: BoundRule, operand: int, source: Layout) -> bool:
+    """With few bits, rounding each rank's share is not rounding their sum."""
+    return operand in rule.rule.linear and source.dtype in (torch.float32, torch.float64)
+
+
 def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int) -> tuple[list[Role], list[Role]]:
     """What a mesh dim could do with some operand left as it is, and what it could do after resharding."""
     natural: list[Role] = []
@@ -172,8 +180,13 @@ def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int) -> tuple[l
         if sharding := dtensor.sharding(placement):
             sharded.append(labels)
             if (label := labels[sharding[0]]) and label not in rule.rule.whole:
-                natural.append(Split(label, sharding[1]))
-        elif type(placement) is Partial and placement.reduce_op in ("sum", "avg") and operand in rule.rule.linear:
+                factor = 1 if label in rule.rule.ordered else sharding[1]
+                natural.append(Split(rule.rule.becomes.get(label, label), factor))
+        elif (
+            placement in (Partial("sum"), Partial("avg"))
+            and type(placement) is Partial
+            and _may_stay_pending(rule, operand, source)
+        ):
             natural.append(Pending(operand))
     bound = rule.rule.folded | rule.rule.whole
     ranks = sources[0].mesh_shape[mesh_dim]

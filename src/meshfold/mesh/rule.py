@@ -1,5 +1,6 @@
 """Rules: say what each dim is to an op, and leave the communication to the planner."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,8 +15,8 @@ class RuleError(ValueError):
 class Rule:
     """A pattern in the style of einops, such as `"batch class ..., batch ..., class -> batch ..."`.
 
-    Dims with one name are split alike. `1` is a dim of size 1, and `...` is any number of free dims.
-    Named dims and `...` broadcast as in PyTorch. A name that is in none of the sets below is free:
+    Dims with one name are split alike. `1` is a dim of size 1, and `...` is any number of free dims
+    (`...1` is the last of them). Named dims and `...` broadcast as in PyTorch. A name that is in none of the sets below is free:
     shards pass through it.
     """
 
@@ -23,6 +24,8 @@ class Rule:
     folded: frozenset[str] = frozenset()  # may be split, if the ranks then merge states
     indexed: frozenset[str] = frozenset()  # may be split for free, but the op must know the global indices
     whole: frozenset[str] = frozenset()  # must not be split
+    ordered: frozenset[str] = frozenset()  # each rank must hold one run of it, in rank order
+    becomes: Mapping[str, str] = field(default_factory=dict)  # a small operand's shards split this output dim instead
     linear: frozenset[int] = frozenset()  # operands whose pending sum may pass through to the outputs
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the names that only outputs have
     state_bytes: int = 0  # for each element of the dims that are not folded
@@ -63,7 +66,7 @@ def _labels(words: Sequence[str], extra: int) -> Labels:
     for word in words:
         if word == "...":
             labels += [f"...{distance}" for distance in range(extra, 0, -1)]  # counted from the right, to broadcast
-        elif word == "1" or word.isidentifier():
+        elif word == "1" or word.isidentifier() or re.fullmatch(r"\.\.\.\d+", word):
             labels.append(None if word == "1" else word)
         else:
             raise RuleError(f"{word!r} is not a name, 1 or ...")

@@ -56,3 +56,12 @@ def exchange(
     lengths = [math.prod(shape) * dtype.itemsize for shape in shapes]
     received = dtensor.all_to_all(torch.cat(sent), lengths, [len(data) for data in sent], mesh, mesh_dim)
     return [_from_bytes(data, shape, dtype) for data, shape in zip(received.split(lengths), shapes, strict=True)]
+
+
+def send_rows(
+    columns: Sequence[Tensor], sent: list[int], received: list[int], mesh: DeviceMesh, mesh_dim: int
+) -> list[Tensor]:
+    """Send the next `sent[i]` elements of each list to rank i."""
+    rows = torch.cat([_as_bytes(x).view(len(x), x.element_size()) for x in columns], dim=1)
+    arrived = dtensor.all_to_all(rows, received, sent, mesh, mesh_dim)
+    return _unpack(arrived, columns, skip=1)

@@ -1,7 +1,7 @@
 """Find and replace the tensors among a call's arguments."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,15 @@ from meshfold._torch import dtensor
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_ALIASES = {"self": "input", "x": "input", "a": "input", "axis": "dim", "keepdims": "keepdim"}
+_ALIASES = {
+    "self": "input",
+    "x": "input",
+    "a": "input",
+    "x1": "input",
+    "x2": "other",
+    "axis": "dim",
+    "keepdims": "keepdim",
+}
 
 
 def scan(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
@@ -54,9 +62,16 @@ def canonical(kwargs: Kwargs) -> Kwargs:
     return {_ALIASES.get(name, name): value for name, value in kwargs.items()}
 
 
-def with_numbers(parse: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+def converted(
+    names: Collection[str], args: Args, kwargs: Kwargs, convert: Callable[[str, Any], Any]
+) -> tuple[Args, Kwargs]:
+    """The arguments after `convert(name, value)`, where `names` are the parameters in order."""
+    args = (*map(convert, names, args), *args[len(names) :])
+    return args, {name: convert(_ALIASES.get(name, name), value) for name, value in kwargs.items()}
+
+
+def with_numbers(parameters: Mapping[str, inspect.Parameter], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     """The arguments with numbers for the tensors that stand for one, such as a dim or `k`; None if none does."""
-    parameters = inspect.signature(parse).parameters
     found = False
 
     def convert(name: str, value: Any) -> Any:
@@ -68,6 +83,5 @@ def with_numbers(parse: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple
         found |= isinstance(value, Tensor)
         return value.item() if isinstance(value, Tensor) else value
 
-    args = (*map(convert, parameters, args), *args[len(parameters) :])
-    kwargs = {name: convert(_ALIASES.get(name, name), value) for name, value in kwargs.items()}
-    return (args, kwargs) if found else None
+    result = converted(parameters, args, kwargs, convert)
+    return result if found else None

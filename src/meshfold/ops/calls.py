@@ -10,12 +10,13 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, spellings
+from meshfold.mesh.layout import Layout
 from meshfold.ops import arguments
 from meshfold.ops.arguments import Args, Kwargs
 from meshfold.ops.executor import Executor
 from meshfold.ops.op import Declaration, Operand
-from meshfold.ops.pending import overwrite
 from meshfold.ops.rehearsal import rehearse
+from meshfold.ops.writes import assign
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,27 @@ def _without(kwargs: Kwargs, names: Sequence[str]) -> Kwargs:
     return {name: value for name, value in kwargs.items() if name not in names}
 
 
+def _as_declared(declaration: Declaration, kwargs: Kwargs) -> Kwargs:
+    kwargs = arguments.canonical(kwargs)
+    return {"input" if name == "A" and "input" in declaration.parameters else name: v for name, v in kwargs.items()}
+
+
+def _operand(position: int, x: Tensor) -> Operand:
+    cuts = Layout.of(x, x.device_mesh.shape).cuts if isinstance(x, DTensor) else ()
+    sharded = frozenset(dim for dim, own in enumerate(cuts) if own)
+    return Operand(position, tuple(x.shape), x.dtype, x.requires_grad and torch.is_grad_enabled(), sharded)
+
+
 def _prepare(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> _Call | None:
     out_keywords = [name for name in spellings.out_keywords(function) if name in kwargs]
     plain_kwargs = _without(kwargs, out_keywords)
     out_kwargs = {name: kwargs[name] for name in out_keywords}
     tensors, outs = _tensors(args, *plain_kwargs.values()), _tensors(*out_kwargs.values())
 
-    result = rehearse(function, args, plain_kwargs | out_kwargs, tensors, outs, declaration.rehearse)
-    recording = torch.is_grad_enabled()
-    described = [Operand(n, tuple(x.shape), x.dtype, recording and x.requires_grad) for n, x in enumerate(tensors)]
+    result = rehearse(declaration, function, args, plain_kwargs | out_kwargs, tensors, outs)
+    described = [_operand(n, x) for n, x in enumerate(tensors)]
     parse_args, parse_kwargs = arguments.replaced(args, plain_kwargs, described)
-    op = declaration.parse(*parse_args, **arguments.canonical(parse_kwargs))
+    op = declaration.parse(*parse_args, **_as_declared(declaration, parse_kwargs))
     if op is None:
         return None
     operands = [tensors[operand.position] for operand in op.operands]
@@ -64,7 +75,7 @@ def _prepare(declaration: Declaration, function: hook.Function, args: Args, kwar
     for x in (*operands, *outs):
         if isinstance(x, DTensor) and x.device_mesh != mesh:
             raise ValueError(f"{declaration.name} needs all tensors on one mesh, got {mesh} and {x.device_mesh}")
-    executor = Executor(declaration.name, op, operands, [x.dtype for x in _tensors(result)], mesh)
+    executor = Executor(declaration.name, op, operands, _tensors(result), mesh)
     packed = None if isinstance(result, Tensor) else type(result)
     return _Call(executor, [operand.position for operand in op.operands], out_keywords, packed)
 
@@ -76,7 +87,7 @@ def _write_out(name: str, results: Sequence[DTensor], outs: Sequence[Tensor]) ->
                 f"{name} needs out= to be a DTensor of shape {list(result.shape)}, since it cannot be resized; "
                 f"got a {type(out).__name__} of shape {list(out.shape)}"
             )
-        overwrite(out, result)
+        assign(out, result)
 
 
 def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
@@ -93,10 +104,10 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
         if kwargs:
             arguments.scan(kwargs.values(), key, tensors)
         if torch.compiler.is_compiling():
-            compiling.admit(declaration.name, key)
+            compiling.admit(declaration.name, key, declaration.eager)
         prepared = _calls.get(tuple(key))
         if prepared is None:
-            if as_numbers := arguments.with_numbers(declaration.parse, args, kwargs):
+            if as_numbers := arguments.with_numbers(declaration.parameters, args, kwargs):
                 return call(declaration, function, *as_numbers)
             prepared = _prepare(declaration, function, args, kwargs)
             if prepared is None:
@@ -117,7 +128,7 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
             return function(*local_args, **local_kwargs)
 
         results = prepared.executor.run([tensors[n] for n in prepared.positions], native)
-        if outs:
-            _write_out(declaration.name, results, outs)
-        returned = outs or results
-        return prepared.packed(returned) if prepared.packed else returned[0]
+    if outs:
+        _write_out(declaration.name, results, outs)
+    returned = outs or results
+    return prepared.packed(returned) if prepared.packed else returned[0]

@@ -1,7 +1,7 @@
 """Run a planned op: bring the operands in, compute on this rank, and hand the results out."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,13 +12,16 @@ from torch.distributed.tensor import DTensor
 from meshfold._torch import dispatch, dtensor
 from meshfold.mesh import gathers
 from meshfold.mesh.boundary import Entry, Exit, enter, leave, memory_order
+from meshfold.mesh.faults import fail_together
 from meshfold.mesh.layout import Layout
+from meshfold.mesh.move import move
 from meshfold.mesh.planner import Pending, decide
 from meshfold.mesh.site import Site
-from meshfold.ops.op import Op, Saved
+from meshfold.ops.op import Native, Op, Saved
+from meshfold.ops.pending import overwrite
 
 
-class _OwnOp(dispatch.AutogradFunction):
+class _OwnBackward(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, op: Op, site: Site, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = tuple(op.forward(site, *inputs))
@@ -32,44 +35,45 @@ class _OwnOp(dispatch.AutogradFunction):
         op, site, kept = ctx.op, ctx.site, iter(ctx.saved_tensors)
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
-        saved = Saved(
-            {n: next(kept) for n in op.reads_inputs},
-            {n: next(kept) for n in op.reads_outputs},
-            ctx.needs_input_grad[2:],
-        )
-        if torch.is_grad_enabled():
-            gradients = tuple(site.shared(gradient, n) for n, gradient in enumerate(gradients))
-            saved.outputs = {n: site.shared(output, n) for n, output in saved.outputs.items()}
-        results = [*op.backward(site, saved, *gradients), *[None] * len(ctx.dtypes)]
-        return (
-            None,
-            None,
-            *(g if g is None or dtype.is_complex else g.real for g, dtype in zip(results, ctx.dtypes, strict=False)),
-        )
+
+        def shared(x: Tensor, output: int) -> Tensor:
+            """Ranks use what they have alike in their own ways, which matters if this is differentiated again."""
+            return site.group_lacking(output).share(x)[0] if x.requires_grad else x
+
+        inputs = {n: next(kept) for n in op.reads_inputs}
+        saved = Saved(inputs, {n: shared(next(kept), n) for n in op.reads_outputs}, ctx.needs_input_grad[2:])
+        results = op.backward(site, saved, *(g if g is None else shared(g, n) for n, g in enumerate(gradients)))
+        results = zip([*results, *[None] * len(ctx.dtypes)], ctx.dtypes, strict=False)
+        return None, None, *(g if g is None or dtype.is_complex else g.real for g, dtype in results)
 
 
 class Executor:
     """Everything about a call that its data does not decide. Built once, and cached."""
 
     def __init__(
-        self, name: str, op: Op, operands: Sequence[Tensor], dtypes: Sequence[torch.dtype], mesh: DeviceMesh
+        self, name: str, op: Op, operands: Sequence[Tensor], rehearsed: Sequence[Tensor], mesh: DeviceMesh
     ) -> None:
-        self.op, self.mesh, self.dtypes = op, mesh, dtypes
+        self.op, self.mesh, self.dtypes = op, mesh, [x.dtype for x in rehearsed]
         self.coordinate = tuple(mesh.get_coordinate() or ())
         sources = [Layout.of(x, mesh.shape) for x in operands]
-        self.plan, found = decide(op.rule(dtypes[0]).bind([source.shape for source in sources]), sources)
+        self.plan, found = decide(op.rule(self.dtypes[0]).bind([source.shape for source in sources]), sources)
         self._gather = gathers.describe(name, found, sources, mesh) if found else None
 
         self._orders = [memory_order(x) for x in operands]
         passed = frozenset(m for m, role in enumerate(self.plan.roles) if isinstance(role, Pending))
-        layouts = [self.plan.output(n, dtype) for n, dtype in enumerate(dtypes)]
+        layouts = [self.plan.output(n, dtype) for n, dtype in enumerate(self.dtypes)]
         self._exits = [Exit(mesh, layout, layout, passed_through=passed) for layout in layouts]
         self._shapes = [layout.local_shape(self.coordinate) for layout in layouts]
+        self._differentiable = [x.requires_grad for x in rehearsed]
         empty = 0 in self.plan.inputs[0].local_shape(self.coordinate)
         prefers_own = op.always_forward or (empty and not op.native_when_empty)
         self._native = self.plan.is_local and not (prefers_own and self.plan.splits)
         self._validates = type(op).validate is not Op.validate
         self._records = any(operand.needs_gradient for operand in op.operands)
+        # Ranks that merge states go on from the same numbers, and so fail alike.
+        self._may_fail_on = [
+            m for m in self.plan.splits if op.may_fail and m not in self.plan.merged and not operands[0].is_meta
+        ]
         in_place = all(old.placements == new.placements for old, new in zip(sources, self.plan.inputs, strict=True))
         self._direct = in_place and not self._records and all(isinstance(x, DTensor) for x in operands)
 
@@ -81,28 +85,44 @@ class Executor:
             for n, (layout, order) in enumerate(zip(self.plan.inputs, self._orders, strict=True))
         ]
 
-    def run(self, operands: Sequence[Any], native: Callable[[Sequence[Tensor]], Any]) -> Sequence[DTensor]:
-        """`native` is PyTorch's own op, as a function of the local operands."""
+    def run(self, operands: Sequence[Any], native: Native) -> Sequence[DTensor]:
         if self._gather:
             gathers.report(self._gather)
         if self._direct:
             inputs = [x.detach() if x.requires_grad else x for x in map(dtensor.local_of, operands)]
         else:
             inputs = [enter(x, entry) for x, entry in zip(operands, self._entries, strict=True)]
-        if self._native:
-            if self._validates:
-                self._site(operands, inputs).raise_faults()
-            result = native(inputs)
-            outputs = [result] if isinstance(result, Tensor) else result
+        for n in self.op.writes:
+            inputs[n] = inputs[n].clone()
+        if self._may_fail_on:
+            compute = partial(self._compute, operands, inputs, native)
+            outputs = fail_together(compute, self.mesh, self._may_fail_on, inputs[0].device)
         else:
-            outputs = self._forward(self._site(operands, inputs), inputs)
+            outputs = self._compute(operands, inputs, native)
+        for n in self.op.writes:
+            self._write_back(operands[n], inputs[n], self.plan.inputs[n])
         if not self._records:
             return list(map(Exit.wrap, self._exits, outputs))
+        outputs = [x if wanted else x.detach() for x, wanted in zip(outputs, self._differentiable, strict=True)]
         watched = [
             *(operands[n] for n in self.op.reads_inputs),
             *(n for n in self.op.reads_outputs if n < len(outputs)),
         ]
         return leave(outputs, self._exits, watched)
+
+    def _compute(self, operands: Sequence[Tensor], inputs: Sequence[Tensor], native: Native) -> Sequence[Tensor]:
+        if self._native and not (self._validates or self._records):
+            return self.op.native(native, inputs)
+        site = self._site(operands, inputs)
+        if self._native:
+            site.raise_faults()
+            return [site.group_lacking(n).alike(x) for n, x in enumerate(self.op.native(native, inputs))]
+        if self._records and self.op.has_backward:
+            outputs = _OwnBackward.apply(self.op, site, *inputs)
+        else:
+            outputs = self.op.forward(site, *inputs)
+        site.raise_faults()
+        return [x.to(dtype).reshape(shape) for x, dtype, shape in zip(outputs, self.dtypes, self._shapes, strict=False)]
 
     def _site(self, operands: Sequence[Tensor], inputs: Sequence[Tensor]) -> Site:
         site = Site(self.plan, self.mesh, self.coordinate, self.dtypes)
@@ -114,7 +134,9 @@ class Executor:
             self.op.validate(site, given)
         return site
 
-    def _forward(self, site: Site, inputs: Sequence[Tensor]) -> list[Tensor]:
-        outputs = _OwnOp.apply(self.op, site, *inputs) if self._records else self.op.forward(site, *inputs)
-        site.raise_faults()
-        return [x.to(dtype).reshape(shape) for x, dtype, shape in zip(outputs, self.dtypes, self._shapes, strict=False)]
+    @torch.no_grad()
+    def _write_back(self, operand: Tensor, local: Tensor, layout: Layout) -> None:
+        if isinstance(operand, DTensor):
+            overwrite(operand, Exit(self.mesh, layout, layout).wrap(local))
+        else:
+            operand.copy_(move(local, layout, Layout.of(operand, layout.mesh_shape), self.mesh))

@@ -41,9 +41,6 @@ class ExtremeOp(Reduction):
     def fold(self, dtype: torch.dtype) -> Fold:
         return Extreme(self.input.dtype, self.largest)
 
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
-        return self.merged_state(site, inputs[0])
-
     def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
         x, extreme = saved.inputs[0].detach(), saved.outputs[0].detach()
         count = site.total(_count_hits(x, extreme, self.nan_hits, self.dims))
@@ -100,6 +97,6 @@ def _max_or_min(
 
 
 for _name, _largest in (("max", True), ("min", False)):
-    owns(_name)(partial(_max_or_min, _largest))
-    owns(f"a{_name}")(partial(ExtremeOp, _largest, False))
-    owns(f"arg{_name}")(partial(BestIndexOp, _largest))
+    owns(_name, along="one number for each output, and its index if asked")(partial(_max_or_min, _largest))
+    owns(f"a{_name}", along="one number for each output")(partial(ExtremeOp, _largest, False))
+    owns(f"arg{_name}", along="one number for each output, and its index if asked")(partial(BestIndexOp, _largest))

@@ -30,7 +30,7 @@ def add_owned(values: Tensor, dim: int, span: Span, index: Tensor, shape: Sequen
     return values.new_zeros(shape).scatter_add_(dim, local, values)
 
 
-@owns("gather")
+@owns("gather", along="one number for each index")
 class GatherOp(Op):
     """Sends one number for each index. The gradient stays sharded, and sends nothing."""
 
@@ -58,7 +58,7 @@ class GatherOp(Op):
             f"{term(self.input.ndim)}, {index} -> {index}",
             folded=frozenset(map(dim_name, own)),
             indexed=frozenset(own[d] for d in self.cropped),
-            linear=frozenset({0} if dtype in (torch.float32, torch.float64) else ()),
+            linear=frozenset({0}),
             state_bytes=dtype.itemsize,
         )
 

@@ -23,6 +23,7 @@ from meshfold.ops.op import Gradients, Op, Operand, Saved, Tensors, owns
 from meshfold.ops.reduction import local_state, state_bytes, widened
 
 _NONE, _MEAN = 0, 1  # PyTorch's codes for `reduction`; the third is sum
+_ALONG = "one collective for each mesh dim forward, and none backward"
 
 Smoothing = tuple[float, float] | None  # what a soft target is multiplied by, and what is then added
 
@@ -101,7 +102,7 @@ class _LabelLoss(_ClassLoss):
         return [(Owned(each.dtype), (each,)) for each in values]
 
 
-@owns("nll_loss_nd", "nll_loss", "nll_loss2d")
+@owns("nll_loss", also=["nll_loss_nd", "nll_loss2d"], along=_ALONG)
 class NllLoss(_LabelLoss):
     row_outputs = 1  # the weight of its label
 
@@ -263,7 +264,7 @@ class SoftCrossEntropy(_ClassLoss):
         return results
 
 
-@owns("cross_entropy_loss")
+@owns("cross_entropy_loss", along=_ALONG)
 def _cross_entropy(
     input: Operand,
     target: Operand,

@@ -1,9 +1,11 @@
 """What it takes to declare an op."""
 
+import inspect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +18,7 @@ from meshfold.mesh.site import Site
 
 Tensors = Sequence[Tensor]
 Gradients = Sequence[Tensor | None]
+Native = Callable[[Tensors], Tensor | Tensors]
 Dim = int | Sequence[int] | None
 
 
@@ -27,6 +30,7 @@ class Operand:
     shape: tuple[int, ...]
     dtype: torch.dtype
     needs_gradient: bool
+    sharded: frozenset[int] = frozenset()  # its dims that some mesh dim divides
 
     @property
     def ndim(self) -> int:
@@ -55,15 +59,19 @@ class Op(ABC):
 
     They run when a dim that the op works along is split; otherwise PyTorch's own op runs on the shards.
     Outputs are cast and reshaped to what PyTorch would give, so they may stay wide and keep their dims.
-    The rule may list more outputs than the user gets: those are for `backward`, which is written in
-    differentiable ops and so serves higher orders too.
+
+    Without a `backward`, autograd follows `forward`, which must then communicate through `site.group()`
+    and record the same steps on every rank. With one, the rule may list more outputs than the user gets,
+    for `backward` to read. It is written in differentiable ops, and so serves higher orders too.
     """
 
     operands: tuple[Operand, ...]
     reads_inputs: tuple[int, ...] = ()
     reads_outputs: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()  # operands that the op changes in place
     always_forward = False  # run `forward` whenever anything is split, because it beats PyTorch's op
     native_when_empty = True  # False if PyTorch's op objects to an empty shard
+    may_fail = False  # True if the data can make it raise, after its last collective
 
     @abstractmethod
     def rule(self, dtype: torch.dtype) -> Rule:
@@ -72,12 +80,29 @@ class Op(ABC):
     def validate(self, site: Site, inputs: Sequence[tuple[Tensor, Layout]]) -> None:  # noqa: B027
         """Note bad values with `site`. The inputs are as the user laid them out."""
 
-    @abstractmethod
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors: ...
+    def native(self, call: Native, inputs: Tensors) -> Tensors:
+        """`call` is the user's call, as a function of the operands."""
+        result = call(inputs)
+        return [result] if isinstance(result, Tensor) else result
 
-    @abstractmethod
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        raise NotImplementedError("an op with folded or indexed dims needs a forward")
+
     def backward(self, site: Site, saved: Saved, *gradients: Any) -> Gradients:
         """The gradient of an unused output is None. Where ranks hold an input alike, each returns its own share."""
+        raise NotImplementedError
+
+    @property
+    def has_backward(self) -> bool:
+        return type(self).backward is not Op.backward
+
+
+def linear_in_first(rule: Rule, operands: Sequence[Operand], dtype: torch.dtype) -> Rule:
+    """Let a pending sum pass, unless the op casts it: a cast of each rank's share is not that of their sum."""
+    return replace(rule, linear=frozenset({0} if dtype == operands[0].dtype else ()))
+
+
+Shrink = Callable[[Any, Mapping[int, int]], Any]
 
 
 @dataclass(frozen=True)
@@ -86,7 +111,16 @@ class Declaration:
 
     name: str
     parse: Callable[..., Op | None]
-    rehearse: Callable[..., Any] | None
+    family: str
+    along: str | None
+    shrink: Mapping[str, Shrink]
+    well_posed: bool
+    eager: bool
+    rehearsal: Callable[..., Any] | None
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.parse).parameters
 
 
 REGISTRY: dict[str, Declaration] = {}
@@ -94,15 +128,30 @@ REGISTRY: dict[str, Declaration] = {}
 Parser = TypeVar("Parser", bound=Callable[..., Op | None])
 
 
-def owns(*names: str, rehearse: Callable[..., Any] | None = None) -> Callable[[Parser], Parser]:
+def owns(
+    *names: str,
+    along: str | None,
+    also: Sequence[str] = (),
+    shrink: Mapping[str, Shrink] | None = None,
+    well_posed: bool = False,
+    eager: bool = False,
+    rehearsal: Callable[..., Any] | None = None,
+) -> Callable[[Parser], Parser]:
     """Take over every spelling of these PyTorch functions.
 
-    A call is first tried on miniature tensors. Give `rehearse(function, *args, **kwargs)` if an
-    argument that is not a tensor must shrink with them.
+    along: for the docs, what is sent along a sharded dim. The docs leave out `also`, and ops without it.
+    shrink: a call is first tried on miniature tensors. For each argument that must shrink with them, a
+        function of its value and of the map from real sizes to small ones.
+    rehearsal: what to try instead of the function, where shrinking arguments is not enough.
+    well_posed: make the miniatures identity matrices rather than zeros.
+    eager: the op looks at values, so torch.compile cannot trace it.
     """
 
     def register(parse: Parser) -> Parser:
-        REGISTRY.update({name: Declaration(name, parse, rehearse) for name in names})
+        family = (parse.func if isinstance(parse, partial) else parse).__module__
+        for name in (*names, *also):
+            listed = along if name in names else None
+            REGISTRY[name] = Declaration(name, parse, family, listed, shrink or {}, well_posed, eager, rehearsal)
         return parse
 
     return register

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
-from meshfold._torch import dispatch, dtensor, hook, spellings
+from meshfold._torch import dispatch, dtensor, hook
 from meshfold.mesh.boundary import Entry, Exit, enter, leave, relayout
 from meshfold.mesh.layout import Layout
 from meshfold.ops.arguments import Args, Kwargs
@@ -89,7 +89,7 @@ def _is_linear(name: str, target: DTensor, others: Args, kwargs: Kwargs) -> bool
     return name in _SCALINGS and all(isinstance(x, numbers.Number | Tensor) and not _is_pending(x) for x in others)
 
 
-def _write(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+def write(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if not (args and _is_pending(target := args[0])):
         return NotImplemented
     with hook.unhooked():
@@ -105,4 +105,3 @@ def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:
     yield from ((getattr(Tensor, name), _read) for name in _READS)
     yield torch.is_nonzero, _read
     yield Tensor.__format__, _format
-    yield from ((function, _write) for function in spellings.in_place_functions())

@@ -11,7 +11,7 @@ from meshfold.kernel.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.rule import Rule, dim_names, term
 from meshfold.mesh.site import Site
-from meshfold.ops.op import Dim, Op, Operand
+from meshfold.ops.op import Dim, Op, Operand, Tensors
 
 
 def widened(x: Tensor) -> Tensor:
@@ -55,6 +55,14 @@ class Reduction(Op):
         pattern = f"{term(self.input.ndim)} -> {', '.join([reduced] * self.outputs)}"
         return Rule(pattern, folded=dim_names(self.dims), state_bytes=state_bytes(self.fold(dtype)))
 
+    def lift(self, x: Tensor, dtype: torch.dtype) -> State:
+        return local_state(x, self.fold(dtype), self.dims)
+
+    def finish(self, state: State) -> Tensor:
+        return state[0]
+
     def merged_state(self, site: Site, x: Tensor) -> State:
-        fold = self.fold(site.dtypes[0])
-        return site.merge(fold, local_state(x, fold, self.dims))
+        return site.merge(self.fold(site.dtypes[0]), self.lift(x, site.dtypes[0]))
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        return [self.finish(self.merged_state(site, inputs[0]))]

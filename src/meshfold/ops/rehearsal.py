@@ -1,48 +1,60 @@
 """Try a call on miniature tensors, to learn its dtypes and raise its errors as one process would."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch
-from meshfold.ops.arguments import Args, Kwargs, replaced
+from meshfold.ops.arguments import Args, Kwargs, canonical, converted, replaced
+from meshfold.ops.op import Declaration
 
 
-def _stand_in(x: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
-    return torch.zeros(shape, dtype=x.dtype, device=device).requires_grad_(x.requires_grad)
+def _miniature(x: Tensor, shape: Sequence[int], well_posed: bool) -> Tensor:
+    small = torch.zeros(shape, dtype=x.dtype, device="cpu" if x.is_meta else x.device)
+    if well_posed and x.dtype == torch.int32:
+        small += 1  # pivots count from 1
+    elif well_posed and small.ndim >= 2:
+        small.diagonal(0, -2, -1).fill_(1)
+    return small.requires_grad_(x.requires_grad)
 
 
 def rehearse(
+    declaration: Declaration,
     function: Callable[..., Any],
     args: Args,
     kwargs: Kwargs,
     inputs: Sequence[Tensor],
     outs: Sequence[Tensor],
-    shrink: Callable[..., Any] | None,
 ) -> Any:
     """`inputs` and `outs` are the call's tensors in order. Meta tensors would not do: they check less."""
-    # Sizes keep their order, and 0 and 1 keep their meaning, so shapes fit together exactly when the real ones do.
-    small = {size: n for n, size in enumerate(sorted({0, 1, *(size for x in inputs for size in x.shape)}))}
+    # Sizes keep their order, and 0 to 3 stay, so shapes fit together exactly when the real ones do.
+    small = {size: n for n, size in enumerate(sorted({0, 1, 2, 3, *(size for x in inputs for size in x.shape)}))}
 
-    def attempt(call: Callable[..., Any], stand_in: Callable[[Tensor, Sequence[int]], Tensor]) -> Any:
-        tensors = [*(stand_in(x, x.shape) for x in inputs), *(stand_in(x, [0]) for x in outs)]
-        call_args, call_kwargs = replaced(args, kwargs, tensors)
-        return call(*call_args, **call_kwargs)
+    def attempt(args: Args, kwargs: Kwargs, stand_in: Callable[[Tensor, Sequence[int]], Tensor]) -> Any:
+        args, kwargs = replaced(
+            args, kwargs, [*(stand_in(x, x.shape) for x in inputs), *(stand_in(x, [0]) for x in outs)]
+        )
+        return declaration.rehearsal(*args, **canonical(kwargs)) if declaration.rehearsal else function(*args, **kwargs)
+
+    def shrunk(name: str, value: Any) -> Any:
+        return declaration.shrink[name](value, small) if name in declaration.shrink else value
 
     def miniature(x: Tensor, shape: Sequence[int]) -> Tensor:
-        return _stand_in(x, [small[size] for size in shape], torch.device("cpu") if x.is_meta else x.device)
+        return _miniature(x, [small[size] for size in shape], declaration.well_posed)
+
+    def meta(x: Tensor, shape: Sequence[int]) -> Tensor:
+        return torch.empty(shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
 
     # Saved-tensor hooks must not see this: a checkpoint would count tensors that its recomputation never saves.
     with dispatch.without_dispatch_modes(), dispatch.without_saved_tensor_hooks():
         try:
-            return attempt(partial(shrink, function) if shrink else function, miniature)
+            return attempt(*converted(declaration.parameters, args, kwargs, shrunk), miniature)
         except Exception as error:
             if any(character.isdigit() for character in str(error)):
                 try:
-                    attempt(function, partial(_stand_in, device=torch.device("meta")))
+                    attempt(args, kwargs, meta)
                 except Exception as with_real_sizes:
                     if type(with_real_sizes) is type(error):
                         raise with_real_sizes from None

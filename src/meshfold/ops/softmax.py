@@ -20,7 +20,7 @@ def _logsumexp_gradient(x: Tensor, result: Tensor, gradient: Tensor) -> Tensor:
     return (gradient * torch.exp(widened(x) - result).conj()).to(x.dtype)
 
 
-@owns("logsumexp")
+@owns("logsumexp", along="two numbers a row")
 class LogSumExpOp(Reduction):
     reads_inputs = reads_outputs = (0,)
 
@@ -85,6 +85,8 @@ class Softmax(Op):
         return [_softmax_gradient(y, gradients[0], total.to(compute_dtype(y.dtype)), log, self.input.dtype)]
 
 
-owns("softmax", "_softmax")(partial(Softmax, "plain"))
-owns("log_softmax", "_log_softmax")(partial(Softmax, "log"))
-owns("_safe_softmax")(partial(Softmax, "safe"))
+_ALONG = "two numbers a row, and one in the backward"
+
+owns("softmax", also=["_softmax"], along=_ALONG)(partial(Softmax, "plain"))
+owns("log_softmax", also=["_log_softmax"], along=_ALONG)(partial(Softmax, "log"))
+owns("_safe_softmax", along=_ALONG)(partial(Softmax, "safe"))

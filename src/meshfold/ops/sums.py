@@ -1,15 +1,20 @@
-"""sum and mean."""
+"""sum, nansum, mean, prod, any and all."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from meshfold.folds import Fold, Sum
+from meshfold.folds import Dims, Extreme, Fold, Product, State, Sum, TensorBlock
+from meshfold.kernel.folding import fold_state
+from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.rule import Rule
 from meshfold.mesh.site import Site
-from meshfold.ops.op import Dim, Gradients, Operand, Saved, Tensors, owns
+from meshfold.ops.op import Dim, Gradients, Operand, Saved, Tensors, linear_in_first, owns
 from meshfold.ops.reduction import Reduction, broadcast_gradient
+
+_ALONG = "one number for each output"
 
 
 class _Total(Reduction):
@@ -21,32 +26,88 @@ class _Total(Reduction):
     def fold(self, dtype: torch.dtype) -> Fold:
         return Sum(dtype)
 
-    def rule(self, dtype: torch.dtype) -> Rule:
-        # A cast, or a rounding to few bits, of each rank's share is not that of their sum.
-        exact = dtype == self.input.dtype and dtype in (torch.float32, torch.float64)
-        return replace(super().rule(dtype), linear=frozenset({0} if exact else ()))
 
-
-@owns("sum")
+@owns("sum", along="nothing yet for float32 and float64, which stay Partial; otherwise one number for each output")
 class SumOp(_Total):
-    """A float32 or float64 result stays Partial, and sends nothing until it is needed."""
-
     def rule(self, dtype: torch.dtype) -> Rule:
-        return replace(super().rule(dtype), defers_sum=dtype in (torch.float32, torch.float64))
-
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
-        return self.merged_state(site, inputs[0])
+        rule = replace(super().rule(dtype), defers_sum=dtype in (torch.float32, torch.float64))
+        return linear_in_first(rule, self.operands, dtype)
 
     def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
         return [broadcast_gradient(gradients[0], site.local_shape(), self.input.dtype)]
 
 
-@owns("mean")
+@owns("mean", along=_ALONG)
 class MeanOp(_Total):
     """The total over the global count, never a mean of means."""
 
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
-        return [self.merged_state(site, inputs[0])[0] / self.count]
+    def rule(self, dtype: torch.dtype) -> Rule:
+        return linear_in_first(super().rule(dtype), self.operands, dtype)
+
+    def finish(self, state: State) -> Tensor:
+        return state[0] / self.count
 
     def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
         return [broadcast_gradient(gradients[0] / self.count, site.local_shape(), self.input.dtype)]
+
+
+@local_kernel
+def _sum_of_numbers(x: Tensor, fold: Fold, dims: Dims) -> State:
+    return fold_state(fold, dims, x.masked_fill(x != x, 0).to(fold.dtype))
+
+
+@local_kernel
+def _where_number(x: Tensor, gradient: Tensor) -> Tensor:
+    return (gradient * (x == x)).to(x.dtype)
+
+
+@owns("nansum", along=_ALONG)
+class NanSum(_Total):
+    reads_inputs = (0,)
+
+    def lift(self, x: Tensor, dtype: torch.dtype) -> State:
+        return _sum_of_numbers(x, self.fold(dtype), self.dims)
+
+    def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
+        return [_where_number(saved.inputs[0], gradients[0].to(self.input.dtype))]
+
+
+@owns("prod", along=_ALONG)
+class ProductOp(_Total):
+    reads_inputs = reads_outputs = (0,)
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return Product(dtype)
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        if not self.input.needs_gradient:
+            return super().forward(site, *inputs)
+        # Dividing the product by a factor fails at zeros, which PyTorch's own derivative handles to any order.
+        (own,) = Product(site.dtypes[0]).lift(TensorBlock(self.dims), inputs[0].to(site.dtypes[0]))
+        return [site.group().gather(own).prod(0)]
+
+
+@local_kernel
+def _truth(x: Tensor, fold: Fold, dims: Dims) -> State:
+    return fold_state(fold, dims, x != 0)
+
+
+class Truth(Reduction):
+    def __init__(self, any_: bool, input: Operand, dim: Dim = None, keepdim: bool = False) -> None:
+        super().__init__(input, dim, keepdim)
+        self.any = any_
+        if isinstance(dim, list | tuple) and not dim:  # unlike in other reductions, no dims means none
+            self.dims = ()
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return Extreme(torch.bool, self.any)
+
+    def lift(self, x: Tensor, dtype: torch.dtype) -> State:
+        return _truth(x, self.fold(dtype), self.dims)
+
+    def finish(self, state: State) -> Tensor:
+        return state[0] > 0
+
+
+owns("any", along=_ALONG)(partial(Truth, True))
+owns("all", along=_ALONG)(partial(Truth, False))

@@ -1,17 +1,53 @@
 """The table of every Python callable that meshfold takes over."""
 
 from functools import cache, partial
+from types import ModuleType
 
 from meshfold._torch import hook, spellings
-from meshfold.ops import calls, extremes, lookup, losses, pending, softmax, sums, topk, variance
+from meshfold.ops import (
+    batch_norms,
+    calls,
+    diagonals,
+    extremes,
+    feature_norms,
+    histogram,
+    linalg,
+    lists,
+    lookup,
+    losses,
+    pending,
+    scans,
+    selection,
+    softmax,
+    sorting,
+    sums,
+    tall,
+    topk,
+    variance,
+    vector_norms,
+    writes,
+)
 from meshfold.ops.op import REGISTRY
 
-FAMILIES = (sums, variance, softmax, extremes, topk, lookup, losses)  # importing one fills the registry
+# Importing a family fills the registry. This is the order in which the docs list them.
+FAMILIES: tuple[ModuleType, ...] = (
+    *(sums, variance, extremes, softmax, topk, lookup, losses, vector_norms, scans, selection, sorting, histogram),
+    *(feature_norms, batch_norms, diagonals, tall, linalg),
+)
 
 
 @cache
 def handlers() -> dict[hook.Function, hook.Handler]:
-    table = dict(pending.handlers())
+    table = dict([*pending.handlers(), *writes.handlers(list(REGISTRY)), *lists.handlers()])
     for name, declaration in REGISTRY.items():
         table.update(dict.fromkeys(spellings.spellings(name), partial(calls.call, declaration)))
     return table
+
+
+def documented() -> dict[str, str]:
+    """The name of each op as users know it, and what it sends along a sharded dim."""
+    order = [family.__name__ for family in FAMILIES]
+    listed = sorted((each for each in REGISTRY.values() if each.along), key=lambda each: order.index(each.family))
+    names = {each.name: each.along or "" for each in listed}
+    names |= {"diagonal": writes.ALONG_DIAGONAL, **dict.fromkeys(lists.LIST_OPS, lists.ALONG)}
+    return {spellings.public_name(name): along for name, along in names.items()}

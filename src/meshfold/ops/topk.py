@@ -2,8 +2,6 @@
 
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,13 +54,7 @@ def _local_top(x: Tensor, fold: TopK) -> State:
     return _best_of(x, positions(x, (x.ndim - 1,)), fold)
 
 
-def _with_small_k(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if "k" in kwargs:
-        return function(*args, **{**kwargs, "k": min(kwargs["k"], 1)})
-    return function(args[0], min(args[1], 1), *args[2:], **kwargs)
-
-
-@owns("topk", rehearse=_with_small_k)
+@owns("topk", along="k values and indices a row", shrink={"k": lambda k, _: min(k, 1)})
 class TopKOp(Op):
     """Sends k values and indices for each row. The result is sorted, and the first global index wins a tie."""
 

@@ -1,9 +1,7 @@
 """var, std, var_mean and std_mean."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +9,7 @@ from torch import Tensor
 from meshfold.folds import Fold, Welford, compute_dtype
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.site import Site
-from meshfold.ops.op import Dim, Gradients, Operand, Saved, Tensors, owns
+from meshfold.ops.op import Dim, Gradients, Operand, Saved, Shrink, Tensors, owns
 from meshfold.ops.reduction import Reduction, broadcast_gradient, widened
 
 
@@ -54,7 +52,7 @@ class Spread(Reduction):
         variance = Welford(self.input.dtype, self.correction).finish(state)
         return variance.sqrt() if self.root else variance, state[1] if self.count else state[1] * math.nan
 
-    def backward(self, site: Site, saved: Saved, *gradients: Tensor | None) -> Gradients:
+    def backward(self, site: Site, saved: Saved, Shrink, *gradients: Tensor | None) -> Gradients:
         of_spread, of_mean = gradients
         x, dtype = saved.inputs[0], compute_dtype(self.input.dtype)
         offset = None if of_mean is None else (of_mean / self.count).to(dtype)
@@ -68,12 +66,9 @@ class Spread(Reduction):
         return [_gradient(x, saved.outputs[1].to(dtype), slope.to(dtype), offset)]
 
 
-def _with_small_correction(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A large correction would leave a miniature no degrees of freedom, and PyTorch would warn."""
-    if kwargs.get("correction"):
-        kwargs["correction"] = min(kwargs["correction"], 1)
-    return function(*args, **kwargs)
+_ALONG = "a count, a mean and a sum of squares for each output"
+# A large correction would leave a miniature no degrees of freedom, and PyTorch would warn.
+_SHRINK: dict[str, Shrink] = {"correction": lambda correction, _: correction and min(correction, 1)}
 
-
-owns("var", "var_mean", rehearse=_with_small_correction)(partial(Spread, False))
-owns("std", "std_mean", rehearse=_with_small_correction)(partial(Spread, True))
+owns("var", "var_mean", along=_ALONG, shrink=_SHRINK)(partial(Spread, False))
+owns("std", "std_mean", along=_ALONG, shrink=_SHRINK)(partial(Spread, True))

@@ -21,6 +21,7 @@ using Mask = Vector<MaskLane>;  // all ones for true
 
 template <class T> struct Plain { using type = T; };
 template <class T> struct Plain<T&> : Plain<T> {};
+template <class T> struct Plain<T&&> : Plain<T> {};
 template <class T> struct Plain<const T> : Plain<T> {};
 template <class V, class = void> struct Traits {
   using Element = V;

@@ -1,0 +1,118 @@
+"""Collectives on local tensors that autograd can differentiate, to any order.
+
+A value is either a rank's *own*, or *alike* on all ranks of some mesh dims. The gradient of an alike value is
+whole on each rank. Before ranks use an alike value in their own ways it must pass through `share`, whose
+backward adds up their contributions.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshfold._torch import dispatch
+from meshfold.folds import Fold, Owned, Sum
+from meshfold.mesh import wire
+from meshfold.mesh.merge import merge_across
+
+
+class Group(NamedTuple):
+    """The ranks along some mesh dims, in row-major order."""
+
+    mesh: DeviceMesh
+    mesh_dims: tuple[int, ...]
+    coordinate: tuple[int, ...]  # of this rank, in the whole mesh
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.mesh.size(mesh_dim) for mesh_dim in self.mesh_dims)
+
+    @property
+    def rank(self) -> int:
+        rank = 0
+        for mesh_dim in self.mesh_dims:
+            rank = rank * self.mesh.size(mesh_dim) + self.coordinate[mesh_dim]
+        return rank
+
+    def coordinates(self) -> list[tuple[int, ...]]:
+        found = [self.coordinate]
+        for m in self.mesh_dims:
+            found = [(*each[:m], rank, *each[m + 1 :]) for each in found for rank in range(self.mesh.size(m))]
+        return found
+
+    def sum(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """Own to alike, all in one collective for each mesh dim."""
+        return _Merged.apply(self, Sum, *tensors) if self.mesh_dims else tensors
+
+    def owned(self, x: Tensor) -> Tensor:
+        """`sum` where all ranks but one have zero: exact in any dtype."""
+        return _Merged.apply(self, Owned, x)[0] if self.mesh_dims else x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Own to alike: what each rank has, stacked."""
+        return _Gathered.apply(self, x) if self.mesh_dims else x.unsqueeze(0)
+
+    def share(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """Alike to own."""
+        recorded = self.mesh_dims and torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return _Shared.apply(self, *tensors) if recorded else tensors
+
+    def total(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """The sums over the ranks, for each to use in its own way."""
+        return self.share(*self.sum(*tensors))
+
+    def alike(self, x: Tensor) -> Tensor:
+        """Own to alike, for a value that all ranks have computed alike anyway."""
+        return _Alike.apply(self, x) if self.mesh_dims and x.requires_grad else x
+
+
+class _Merged(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, group: Group, kind: type[Fold], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.group = group
+        folded = [(kind(x.dtype), (x,)) for x in tensors]
+        for mesh_dim in group.mesh_dims:
+            folded = merge_across(folded, group.mesh, mesh_dim)  # type: ignore[assignment]
+        return tuple(state[0] for _, state in folded)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.group.share(*gradients)
+
+
+class _Shared(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.group = group
+        return tuple(x.view_as(x) for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.group.sum(*gradients)
+
+
+class _Gathered(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, group: Group, x: Tensor) -> Tensor:
+        ctx.group, stacked = group, x
+        for mesh_dim in reversed(group.mesh_dims):
+            (stacked,) = wire.gather_from_all([stacked], group.mesh, mesh_dim)
+        return stacked.flatten(0, len(group.mesh_dims) - 1).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.group.share(gradient)[0][ctx.group.rank]
+
+
+class _Alike(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, group: Group, x: Tensor) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.group.share(gradient)[0] / ctx.group.size

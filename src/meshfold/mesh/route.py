@@ -1,0 +1,59 @@
+"""Send each element of a list to a rank of its choice."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshfold._torch import dispatch
+from meshfold.mesh import wire
+from meshfold.mesh.collective import Group
+
+
+class _Hop(NamedTuple):
+    mesh_dim: int
+    order: Tensor  # puts the elements for one rank together
+    sent: list[int]
+    received: list[int]
+
+
+class Route:
+    """Elements arrive ordered by the rank that sent them, and then as they were. They cross each mesh dim once at most."""
+
+    def __init__(self, group: Group, destinations: Tensor) -> None:
+        self._mesh, self._hops = group.mesh, []
+        destinations = destinations.to(torch.uint8 if group.size < 256 else torch.int32)
+        for mesh_dim in reversed(group.mesh_dims):
+            ranks = group.mesh.size(mesh_dim)
+            sent = torch.bincount(step := destinations % ranks, minlength=ranks)
+            (received,) = wire.transpose([sent], group.mesh, mesh_dim)
+            self._hops.append(hop := _Hop(mesh_dim, step.argsort(stable=True), sent.tolist(), received.tolist()))
+            if mesh_dim != group.mesh_dims[0]:
+                (destinations,) = self._cross(hop, [destinations // ranks], back=False)
+
+    def _cross(self, hop: _Hop, columns: Sequence[Tensor], back: bool) -> list[Tensor]:
+        if not back:
+            return wire.send_rows([x[hop.order] for x in columns], hop.sent, hop.received, self._mesh, hop.mesh_dim)
+        returned = wire.send_rows(columns, hop.received, hop.sent, self._mesh, hop.mesh_dim)
+        return [torch.empty_like(x).index_put_((hop.order,), x) for x in returned]
+
+    def carry(self, columns: Sequence[Tensor], back: bool) -> Sequence[Tensor]:
+        for hop in reversed(self._hops) if back else self._hops:
+            columns = self._cross(hop, columns, back)
+        return columns
+
+    def send(self, *columns: Tensor) -> Sequence[Tensor]:
+        """Send lists of one length together. The first is differentiable: its gradient goes back the same way."""
+        return _Sent.apply(self, False, *columns)  # type: ignore[no-any-return]
+
+
+class _Sent(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, route: Route, back: bool, *columns: Tensor) -> tuple[Tensor, ...]:
+        ctx.route, ctx.back = route, back
+        return tuple(x.detach() for x in route.carry(columns, back))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_Sent.apply(ctx.route, not ctx.back, gradient), *[None] * len(others)

@@ -1,0 +1,91 @@
+"""layer_norm, rms_norm and group_norm."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from meshfold.folds import State, compute_dtype
+from meshfold.mesh.rule import Rule, dim_names
+from meshfold.mesh.site import Site
+from meshfold.ops.normalization import Normalization
+from meshfold.ops.op import Operand, owns
+
+ALONG = "the statistics: one collective forward, one backward"
+
+
+def _shrink_shape(shape: Sequence[int], sizes: Mapping[int, int]) -> list[int]:
+    return [sizes.get(size, len(sizes)) for size in shape]
+
+
+@owns("layer_norm", also=["native_layer_norm"], along=ALONG, shrink={"normalized_shape": _shrink_shape})
+class LayerNorm(Normalization):
+    def __init__(
+        self,
+        input: Operand,
+        normalized_shape: Sequence[int],
+        weight: Operand | None = None,
+        bias: Operand | None = None,
+        eps: float = 1e-5,
+        cudnn_enable: bool = True,
+    ) -> None:
+        dims = tuple(range(input.ndim - len(normalized_shape), input.ndim))
+        super().__init__(input, dims, dims, weight, bias, eps)
+
+
+@owns("rms_norm", along=ALONG, shrink={"normalized_shape": _shrink_shape})
+class RmsNorm(LayerNorm):
+    centered = False
+
+    def __init__(
+        self, input: Operand, normalized_shape: Sequence[int], weight: Operand | None = None, eps: float | None = None
+    ) -> None:
+        eps = torch.finfo(compute_dtype(input.dtype)).eps if eps is None else eps
+        super().__init__(input, normalized_shape, weight, None, eps)
+
+
+@owns("group_norm", along=ALONG, shrink={"num_groups": lambda groups, _: min(groups, 1)})
+class GroupNorm(Normalization):
+    """A shard may end inside a group, so sums are taken for each channel and then pooled by global group."""
+
+    def __init__(
+        self,
+        input: Operand,
+        num_groups: int,
+        weight: Operand | None = None,
+        bias: Operand | None = None,
+        eps: float = 1e-5,
+        cudnn_enabled: bool = True,
+    ) -> None:
+        if input.shape[1] % num_groups:
+            raise RuntimeError(
+                f"group_norm needs num_groups={num_groups} to divide the channels of an input of shape {list(input.shape)}"
+            )
+        super().__init__(input, tuple(range(2, input.ndim)), (1,), weight, bias, eps)
+        self.groups, self.group_size = num_groups, input.shape[1] // num_groups
+        self.count *= self.group_size
+        self.names = dim_names(range(1, input.ndim))
+
+    def statistics_term(self) -> str:
+        return "d0 group"
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        rule = super().rule(dtype)
+        return replace(rule, sizes={"group": self.groups}, state_bytes=rule.state_bytes * self.groups)
+
+    def _group_of_channel(self, site: Site, device: torch.device) -> Tensor:
+        return site.span(1).indices(device) // max(self.group_size, 1)
+
+    def pooled_sum(self, site: Site, sums: Tensor) -> Tensor:
+        pooled = sums.new_zeros((len(sums), self.groups, *sums.shape[2:]))
+        return pooled.index_add(1, self._group_of_channel(site, sums.device), sums)
+
+    def spread(self, site: Site, statistic: Tensor) -> Tensor:
+        return statistic.index_select(1, self._group_of_channel(site, statistic.device))
+
+    def pooled_state(self, site: Site, state: State) -> State:
+        counts, means, squares = state
+        count = self.pooled_sum(site, counts)
+        mean = self.pooled_sum(site, counts * means) / count.clamp(min=1)
+        return count, mean, self.pooled_sum(site, squares + counts * (means - self.spread(site, mean)).square())

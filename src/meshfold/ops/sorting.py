@@ -1,0 +1,74 @@
+"""sort and argsort."""
+
+import math
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from meshfold.mesh.route import Route
+from meshfold.mesh.rule import Rule, dim_names, term
+from meshfold.mesh.select import select, sort_keys
+from meshfold.mesh.site import Site
+from meshfold.ops.op import Op, Operand, Tensors, owns
+
+_ALONG = "exact splitters, then one exchange; the result is stable and stays sharded"
+
+
+class Sort(Op):
+    """Each rank learns which of its elements end up where, and sends each with its index straight there."""
+
+    def __init__(
+        self, indices_only: bool, input: Operand, dim: int = -1, descending: bool = False, stable: bool | None = None
+    ) -> None:
+        self.operands, self.input, self.dim = (input,), input, input.dim(dim)
+        self.descending, self.indices_only = descending, indices_only
+        self.reads_outputs = () if indices_only else (1,)
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        same, along = term(self.input.ndim), dim_names(self.input.dims(self.dim))
+        return Rule(f"{same} -> {same}, {same}", folded=along, ordered=along)
+
+    def _keys(self, x: Tensor) -> Tensor:
+        return ~sort_keys(x) if self.descending else sort_keys(x)
+
+    def _cuts(self, site: Site, keys: Tensor) -> Tensor:
+        """Where this rank's sorted rows divide among the ranks. Equal keys divide by index, which keeps the balance."""
+        length, dim = self.input.shape[self.dim], self.dim
+        boundaries = torch.tensor([*accumulate(span.size for span in site.spans(dim))][:-1], device=keys.device)
+        places = boundaries.clamp(max=length - 1).expand(len(keys), -1)
+        splitters, equal_before = select(site.group(), keys, places, length, presorted=True)
+        less = torch.searchsorted(keys, splitters)
+        equal = torch.searchsorted(keys, splitters, right=True) - less
+        everyone = site.group().gather(equal)
+        wanted = equal_before + (boundaries - places) - everyone[: site.group().rank].sum(0)
+        return less + torch.minimum(wanted.clamp(min=0), equal)
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        x, length = inputs[0].movedim(self.dim, -1), self.input.shape[self.dim]
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        keys, order = self._keys(rows).contiguous().sort(dim=1, stable=True)
+        if len(rows) and length:
+            place = torch.arange(rows.shape[1], device=x.device).expand(rows.shape).contiguous()
+            destinations = torch.searchsorted(self._cuts(site, keys), place, right=True)
+        else:
+            destinations = order
+        # One number tells both the row and the index.
+        name = site.span(self.dim).to_global(order) + torch.arange(len(rows), device=x.device)[:, None] * length
+        name = name.to(torch.int32 if len(rows) * length < 2**31 else torch.int64)
+        values, name = Route(site.group(), destinations.flatten()).send(rows.gather(1, order).flatten(), name.flatten())
+
+        if len(rows) > 1:
+            by_row = (name // max(length, 1)).argsort(stable=True)
+            values, name = values[by_row], name[by_row]
+        order = self._keys(values.view(rows.shape)).argsort(dim=1, stable=True)
+        results = [
+            each.view(rows.shape).gather(1, order).view(x.shape).movedim(-1, self.dim) for each in (values, name)
+        ]
+        indices = results[1] % max(length, 1)
+        return [indices] if self.indices_only else [results[0], indices]
+
+
+owns("sort", along=_ALONG, eager=True)(partial(Sort, False))
+owns("argsort", along=_ALONG, eager=True)(partial(Sort, True))

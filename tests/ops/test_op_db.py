@@ -1,0 +1,116 @@
+"""PyTorch's own operator samples and error inputs, for every op that meshfold owns."""
+
+import collections
+import random
+import warnings
+import zlib
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+from meshfold._torch import spellings
+from meshfold.ops import table
+from meshfold.ops.op import REGISTRY
+from meshfold.tools.pieces import Mismatch
+from meshfold.tools.placements import choices
+from meshfold.tools.trial import Trial
+
+OWNED = {*map(spellings.public_name, REGISTRY), *table.documented(), "linalg.diagonal", "softmin"}
+INFOS = {
+    info.full_name: info
+    for info in op_db
+    if info.name.removeprefix("nn.functional.").removeprefix("torch.ops.aten.").removesuffix(".default") in OWNED
+    and info.variant_test_name not in ("binary", "without_cudnn")  # pointwise, and CUDA only
+}
+DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.complex128, torch.int64, torch.bool]
+
+
+def values_at_indices(function):
+    """PyTorch leaves open which of several equal values it points to, so compare what the indices point to."""
+
+    def call(x, *args, **kwargs):
+        return function(x, *args, **kwargs)[0]
+
+    return call
+
+
+def has_ties(x):
+    return x.unique().numel() < x.numel()
+
+
+def trial_of(name, info, sample):
+    """The trial of a sample, or the reason to skip it."""
+    function, args, kwargs = info.op, [sample.input, *sample.args], sample.kwargs
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+    if any(x.layout != torch.strided for x in tensors):
+        return "DTensors cannot be sparse"
+    if name in ("topk", "kthvalue", "mode", "sort") and has_ties(sample.input) and not kwargs.get("stable"):
+        function, args[0] = values_at_indices(function), args[0].detach()
+    if name == "argsort" and has_ties(sample.input) and not kwargs.get("stable"):
+        return "the order of ties is open"
+    if name in ("norm", "norm.nuc", "linalg.norm", "linalg.matrix_norm", "linalg.norm.subgradients_at_zero"):
+        order = kwargs.get("ord", kwargs.get("p", args[1] if len(args) > 1 else None))
+        dim = kwargs.get("dim", args[2] if len(args) > 2 else None)
+        of_matrix = (
+            name == "linalg.matrix_norm"
+            or (len(dim) if isinstance(dim, tuple | list) else sample.input.ndim if dim is None else 1) == 2
+        )
+        if order == "nuc" or (name.startswith("linalg") and of_matrix and order not in (None, "fro")):
+            return "matrix norms other than Frobenius are not meshfold's"
+    return Trial(function, args, kwargs)
+
+
+def layouts(trial, chance, each):
+    for mesh in [(2,), (4,), (2, 3)]:
+        found = [
+            c
+            for c in choices(trial.tensors, len(mesh), 16, chance)
+            if not all(p.is_replicate() for own in c for p in own)
+        ]
+        yield from ((mesh, placements) for placements in chance.sample(found, min(each, len(found))))
+
+
+def sweep_samples(ranks, record_property, name, most_samples, layouts_each):
+    info, chance, counts = INFOS[name], random.Random(zlib.crc32(name.encode())), collections.Counter()
+    samples = []
+    for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, "cpu")):
+        gradients = info.supports_autograd and dtype in (torch.float64, torch.complex128)
+        samples += [(sample, dtype == torch.float64) for sample in info.sample_inputs("cpu", dtype, gradients)]
+    errors = [(each.sample_input, False) for each in info.error_inputs("cpu")] if info.error_inputs_func else []
+    if most_samples:
+        samples, errors = (chance.sample(each, min(most_samples, len(each))) for each in (samples, errors))
+    failures = []
+    for sample, thorough in [*samples, *errors]:
+        trial = trial_of(name, info, sample)
+        if isinstance(trial, str):
+            counts[f"skipped: {trial}"] += 1
+            continue
+        counts["errors" if isinstance(trial.expected, Exception) else "samples"] += 1
+        for mesh, placements in layouts(trial, chance, layouts_each if thorough else 1):
+            counts["layouts"] += 1
+            try:
+                trial.check(ranks, mesh, placements)
+            except Mismatch as mismatch:
+                failures.append(f"{str(mismatch)[:300]} <- {sample.summary()} on {mesh} {placements}")
+                break
+    record_property("op_db", dict(counts))
+    assert not failures, "\n".join([f"{len(failures)} samples fail", *failures[:4]])
+
+
+@pytest.fixture(autouse=True)
+def _quiet():
+    with warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("error", "meshfold runs PyTorch ops")
+        yield
+
+
+@pytest.mark.parametrize("name", INFOS)
+def test_a_slice(ranks, record_property, name):
+    sweep_samples(ranks, record_property, name, most_samples=3, layouts_each=1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", INFOS)
+def test_all_samples(ranks, record_property, name):
+    sweep_samples(ranks, record_property, name, most_samples=None, layouts_each=4)
