@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import NAN, P, R, S, agree, collectives, leaf, placements_of, sent
+from support import INF, NAN, P, R, S, agree, collectives, leaf, placements_of, sent
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 
@@ -15,6 +15,16 @@ WEIGHTS = torch.arange(1.0, 8)
 FAULTS = {
     "empty_shard_argmax": (lambda x: x.argmax(0), [(torch.arange(5.0), S(0))]),
     "empty_shard_max": (torch.max, [(-torch.arange(1.0, 6), S(0))]),
+    "empty_shard_inf_norm": (lambda x: torch.linalg.vector_norm(x, INF), [(torch.arange(5.0), S(0))]),
+    "pending_norm_read": (lambda x: torch.linalg.vector_norm(x).item(), [(torch.arange(8.0), S(0))]),
+    "partial_through_nansum": (torch.nansum, [(torch.tensor([1, NAN, 3]), P)]),
+    "partial_through_powsum": (lambda x: torch.linalg._powsum(x, 2), [(torch.arange(8.0), P)]),
+    "histc_with_other_bins": (lambda x: (torch.histc(x, 3), torch.histc(x, 5)), [(torch.arange(8.0), S(0))]),
+    "backward_of_prod": (lambda x: x.prod(1), [(LOGITS, S(1))]),
+    "running_statistics": (
+        lambda x, mean, var: F.batch_norm(x, mean, var, training=True),
+        [(LOGITS, S(1)), (torch.zeros(7), R), (torch.ones(7), R)],
+    ),
     "tie_order": (torch.argmax, [(TIE, S(1))]),
     "strided_layout": (lambda x: x.flatten().argmax(0), [(TIE, S(1))]),
     "nan_on_one_rank": (torch.amax, [(torch.tensor([1, 2, 3, 4, 5, NAN, 7, 8]), S(0))]),
@@ -37,6 +47,11 @@ FAULTS = {
 def test_fault(gloo, name):
     call, placed = FAULTS[name]
     assert sent(agree(gloo, call, *placed, slack=0.1)) < 5000
+
+
+@pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
+def test_solve_with_batch_dims_that_only_look_aligned(ranks):
+    agree(ranks, torch.linalg.solve, (leaf(4, 4, 4), S(0)), (leaf(4, 4, 4, 2), S(0)))
 
 
 def test_tie_order_on_nested_shards(gloo):

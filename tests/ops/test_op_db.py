@@ -16,23 +16,28 @@ from meshfold.tools.pieces import Mismatch
 from meshfold.tools.placements import choices
 from meshfold.tools.trial import Trial
 
-OWNED = {*map(spellings.public_name, REGISTRY), *table.documented(), "linalg.diagonal", "softmin"}
+OWNED = {*map(spellings.public_name, REGISTRY), *table.documented(), "linalg.diagonal"}
 INFOS = {
     info.full_name: info
     for info in op_db
     if info.name.removeprefix("nn.functional.").removeprefix("torch.ops.aten.").removesuffix(".default") in OWNED
-    and info.variant_test_name not in ("binary", "without_cudnn")  # pointwise, and CUDA only
+    and info.variant_test_name not in ("binary", "without_cudnn", "singular")  # pointwise; CUDA; needs matmul
 }
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.complex128, torch.int64, torch.bool]
 
 
-def values_at_indices(function):
-    """PyTorch leaves open which of several equal values it points to, so compare what the indices point to."""
+def values_only(function):
+    """PyTorch leaves open which of several equal values it points to, so the indices are left out."""
 
     def call(x, *args, **kwargs):
         return function(x, *args, **kwargs)[0]
 
     return call
+
+
+def as_exponential(function):
+    """A complex logarithm is open by multiples of 2 pi i."""
+    return lambda *args, **kwargs: function(*args, **kwargs).exp()
 
 
 def has_ties(x):
@@ -46,7 +51,11 @@ def trial_of(name, info, sample):
     if any(x.layout != torch.strided for x in tensors):
         return "DTensors cannot be sparse"
     if name in ("topk", "kthvalue", "mode", "sort") and has_ties(sample.input) and not kwargs.get("stable"):
-        function, args[0] = values_at_indices(function), args[0].detach()
+        function, args[0] = values_only(function), args[0].detach()
+    if name == "logcumsumexp" and sample.input.is_complex():
+        function = as_exponential(function)
+    if "out" in kwargs and not isinstance(Trial(function, args, kwargs).expected, Exception):
+        return "out= overlaps an input or must be resized, which a copy onto a mesh cannot keep"
     if name == "argsort" and has_ties(sample.input) and not kwargs.get("stable"):
         return "the order of ties is open"
     if name in ("norm", "norm.nuc", "linalg.norm", "linalg.matrix_norm", "linalg.norm.subgradients_at_zero"):

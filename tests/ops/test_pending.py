@@ -64,3 +64,7 @@ def test_linear_writes_send_nothing(ranks):
         ranks, lambda x, y, scale: x.add_(y, alpha=2).mul_(scale).div_(4), (VALUES, P), (VALUES, P), (VALUES, R)
     )
     assert collectives(observed) == 0
+
+
+def test_asking_for_gradients_is_no_write(ranks):
+    assert collectives(agree(ranks, lambda x: x.requires_grad_().detach_().is_leaf, (VALUES, P))) == 0

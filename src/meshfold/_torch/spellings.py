@@ -48,7 +48,11 @@ def in_place_functions() -> Iterator[Callable[..., Any]]:
     for namespace in (torch, torch.Tensor, torch._C._nn):
         for name in dir(namespace):
             packet = name.endswith("_") and not name.startswith("_") and getattr(torch.ops.aten, name, None)
-            if packet and not any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads()):
+            if (
+                packet
+                and name != "requires_grad_"
+                and not any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
+            ):
                 yield getattr(namespace, name)
     operators = (
         "add",

@@ -17,7 +17,7 @@ def _known(name: str, parser: argparse.ArgumentParser) -> str:
         if candidate in samples.CALLS:
             return candidate
     close = difflib.get_close_matches(name, samples.CALLS) or sorted(samples.CALLS)
-    parser.error(f"meshfold does not own an op called {name!r}; try one of: {', '.join(close)}")
+    return parser.error(f"meshfold does not own an op called {name!r}; try one of: {', '.join(close)}")
 
 
 def main(options: argparse.Namespace) -> int:

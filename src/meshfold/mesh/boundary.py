@@ -74,13 +74,13 @@ class _Enter(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, entry: Entry) -> Tensor:
         ctx.exit = entry.reverse
-        ctx.set_materialize_grads(False)
         return entry.unwrap(x).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # A missing gradient arrives as zeros: some ops give none for an empty shard, and ranks must not differ.
         with hook.unhooked():
-            return None if gradient is None else leave([gradient], [ctx.exit])[0], None
+            return leave([gradient], [ctx.exit])[0], None
 
 
 class _Leave(dispatch.AutogradFunction):

@@ -46,11 +46,10 @@ class BadValues:
             raise self._make_error(value)
 
 
-def fail_together(
-    work: Callable[[], Result], mesh: DeviceMesh, mesh_dims: Iterable[int], device: torch.device
-) -> Result:
+def fail_together(work: Callable[[], Result], mesh: DeviceMesh, mesh_dims: Iterable[int]) -> Result:
     """Run `work`. If it raises on one rank, raise the same on all. Success costs a byte on each of `mesh_dims`."""
     error: Exception | None = None
+    device = mesh.device_type
     try:
         result = work()
     except _ERROR_TYPES as caught:

@@ -88,7 +88,7 @@ def _settle(local: Tensor, step: Settle, mesh: DeviceMesh) -> Tensor:
         return dtensor.reduce_partial(placement, local, mesh, step.mesh_dim)
     if ranks == 1:
         return local
-    wide = local.to(compute_dtype(local.dtype))
+    wide = local.resolve_conj().to(compute_dtype(local.dtype))
     if placement.reduce_op in ("max", "min"):  # an all-reduce would drop NaN
         ((_, (extreme,)),) = merge_across(
             [(Extreme(local.dtype, placement.reduce_op == "max"), (wide,))], mesh, step.mesh_dim

@@ -5,7 +5,7 @@ A plan depends only on what all ranks know alike, or they would issue different 
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -210,12 +210,13 @@ class Decision(NamedTuple):
 def decide(rule: BoundRule, sources: Sequence[Layout]) -> Decision:
     options = [_roles(rule, sources, mesh_dim) for mesh_dim in range(len(sources[0].mesh_shape))]
 
-    def cheapest(choices: Sequence[Sequence[Role]]) -> Plan:
+    def cheapest(choices: Sequence[Sequence[Role]], price: Callable[[Plan], tuple[int, ...]]) -> Plan:
         plans = [Plan(rule, tuple(sources), roles) for roles in itertools.product(*map(dict.fromkeys, choices))]
-        return min(plans, key=lambda plan: plan.cost) if len(plans) > 1 else plans[0]
+        return min(plans, key=price) if len(plans) > 1 else plans[0]
 
-    plan = cheapest([natural for natural, _ in options])
+    plan = cheapest([natural for natural, _ in options], lambda plan: (any(plan.gathers()), plan.cost))
     unavoidable = any(plan.gathers())
     if plan.cost > 2 * COLLECTIVE_BYTES:  # below that, no move can win
-        plan = cheapest([natural + resharded for natural, resharded in options])
+        moved = cheapest([natural + resharded for natural, resharded in options], lambda plan: (plan.cost,))
+        plan = moved if moved.cost + COLLECTIVE_BYTES < plan.cost or unavoidable else plan
     return Decision(plan, tuple(plan.gathers()) if unavoidable else ())

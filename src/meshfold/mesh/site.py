@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold.folds import Fold, State
 from meshfold.mesh.collective import Group
-from meshfold.mesh.faults import BadValues
+from meshfold.mesh.faults import BadValues, Result, fail_together
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.merge import Folded, merge_across
 from meshfold.mesh.planner import Plan
@@ -70,3 +70,7 @@ class Site:
         bad_values, self._bad_values = self._bad_values, None
         if bad_values:
             bad_values.raise_if_any(self.mesh)
+
+    def fail_together(self, work: Callable[[], Result]) -> Result:
+        """If `work` raises on one rank, raise on all. Ranks that merge go on from the same numbers, and need no telling."""
+        return fail_together(work, self.mesh, [m for m in self.plan.splits if m not in self.plan.merged])

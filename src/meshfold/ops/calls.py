@@ -75,7 +75,7 @@ def _prepare(declaration: Declaration, function: hook.Function, args: Args, kwar
     for x in (*operands, *outs):
         if isinstance(x, DTensor) and x.device_mesh != mesh:
             raise ValueError(f"{declaration.name} needs all tensors on one mesh, got {mesh} and {x.device_mesh}")
-    executor = Executor(declaration.name, op, operands, _tensors(result), mesh)
+    executor = Executor(spellings.public_name(declaration.name), op, operands, _tensors(result), mesh)
     packed = None if isinstance(result, Tensor) else type(result)
     return _Call(executor, [operand.position for operand in op.operands], out_keywords, packed)
 

@@ -9,42 +9,16 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dispatch, dtensor
+from meshfold._torch import dtensor
 from meshfold.mesh import gathers
 from meshfold.mesh.boundary import Entry, Exit, enter, leave, memory_order
-from meshfold.mesh.faults import fail_together
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.move import move
 from meshfold.mesh.planner import Pending, decide
 from meshfold.mesh.site import Site
-from meshfold.ops.op import Native, Op, Saved
+from meshfold.ops.gradients import OwnBackward, WatchedNative, backward_may_fail
+from meshfold.ops.op import Native, Op
 from meshfold.ops.pending import overwrite
-
-
-class _OwnBackward(dispatch.AutogradFunction):
-    @staticmethod
-    def forward(ctx: Any, op: Op, site: Site, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = tuple(op.forward(site, *inputs))
-        ctx.op, ctx.site, ctx.dtypes = op, site, [x.dtype for x in inputs]
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(inputs[n] for n in op.reads_inputs), *(outputs[n] for n in op.reads_outputs))
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        op, site, kept = ctx.op, ctx.site, iter(ctx.saved_tensors)
-        if all(gradient is None for gradient in gradients):
-            return (None,) * len(ctx.needs_input_grad)
-
-        def shared(x: Tensor, output: int) -> Tensor:
-            """Ranks use what they have alike in their own ways, which matters if this is differentiated again."""
-            return site.group_lacking(output).share(x)[0] if x.requires_grad else x
-
-        inputs = {n: next(kept) for n in op.reads_inputs}
-        saved = Saved(inputs, {n: shared(next(kept), n) for n in op.reads_outputs}, ctx.needs_input_grad[2:])
-        results = op.backward(site, saved, *(g if g is None else shared(g, n) for n, g in enumerate(gradients)))
-        results = zip([*results, *[None] * len(ctx.dtypes)], ctx.dtypes, strict=False)
-        return None, None, *(g if g is None or dtype.is_complex else g.real for g, dtype in results)
 
 
 class Executor:
@@ -70,10 +44,6 @@ class Executor:
         self._native = self.plan.is_local and not (prefers_own and self.plan.splits)
         self._validates = type(op).validate is not Op.validate
         self._records = any(operand.needs_gradient for operand in op.operands)
-        # Ranks that merge states go on from the same numbers, and so fail alike.
-        self._may_fail_on = [
-            m for m in self.plan.splits if op.may_fail and m not in self.plan.merged and not operands[0].is_meta
-        ]
         in_place = all(old.placements == new.placements for old, new in zip(sources, self.plan.inputs, strict=True))
         self._direct = in_place and not self._records and all(isinstance(x, DTensor) for x in operands)
 
@@ -94,11 +64,12 @@ class Executor:
             inputs = [enter(x, entry) for x, entry in zip(operands, self._entries, strict=True)]
         for n in self.op.writes:
             inputs[n] = inputs[n].clone()
-        if self._may_fail_on:
-            compute = partial(self._compute, operands, inputs, native)
-            outputs = fail_together(compute, self.mesh, self._may_fail_on, inputs[0].device)
+        if self._native and not (self._validates or self._records or self.op.may_fail):
+            outputs = self.op.native(native, inputs)
         else:
-            outputs = self._compute(operands, inputs, native)
+            site = self._site(operands, inputs)
+            work = partial(self._compute, site, inputs, native)
+            outputs = site.fail_together(work) if self.op.may_fail and not inputs[0].is_meta else work()
         for n in self.op.writes:
             self._write_back(operands[n], inputs[n], self.plan.inputs[n])
         if not self._records:
@@ -110,15 +81,15 @@ class Executor:
         ]
         return leave(outputs, self._exits, watched)
 
-    def _compute(self, operands: Sequence[Tensor], inputs: Sequence[Tensor], native: Native) -> Sequence[Tensor]:
-        if self._native and not (self._validates or self._records):
-            return self.op.native(native, inputs)
-        site = self._site(operands, inputs)
+    def _compute(self, site: Site, inputs: Sequence[Tensor], native: Native) -> Sequence[Tensor]:
         if self._native:
             site.raise_faults()
-            return [site.group_lacking(n).alike(x) for n, x in enumerate(self.op.native(native, inputs))]
+            run = partial(self.op.native, native)
+            watched = self._records and self.plan.splits and backward_may_fail(self.op, site)
+            outputs = WatchedNative.apply(run, site, *inputs) if watched else run(inputs)
+            return [site.group_lacking(n).alike(x) for n, x in enumerate(outputs)]
         if self._records and self.op.has_backward:
-            outputs = _OwnBackward.apply(self.op, site, *inputs)
+            outputs = OwnBackward.apply(self.op, site, *inputs)
         else:
             outputs = self.op.forward(site, *inputs)
         site.raise_faults()

@@ -15,7 +15,7 @@ from meshfold.ops.reduction import Reduction, widened
 
 
 def _hits(x: Tensor, extreme: Tensor, nan_hits: bool) -> Tensor:
-    return (widened(x) == extreme) | (x != x) if nan_hits else widened(x) == extreme
+    return (widened(x) == extreme) | ((x != x) & (extreme != extreme)) if nan_hits else widened(x) == extreme
 
 
 @local_kernel

@@ -10,7 +10,7 @@ from meshfold.folds import State, compute_dtype
 from meshfold.mesh.rule import Rule, dim_names
 from meshfold.mesh.site import Site
 from meshfold.ops.normalization import Normalization
-from meshfold.ops.op import Operand, owns
+from meshfold.ops.op import Op, Operand, Tensors, owns
 
 ALONG = "the statistics: one collective forward, one backward"
 
@@ -34,15 +34,26 @@ class LayerNorm(Normalization):
         super().__init__(input, dims, dims, weight, bias, eps)
 
 
-@owns("rms_norm", along=ALONG, shrink={"normalized_shape": _shrink_shape})
 class RmsNorm(LayerNorm):
     centered = False
 
-    def __init__(
-        self, input: Operand, normalized_shape: Sequence[int], weight: Operand | None = None, eps: float | None = None
-    ) -> None:
-        eps = torch.finfo(compute_dtype(input.dtype)).eps if eps is None else eps
-        super().__init__(input, normalized_shape, weight, None, eps)
+
+class ComplexRmsNorm(RmsNorm):
+    """PyTorch squares complex numbers as they are. Autograd follows this, since the shared backward is for reals."""
+
+    has_backward = False
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        (squares,) = site.group().total(inputs[0].square().sum(self.dims, keepdim=True))
+        return self.apply(site, inputs, squares, squares / self.count)
+
+
+@owns("rms_norm", along=ALONG, shrink={"normalized_shape": _shrink_shape})
+def _rms_norm(
+    input: Operand, normalized_shape: Sequence[int], weight: Operand | None = None, eps: float | None = None
+) -> Op:
+    eps = torch.finfo(compute_dtype(input.dtype)).eps if eps is None else eps
+    return (ComplexRmsNorm if input.dtype.is_complex else RmsNorm)(input, normalized_shape, weight, None, eps)
 
 
 @owns("group_norm", along=ALONG, shrink={"num_groups": lambda groups, _: min(groups, 1)})

@@ -20,7 +20,7 @@ def _standardized(x: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
 
 
 def _weighted(gradient: Tensor, weight: Tensor | None) -> Tensor:
-    return widened(gradient) if weight is None else widened(gradient) * weight.conj()
+    return widened(gradient) if weight is None else widened(gradient) * weight
 
 
 @local_kernel
@@ -34,7 +34,7 @@ def normalized(
 
 @local_kernel
 def _sum_of_squares(x: Tensor, dims: Dims) -> State:
-    return fold_state(Sum(x.dtype.to_real()), dims, widened(x).abs().square())
+    return fold_state(Sum(x.dtype), dims, widened(x).square())
 
 
 @local_kernel
@@ -43,7 +43,7 @@ def _gradient_sums(
 ) -> list[Tensor]:
     """The weighted gradient summed over `dims`: times the standardized input, and by itself."""
     weighted = _weighted(gradient, weight)
-    terms = weighted * _standardized(x, mean, rstd).conj(), weighted
+    terms = weighted * _standardized(x, mean, rstd), weighted
     return [fold_state(Sum(x.dtype), dims, each)[0] for each in terms]
 
 
@@ -116,7 +116,7 @@ class Normalization(Op):
         return state[1], fold.finish(state)
 
     def apply(self, site: Site, inputs: Tensors, mean: Tensor, variance: Tensor) -> list[Tensor]:
-        dtype = compute_dtype(self.input.dtype).to_real()
+        dtype = compute_dtype(self.input.dtype)
         mean, rstd = mean.to(dtype), (variance + self.eps).rsqrt().to(dtype)
         weight, bias = self.parameters(inputs[1:])
         center = self.spread(site, mean) if self.centered else None
@@ -134,7 +134,7 @@ class Normalization(Op):
         results: list[Tensor | None] = [None]
         if saved.needs_gradient[0]:
             sums = (self.pooled_sum(site, each) for each in _gradient_sums(x, gradient, mean, rstd, weight, self.dims))
-            slope, shift = (each.real * own_rstd for each in site.group(self.names).total(*sums))
+            slope, shift = (each * own_rstd for each in site.group(self.names).total(*sums))
             slope = slope if of_rstd is None else slope + of_rstd * own_rstd.square()
             shift = shift if of_mean is None else shift - of_mean
             slope, shift = (self.spread(site, (each / self.count).to(rstd.dtype)) for each in (slope, shift))

@@ -59,8 +59,12 @@ def overwrite(target: DTensor, value: DTensor) -> None:
             if placement.reduce_op != "sum" or not dtensor.can_reduce_twice(target):
                 raise RuntimeError(f"cannot write in place to a tensor that is {placement!r}; redistribute it first")
             local = _FirstRankOnly.apply(local, rank == 0)
-    pending = frozenset(m for m, placement in enumerate(layout.placements) if placement.is_partial())
-    target.copy_(leave([local], [Exit(mesh, layout, layout, passed_through=pending)])[0])
+    if (torch.is_grad_enabled() and (target.requires_grad or local.requires_grad)) or dispatch.is_recording():
+        pending = frozenset(m for m, placement in enumerate(layout.placements) if placement.is_partial())
+        target.copy_(leave([local], [Exit(mesh, layout, layout, passed_through=pending)])[0])
+    else:
+        dtensor.local_of(target).copy_(local)
+        torch.autograd.graph.increment_version(target)
 
 
 def _read(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:

@@ -72,7 +72,7 @@ class CumulativeProduct(_Scan):
 
 
 def _log_add(x: Tensor, y: Tensor) -> Tensor:
-    return torch.stack(torch.broadcast_tensors(x, y)).logsumexp(0) if x.is_complex() else torch.logaddexp(x, y)
+    return torch.stack(torch.broadcast_tensors(y, x)).logcumsumexp(0)[1] if x.is_complex() else torch.logaddexp(x, y)
 
 
 @owns("logcumsumexp", along=_ALONG)

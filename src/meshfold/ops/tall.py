@@ -88,12 +88,16 @@ class TallSvd(_Tall):
         row, column = s.unsqueeze(-2), s.unsqueeze(-1)
         gaps = (row.square() - column.square()) + torch.eye(s.shape[-1], dtype=s.dtype, device=s.device)
         small = torch.diag_embed(torch.zeros_like(s) if of_s is None else of_s).to(u.dtype)
+        inside = torch.zeros_like(small) if of_u is None else site.total(u.mH @ of_u)
+        turn = torch.zeros_like(small) if of_vh is None else vh @ of_vh.mH
+        if u.is_complex() and not torch.allclose(
+            *(2 * each.diagonal(0, -2, -1).imag for each in (inside, -turn)), 1e-2, 1e-2
+        ):
+            raise RuntimeError("svd has no derivative here: the loss depends on the phase of the singular vectors")
         if of_vh is not None:
-            turn = vh @ of_vh.mH
             small = small + column * (turn - turn.mH) / gaps
         if of_u is None:
             return [u @ (small @ vh)]
-        inside = site.total(u.mH @ of_u)
         turn = inside - inside.mH
         phases = torch.diag_embed(turn.diagonal(0, -2, -1) / (2 * s))
         return [(u @ (small + turn * row / gaps + phases - inside / row) + of_u / row) @ vh]

@@ -52,7 +52,7 @@ class Spread(Reduction):
         variance = Welford(self.input.dtype, self.correction).finish(state)
         return variance.sqrt() if self.root else variance, state[1] if self.count else state[1] * math.nan
 
-    def backward(self, site: Site, saved: Saved, Shrink, *gradients: Tensor | None) -> Gradients:
+    def backward(self, site: Site, saved: Saved, *gradients: Tensor | None) -> Gradients:
         of_spread, of_mean = gradients
         x, dtype = saved.inputs[0], compute_dtype(self.input.dtype)
         offset = None if of_mean is None else (of_mean / self.count).to(dtype)

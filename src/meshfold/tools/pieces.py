@@ -45,10 +45,9 @@ class Piece(NamedTuple):
 
 
 def piece_of(x: Tensor, mesh: DeviceMesh) -> Piece:
-    x = x.detach()
     if isinstance(x, DTensor) and any(p.is_partial() and p != Partial() for p in x.placements):
         x = settled(x)
-    return Piece(Layout.of(x, mesh.shape), (dtensor.local_of(x) if isinstance(x, DTensor) else x).clone())
+    return Piece(Layout.of(x, mesh.shape), (dtensor.local_of(x) if isinstance(x, DTensor) else x).detach().clone())
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:

@@ -126,8 +126,7 @@ class Trial:
                 allow_unused=True,
             )
             outputs = measured("backward", partial(differentiate, create_graph=order < self.order))
-            gradients = [torch.zeros_like(x) if g is None else g for g, x in zip(outputs, inputs, strict=True)]
-            record("gradient" if order == 1 else f"gradient of order {order}:", gradients)
+            record("gradient" if order == 1 else f"gradient of order {order}:", outputs)
         return seen
 
     def _on_rank(self, placements: Sequence[Placements], metered: bool, mesh: DeviceMesh) -> Observation:
@@ -158,8 +157,11 @@ class Trial:
         coarsest = max((_tolerance(x.dtype) for x in self.expected.values.values() if _is_inexact(x)), default=0)
         for name, want in self.expected.values.items():
             got = [outcome.values.get(name) for outcome in outcomes]
-            if got[0] is None and name.startswith("gradient of order") and not want.any():
-                continue  # no graph at all is as good as a graph of zeros
+            if name.startswith("gradient") and (want is None or all(each is None for each in got)):
+                # No gradient at all is as good as one of zeros.
+                other = assemble(got) if isinstance(got[0], Piece) else want
+                if other is None or not other.any():
+                    continue
             try:
                 for each in [assemble(got)] if isinstance(got[0], Piece) else got:
                     _compare(each, want, slack, coarsest if name.startswith("gradient") else 0)

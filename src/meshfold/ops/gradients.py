@@ -1,0 +1,73 @@
+"""How autograd reaches an op's backward, on local tensors."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfold._torch import dispatch
+from meshfold.mesh.site import Site
+from meshfold.ops.op import Gradients, Op, Saved, Tensors
+
+
+class OwnBackward(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, op: Op, site: Site, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = tuple(op.forward(site, *inputs))
+        ctx.op, ctx.site, ctx.dtypes = op, site, [x.dtype for x in inputs]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(inputs[n] for n in op.reads_inputs), *(outputs[n] for n in op.reads_outputs))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        op, site, kept = ctx.op, ctx.site, iter(ctx.saved_tensors)
+        if all(gradient is None for gradient in gradients):
+            return (None,) * len(ctx.needs_input_grad)
+
+        def shared(x: Tensor, output: int) -> Tensor:
+            """Ranks use what they have alike in their own ways, which matters if this is differentiated again."""
+            return site.group_lacking(output).share(x)[0] if x.requires_grad else x
+
+        inputs = {n: next(kept) for n in op.reads_inputs}
+        saved = Saved(inputs, {n: shared(next(kept), n) for n in op.reads_outputs}, ctx.needs_input_grad[2:])
+        work = partial(op.backward, site, saved, *(g if g is None else shared(g, n) for n, g in enumerate(gradients)))
+        results = site.fail_together(work) if backward_may_fail(op, site) else work()
+        padded = zip([*results, *[None] * len(ctx.dtypes)], ctx.dtypes, strict=False)
+        return None, None, *(g if g is None or dtype.is_complex else g.real for g, dtype in padded)
+
+
+def backward_may_fail(op: Op, site: Site) -> bool:
+    """PyTorch refuses a gradient that depends on the phase of complex eigenvectors or singular vectors."""
+    return op.may_fail and len(site.dtypes) > 1 and any(dtype.is_complex for dtype in site.dtypes)
+
+
+class WatchedNative(dispatch.AutogradFunction):
+    """PyTorch's op, run again in the backward so that an error of its derivative can be caught."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[Tensors], Tensors], site: Site, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.run, ctx.site = run, site
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs)
+        return tuple(run(inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, again = ctx.saved_tensors, torch.is_grad_enabled()
+
+        def differentiate() -> Gradients:
+            with torch.enable_grad():
+                used = [
+                    (x, g) for x, g in zip(ctx.run(inputs), gradients, strict=True) if g is not None and x.requires_grad
+                ]
+                wanted = [x for x in inputs if x.requires_grad]
+                found = torch.autograd.grad(
+                    [x for x, _ in used], wanted, [g for _, g in used], create_graph=again, allow_unused=True
+                )
+            remaining = iter(found)
+            return [next(remaining) if x.requires_grad else None for x in inputs]
+
+        return None, None, *ctx.site.fail_together(differentiate)
