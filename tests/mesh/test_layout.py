@@ -34,6 +34,7 @@ def test_spans_partition_a_dim_and_translate_both_ways(length, cuts):
         assert (owned.nonzero().flatten() - 1).tolist() == indices.tolist()
         assert local[owned].tolist() == list(range(span.size))
         assert span.size <= layout.largest_shard
+        assert span.size or layout.has_empty_shard
         seen += indices.tolist()
     assert sorted(seen) == list(range(length))
 

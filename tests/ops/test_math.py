@@ -36,7 +36,8 @@ def test_second_gradient(ranks, name):
         result = MATH[name].call(*args)
         return [x.pow(2) for x in (result if isinstance(result, tuple) else [result])]
 
-    agree(ranks, nonlinear, *along(MATH[name].build(5)), order=2)
+    for call in (nonlinear, MATH[name].call):
+        agree(ranks, call, *along(MATH[name].build(5)), order=2)
 
 
 def placed_along(args):
@@ -275,3 +276,20 @@ def test_tall_qr_of_a_rank_deficient_matrix_is_orthonormal(ranks):
     x = torch.zeros(11, 3, dtype=torch.float64)
     x[5:7] = 1
     agree(ranks, check, (x, S(0)))
+
+
+@pytest.mark.parametrize(
+    "call", [lambda x: x.prod(0), lambda x: x.cumprod(1), lambda x: x.cummax(0).values, linalg.det]
+)
+def test_a_rank_with_an_empty_shard_records_the_same_graph(ranks, call):
+    # Unmetered: under any dispatch mode, PyTorch differentiates det by a formula whose third order is NaN.
+    agree(ranks, lambda x: call(x).pow(2), (leaf(3, 2, 2), S(0)), order=3, metered=False)
+
+
+def test_third_gradient_of_layer_norm(ranks):
+    def norm(x):  # PyTorch's own op holds its statistics constant at this order
+        if type(x) is not torch.Tensor:
+            return F.layer_norm(x, [5], eps=0.1)
+        return (x - x.mean(1, keepdim=True)) * (x.var(1, correction=0, keepdim=True) + 0.1).rsqrt()
+
+    agree(ranks, norm, (leaf(2, 5), S(1)), order=3)

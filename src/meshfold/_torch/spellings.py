@@ -43,16 +43,18 @@ def out_keywords(function: Callable[..., Any]) -> tuple[str, ...]:
     return dispatch.out_names(function) if isinstance(function, torch._ops.OpOverload) else ("out",)
 
 
+def _writes_elements(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    if packet is None or name == "requires_grad_":
+        return False
+    return not any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
+
+
 def in_place_functions() -> Iterator[Callable[..., Any]]:
     """The functions and methods that write to the elements of their first argument."""
     for namespace in (torch, torch.Tensor, torch._C._nn):
         for name in dir(namespace):
-            packet = name.endswith("_") and not name.startswith("_") and getattr(torch.ops.aten, name, None)
-            if (
-                packet
-                and name != "requires_grad_"
-                and not any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
-            ):
+            if name.endswith("_") and not name.startswith("_") and _writes_elements(name):
                 yield getattr(namespace, name)
     operators = (
         "add",

@@ -6,7 +6,8 @@ backward adds up their contributions.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from meshfold._torch import dispatch
 from meshfold.folds import Fold, Owned, Sum
 from meshfold.mesh import wire
 from meshfold.mesh.merge import merge_across
+from meshfold.mesh.tether import Tether
 
 
 class Group(NamedTuple):
@@ -25,6 +27,7 @@ class Group(NamedTuple):
     mesh: DeviceMesh
     mesh_dims: tuple[int, ...]
     coordinate: tuple[int, ...]  # of this rank, in the whole mesh
+    tether: Tether | None = None
 
     @property
     def size(self) -> int:
@@ -43,22 +46,33 @@ class Group(NamedTuple):
             found = [(*each[:m], rank, *each[m + 1 :]) for each in found for rank in range(self.mesh.size(m))]
         return found
 
+    def apply(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
+        """Run a differentiable collective, on the tether if there is one."""
+        if self.tether is None or not torch.is_grad_enabled():
+            return function(*tensors)
+        return self.tether.start_at(function(*self.tether.lead_to(tensors)))
+
+    def _run(self, collective: type[dispatch.AutogradFunction], *tensors: Tensor, **fixed: Any) -> Sequence[Tensor]:
+        if not self.mesh_dims:
+            return tensors
+        return self.apply(partial(collective.apply, self._replace(tether=None), *fixed.values()), *tensors)
+
     def sum(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Own to alike, all in one collective for each mesh dim."""
-        return _Merged.apply(self, Sum, *tensors) if self.mesh_dims else tensors
+        return self._run(_Merged, *tensors, kind=Sum)
 
     def owned(self, x: Tensor) -> Tensor:
         """`sum` where all ranks but one have zero: exact in any dtype."""
-        return _Merged.apply(self, Owned, x)[0] if self.mesh_dims else x
+        return self._run(_Merged, x, kind=Owned)[0]
 
     def gather(self, x: Tensor) -> Tensor:
         """Own to alike: what each rank has, stacked."""
-        return _Gathered.apply(self, x) if self.mesh_dims else x.unsqueeze(0)
+        return self._run(_Gathered, x.unsqueeze(0))[0]
 
     def share(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Alike to own."""
-        recorded = self.mesh_dims and torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        return _Shared.apply(self, *tensors) if recorded else tensors
+        recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return self._run(_Shared, *tensors) if recorded else tensors
 
     def total(self, *tensors: Tensor) -> Sequence[Tensor]:
         """The sums over the ranks, for each to use in its own way."""
@@ -66,7 +80,7 @@ class Group(NamedTuple):
 
     def alike(self, x: Tensor) -> Tensor:
         """Own to alike, for a value that all ranks have computed alike anyway."""
-        return _Alike.apply(self, x) if self.mesh_dims and x.requires_grad else x
+        return self._run(_Alike, x)[0] if x.requires_grad else x
 
 
 class _Merged(dispatch.AutogradFunction):
@@ -96,22 +110,22 @@ class _Shared(dispatch.AutogradFunction):
 
 class _Gathered(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, group: Group, x: Tensor) -> Tensor:
-        ctx.group, stacked = group, x
+    def forward(ctx: Any, group: Group, x: Tensor) -> tuple[Tensor]:
+        ctx.group = group
         for mesh_dim in reversed(group.mesh_dims):
-            (stacked,) = wire.gather_from_all([stacked], group.mesh, mesh_dim)
-        return stacked.flatten(0, len(group.mesh_dims) - 1).detach()
+            x = wire.gather_from_all([x], group.mesh, mesh_dim)[0].flatten(0, 1)
+        return (x.detach(),)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, ctx.group.share(gradient)[0][ctx.group.rank]
+        return None, ctx.group.share(gradient)[0].narrow(0, ctx.group.rank, 1)
 
 
 class _Alike(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, group: Group, x: Tensor) -> Tensor:
+    def forward(ctx: Any, group: Group, x: Tensor) -> tuple[Tensor]:
         ctx.group = group
-        return x.view_as(x)
+        return (x.view_as(x),)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -39,6 +39,15 @@ def held(length: int, cuts: tuple[Cut, ...], coordinate: tuple[int, ...]) -> Spa
     return span
 
 
+@lru_cache(maxsize=4096)
+def _shard_lengths(length: int, cuts: tuple[Cut, ...]) -> frozenset[int]:
+    """Under nested strided cuts, the first rank need not hold the most, nor the last the least."""
+    lengths = {length}
+    for cut in cuts:
+        lengths = {cut.share(each, rank).size for each in lengths for rank in range(cut.ranks)}
+    return frozenset(lengths)
+
+
 @dataclass(frozen=True)
 class Layout:
     """All that every rank knows alike about a distributed tensor."""
@@ -87,8 +96,11 @@ class Layout:
 
     @property
     def largest_shard(self) -> int:
-        """Elements on the first rank, which no other exceeds."""
-        return math.prod(self.local_shape((0,) * len(self.mesh_shape)))
+        return math.prod(max(lengths) for lengths in map(_shard_lengths, self.shape, self.cuts))
+
+    @property
+    def has_empty_shard(self) -> bool:
+        return any(0 in lengths for lengths in map(_shard_lengths, self.shape, self.cuts))
 
     def placed(self, placements: Sequence[Placement]) -> "Layout":
         return replace(self, placements=tuple(placements))

@@ -1,6 +1,7 @@
 """Send each element of a list to a rank of its choice."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +20,10 @@ class _Hop(NamedTuple):
 
 
 class Route:
-    """Elements arrive ordered by the rank that sent them, and then as they were. They cross each mesh dim once at most."""
+    """Elements arrive ordered by their sender, and then as they were. They cross each mesh dim once at most."""
 
     def __init__(self, group: Group, destinations: Tensor) -> None:
-        self._mesh, self._hops = group.mesh, []
+        self._group, self._mesh, self._hops = group, group.mesh, []
         destinations = destinations.to(torch.uint8 if group.size < 256 else torch.int32)
         for mesh_dim in reversed(group.mesh_dims):
             ranks = group.mesh.size(mesh_dim)
@@ -45,7 +46,7 @@ class Route:
 
     def send(self, *columns: Tensor) -> Sequence[Tensor]:
         """Send lists of one length together. The first is differentiable: its gradient goes back the same way."""
-        return _Sent.apply(self, False, *columns)  # type: ignore[no-any-return]
+        return self._group.apply(partial(_Sent.apply, self, False), *columns)
 
 
 class _Sent(dispatch.AutogradFunction):

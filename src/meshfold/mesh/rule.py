@@ -16,8 +16,8 @@ class Rule:
     """A pattern in the style of einops, such as `"batch class ..., batch ..., class -> batch ..."`.
 
     Dims with one name are split alike. `1` is a dim of size 1, and `...` is any number of free dims
-    (`...1` is the last of them). Named dims and `...` broadcast as in PyTorch. A name that is in none of the sets below is free:
-    shards pass through it.
+    (`...1` is the last of them). Named dims and `...` broadcast as in PyTorch. A name that is in none
+    of the sets below is free: shards pass through it.
     """
 
     pattern: str

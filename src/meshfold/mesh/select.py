@@ -16,7 +16,7 @@ from meshfold.mesh.merge import merge_cost
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-# Takes the digits found so far [rows, targets], the shift of the next digit and its bits. Gives [rows, targets, 2**bits].
+# From the digits so far [rows, targets], and the shift and bits of the next one, to [rows, targets, 2**bits].
 Histogram = Callable[[Tensor, int, int], Tensor]
 
 

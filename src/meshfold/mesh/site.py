@@ -13,6 +13,7 @@ from meshfold.mesh.layout import Layout
 from meshfold.mesh.merge import Folded, merge_across
 from meshfold.mesh.planner import Plan
 from meshfold.mesh.span import Span
+from meshfold.mesh.tether import Tether
 
 
 class Site:
@@ -21,6 +22,7 @@ class Site:
     ) -> None:
         self.plan, self.mesh, self.coordinate = plan, mesh, coordinate
         self.dtypes = dtypes  # of the outputs, as PyTorch would give them
+        self.tether: Tether | None = None
         self._bad_values: BadValues | None = None
 
     def span(self, dim: int, operand: int = 0) -> Span:
@@ -40,13 +42,13 @@ class Site:
     def group(self, labels: Collection[str] | None = None) -> Group:
         """The ranks that split `labels`, or any folded dim."""
         mesh_dims = tuple(m for m in self.plan.merged if labels is None or self.plan.splits[m] in labels)
-        return Group(self.mesh, mesh_dims, self.coordinate)
+        return Group(self.mesh, mesh_dims, self.coordinate, self.tether)
 
     def group_lacking(self, output: int) -> Group:
         """The ranks that split the work, and yet have an output alike."""
         rule = self.plan.rule
         lacking = (m for m, label in self.plan.splits.items() if label not in rule.outputs[output])
-        return Group(self.mesh, () if rule.rule.defers_sum else tuple(lacking), self.coordinate)
+        return Group(self.mesh, () if rule.rule.defers_sum else tuple(lacking), self.coordinate, self.tether)
 
     def merge_all(self, folded: Sequence[Folded], labels: Collection[str] | None = None) -> list[State]:
         """Merge across `group(labels)`, in one collective for each mesh dim. Autograd does not see this."""
@@ -72,5 +74,5 @@ class Site:
             bad_values.raise_if_any(self.mesh)
 
     def fail_together(self, work: Callable[[], Result]) -> Result:
-        """If `work` raises on one rank, raise on all. Ranks that merge go on from the same numbers, and need no telling."""
+        """If `work` raises on one rank, raise on all. Ranks that merge have the same numbers, and fail alike."""
         return fail_together(work, self.mesh, [m for m in self.plan.splits if m not in self.plan.merged])

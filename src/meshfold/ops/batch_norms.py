@@ -143,12 +143,13 @@ def _instance_norm(
     return _channel_norm(True, input, weight, bias, running_mean, running_var, use_input_stats, momentum, eps)
 
 
-def _variant(positional: str, **fixed: object) -> Callable[..., Op]:
+def _variant(positional: str, **fixed: Any) -> Callable[..., Op]:
     """`batch_norm` with other arguments after the bias."""
 
     def parse(*args: Operand | Any, **kwargs: Operand | Any) -> Op:
         given: dict[str, Any] = dict(zip(("input", "weight", "bias", *positional.split()), args, strict=False))
-        return _batch_norm(**(given | kwargs | fixed))
+        given.update(kwargs, **fixed)
+        return _batch_norm(**given)
 
     return parse
 

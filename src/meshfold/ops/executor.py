@@ -16,6 +16,7 @@ from meshfold.mesh.layout import Layout
 from meshfold.mesh.move import move
 from meshfold.mesh.planner import Pending, decide
 from meshfold.mesh.site import Site
+from meshfold.mesh.tether import Tether
 from meshfold.ops.gradients import OwnBackward, WatchedNative, backward_may_fail
 from meshfold.ops.op import Native, Op
 from meshfold.ops.pending import overwrite
@@ -44,6 +45,7 @@ class Executor:
         self._native = self.plan.is_local and not (prefers_own and self.plan.splits)
         self._validates = type(op).validate is not Op.validate
         self._records = any(operand.needs_gradient for operand in op.operands)
+        self._needs_tether = self._records and any(layout.has_empty_shard for layout in self.plan.inputs)
         in_place = all(old.placements == new.placements for old, new in zip(sources, self.plan.inputs, strict=True))
         self._direct = in_place and not self._records and all(isinstance(x, DTensor) for x in operands)
 
@@ -68,7 +70,7 @@ class Executor:
             outputs = self.op.native(native, inputs)
         else:
             site = self._site(operands, inputs)
-            work = partial(self._compute, site, inputs, native)
+            work = partial(self._tethered if self._needs_tether else self._compute, site, inputs, native)
             outputs = site.fail_together(work) if self.op.may_fail and not inputs[0].is_meta else work()
         for n in self.op.writes:
             self._write_back(operands[n], inputs[n], self.plan.inputs[n])
@@ -80,6 +82,12 @@ class Executor:
             *(n for n in self.op.reads_outputs if n < len(outputs)),
         ]
         return leave(outputs, self._exits, watched)
+
+    def _tethered(self, site: Site, inputs: Sequence[Tensor], native: Native) -> Sequence[Tensor]:
+        site.tether = tether = Tether()
+        outputs = tether.lead_to(self._compute(site, tether.start_at(inputs), native))
+        site.tether = None  # an op's own backward is written to record alike on all ranks
+        return outputs
 
     def _compute(self, site: Site, inputs: Sequence[Tensor], native: Native) -> Sequence[Tensor]:
         if self._native:

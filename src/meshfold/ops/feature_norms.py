@@ -70,9 +70,7 @@ class GroupNorm(Normalization):
         cudnn_enabled: bool = True,
     ) -> None:
         if input.shape[1] % num_groups:
-            raise RuntimeError(
-                f"group_norm needs num_groups={num_groups} to divide the channels of an input of shape {list(input.shape)}"
-            )
+            raise RuntimeError(f"group_norm needs num_groups={num_groups} to divide the {input.shape[1]} channels")
         super().__init__(input, tuple(range(2, input.ndim)), (1,), weight, bias, eps)
         self.groups, self.group_size = num_groups, input.shape[1] // num_groups
         self.count *= self.group_size

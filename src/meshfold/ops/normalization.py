@@ -1,4 +1,4 @@
-"""What layer, RMS, group, batch and instance norm share: `(x - mean) * rstd * weight + bias`, with merged statistics."""
+"""What layer, RMS, group, batch and instance norm share: `(x - mean) * rstd * weight + bias`."""
 
 import math
 from collections.abc import Sequence

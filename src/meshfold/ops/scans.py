@@ -86,7 +86,7 @@ class CumulativeLogSumExp(_Scan):
         return [self._scan(site, inputs[0].to(compute_dtype(self.input.dtype)), self.dim, reverse=False)]
 
     def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
-        """Element i gets the sum over j >= i of `gradient[j] * exp(x[i] - y[j])`: a scan of logarithms, from the end."""
+        """Element i gets the sum over j >= i of `gradient[j] * exp(x[i] - y[j])`: a reversed scan of logarithms."""
         x, y, gradient = saved.inputs[0], saved.outputs[0], gradients[0]
         if x.is_complex():
             return [(self._scan(site, gradient.conj().log() - y, self.dim, reverse=True) + x).exp().conj()]

@@ -14,7 +14,7 @@ _ALONG = "batch dims cost nothing; the rows of a tall matrix send a small triang
 
 
 def _tall_qr(site: Site, x: Tensor, needs_q: bool) -> tuple[Tensor | None, Tensor]:
-    """The first n rows travel as they are, and all others as their R. Householder's signs depend on no more than that."""
+    """The first n rows travel as they are, and all others as their R, which keeps the signs of one process."""
     n, group, spans = x.shape[-1], site.group(), site.spans(x.ndim - 2)
     firsts = [[row for run in span.runs for row in range(run.start, min(run.stop, n))] for span in spans]
     heights = [len(first) + min(n, span.size - len(first)) for first, span in zip(firsts, spans, strict=True)]
@@ -90,9 +90,8 @@ class TallSvd(_Tall):
         small = torch.diag_embed(torch.zeros_like(s) if of_s is None else of_s).to(u.dtype)
         inside = torch.zeros_like(small) if of_u is None else site.total(u.mH @ of_u)
         turn = torch.zeros_like(small) if of_vh is None else vh @ of_vh.mH
-        if u.is_complex() and not torch.allclose(
-            *(2 * each.diagonal(0, -2, -1).imag for each in (inside, -turn)), 1e-2, 1e-2
-        ):
+        drift = inside.diagonal(0, -2, -1), -turn.diagonal(0, -2, -1)
+        if u.is_complex() and not torch.allclose(2 * drift[0].imag, 2 * drift[1].imag, rtol=1e-2, atol=1e-2):
             raise RuntimeError("svd has no derivative here: the loss depends on the phase of the singular vectors")
         if of_vh is not None:
             small = small + column * (turn - turn.mH) / gaps

@@ -56,6 +56,8 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
 
 def assemble(pieces: Sequence[Piece]) -> Tensor:
     """The whole tensor, from one piece for each rank in row-major order."""
+    if not all(isinstance(piece, Piece) for piece in pieces):
+        raise Mismatch("is missing on some ranks")
     layout = pieces[0].layout
     whole = torch.zeros(layout.shape, dtype=state_dtype(layout.dtype) if layout.is_pending else layout.dtype)
     by_coordinate = dict(zip(itertools.product(*map(range, layout.mesh_shape)), pieces, strict=True))

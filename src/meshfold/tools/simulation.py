@@ -1,7 +1,6 @@
 """Ranks as threads of this process: real DTensors and collectives, with no cluster."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from meshfold._torch import groups
 
 MeshShape = tuple[int, ...]
 
-_SECONDS_FOR_JOB = 120
+_SECONDS_FOR_JOB = 60
 _SECONDS_AFTER_ERROR = 5  # for the other ranks to fail too
 
 
@@ -49,9 +48,9 @@ class _Threads:
         ]
         stuck: set[Future[Any]] = set(jobs)
         try:
-            started = time.monotonic()
-            wait(jobs, _SECONDS_FOR_JOB, return_when=FIRST_EXCEPTION)
-            stuck = wait(jobs, _SECONDS_AFTER_ERROR + time.monotonic() - started).not_done
+            done, stuck = wait(jobs, _SECONDS_FOR_JOB, return_when=FIRST_EXCEPTION)
+            if any(each.exception() for each in done):
+                stuck = wait(jobs, _SECONDS_AFTER_ERROR).not_done
         finally:
             if stuck:
                 with groups.interrupting_collectives():
