@@ -112,7 +112,7 @@ def test_command(capsys):
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_op_has_a_sample_that_runs():
-    assert samples.CALLS.keys() == table.documented().keys()
+    assert samples.CALLS.keys() == {*table.documented(), *(f"ops.{name}" for name in meshfold.ops.__all__)}
     assert [name for name in samples.CALLS if isinstance(samples.sample(name)[0].expected, Exception)] == []
 
 

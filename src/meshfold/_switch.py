@@ -4,9 +4,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from meshfold._torch import compat, hook
+from meshfold._torch import compat, hook, sharded
 from meshfold.mesh import gathers
-from meshfold.ops import calls, pending, table
+from meshfold.ops import calls, copies, legacy, pending, table
 
 _switching = threading.Lock()
 _enabled = False
@@ -21,7 +21,8 @@ def enable(strict: bool = False) -> None:
     with _switching:
         if not _enabled:
             compat.require()
-            hook.install(table.handlers(), pending.shown)
+            hook.install(table.handlers(), pending.shown, copies.watch, copies.alive)
+            legacy.install()
         _enabled, gathers.strict = True, bool(strict)
 
 
@@ -30,6 +31,7 @@ def disable() -> None:
     global _enabled
     with _switching:
         hook.uninstall()
+        sharded.uninstall()
         calls.clear_cache()
         _enabled = gathers.strict = False
 

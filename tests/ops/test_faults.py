@@ -7,10 +7,13 @@ from support import INF, NAN, P, R, S, agree, collectives, leaf, placements_of, 
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 
+import meshfold
+
 TIE = torch.tensor([[0.0, 0, 0, 1], [1, 0, 0, 0]])
 LOGITS = torch.linspace(-3, 3, 8 * 7).view(8, 7).sin().requires_grad_()
 LABELS = torch.tensor([-100, -100, -100, 1, 6, 0, 3, 3])
 WEIGHTS = torch.arange(1.0, 8)
+IMAGES = torch.linspace(-3, 3, 4 * 3 * 4 * 4).view(4, 3, 4, 4).sin().requires_grad_()
 
 FAULTS = {
     "empty_shard_argmax": (lambda x: x.argmax(0), [(torch.arange(5.0), S(0))]),
@@ -25,6 +28,20 @@ FAULTS = {
         lambda x, mean, var: F.batch_norm(x, mean, var, training=True),
         [(LOGITS, S(1)), (torch.zeros(7), R), (torch.ones(7), R)],
     ),
+    "empty_shard_pooling": (lambda x: F.max_pool2d(x, 2), [(IMAGES, S(1))]),
+    "partial_through_integer_pooling": (lambda x: F.avg_pool2d(x, 2), [((IMAGES[0] * 9).long(), P)]),
+    "positional_chunk": (lambda x: torch.chunk(x, 2, 0), [(LOGITS, S(1))]),
+    "write_to_a_chunk": (lambda x: x.chunk(2)[0].zero_(), [(LOGITS.detach(), S(0))]),
+    "cos_and_sin_of_lower_rank": (meshfold.ops.rotary_mul, [(IMAGES, S(2)), (IMAGES[0, 0], S(0)), (IMAGES[1, 1], R)]),
+    "spatial_conv": (
+        lambda x, w: F.conv2d(x, w, padding=1),
+        [(torch.arange(32.0).view(1, 1, 8, 4), S(2)), (torch.ones(1, 1, 3, 3), R)],
+    ),
+    "both_conv_operands_sharded": (F.conv2d, [(IMAGES, S(0)), (IMAGES[:, :, :2, :2], S(0))]),
+    "depthwise_conv": (lambda x, w: F.conv2d(x, w, groups=3), [(IMAGES, S(1)), (IMAGES[:3, :1, :2, :2], S(0))]),
+    "uneven_repeat": (lambda x: x.repeat_interleave(2, 0), [(torch.arange(6.0), S(0))]),
+    "unused_chunk": (lambda x: (x.chunk(2, 0)[0], x.chunk(2, 1)[1]), [(LOGITS, S(1))]),
+    "kl_div_of_unequal_parts": (lambda x, y: F.kl_div(x, y, reduction="batchmean"), [(LOGITS, S(1)), (WEIGHTS, R)]),
     "tie_order": (torch.argmax, [(TIE, S(1))]),
     "strided_layout": (lambda x: x.flatten().argmax(0), [(TIE, S(1))]),
     "nan_on_one_rank": (torch.amax, [(torch.tensor([1, 2, 3, 4, 5, NAN, 7, 8]), S(0))]),

@@ -17,6 +17,7 @@ from meshfold.tools.placements import choices
 from meshfold.tools.trial import Trial
 
 OWNED = {*map(spellings.public_name, REGISTRY), *table.documented(), "linalg.diagonal"}
+OWNED |= {"max_unpool1d", "upsample_bilinear", "upsample_nearest", "unsafe_chunk", "unsafe_split"}
 INFOS = {
     info.full_name: info
     for info in op_db
@@ -52,6 +53,8 @@ def trial_of(name, info, sample):
         return "DTensors cannot be sparse"
     if name in ("topk", "kthvalue", "mode", "sort") and has_ties(sample.input) and not kwargs.get("stable"):
         function, args[0] = values_only(function), args[0].detach()
+    if name == "repeat_interleave" and len(tensors) > 1:
+        return "a tensor of repeats is not meshfold's"
     if name == "logcumsumexp" and sample.input.is_complex():
         function = as_exponential(function)
     if "out" in kwargs and not isinstance(Trial(function, args, kwargs).expected, Exception):

@@ -32,6 +32,7 @@ _NAMES = (
     "torch:ops._c10d_functional.wait_tensor",
     "torch.overrides:redispatch_function",
     "torch.distributed._functional_collectives:AsyncCollectiveTensor",
+    "torch.distributed.distributed_c10d:_get_default_group",
     "torch.distributed.tensor:DTensor._local_tensor",
     "torch.distributed.tensor:DTensor._spec",
     "torch.distributed.tensor:Partial._reduce_value",

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch._ops import OpOverload
@@ -39,6 +39,29 @@ def op_name(op: Overload) -> str:
 
 def mutates(op: Overload) -> bool:
     return op._schema.is_mutable
+
+
+class Parameter(NamedTuple):
+    name: str
+    default: Any
+    holds_tensors: bool
+
+
+def parameters(op: Overload) -> list[Parameter]:
+    return [Parameter(each.name, each.default_value, "Tensor" in str(each.type)) for each in op._schema.arguments]
+
+
+def fresh_tensors_returned(op: Overload) -> int | None:
+    """None if `op` returns anything else."""
+    returns = op._schema.returns
+    return len(returns) if all(str(each.type) == "Tensor" and not each.alias_info for each in returns) else None
+
+
+def mutated_names(op: Overload) -> tuple[str, ...]:
+    """The arguments whose elements `op` writes to."""
+    if torch.Tag.inplace_view in op.tags:
+        return ()
+    return tuple(each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
 
 
 def out_names(op: Overload) -> tuple[str, ...]:

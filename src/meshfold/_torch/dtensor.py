@@ -1,14 +1,18 @@
 """The inside of a DTensor, and the collectives under it."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import _functional_collectives
 from torch.distributed import tensor as distributed_tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard, placement_types
+
+from meshfold._torch import dispatch
 
 if TYPE_CHECKING:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
@@ -73,11 +77,10 @@ def reduce_partial(placement: Partial, local: Tensor, mesh: DeviceMesh, mesh_dim
     return reduced.wait() if isinstance(reduced, _functional_collectives.AsyncCollectiveTensor) else reduced
 
 
-def _collective(name: str, mesh: DeviceMesh, mesh_dim: int, *args: Any) -> Tensor:
+def _collective(name: str, mesh: DeviceMesh, mesh_dim: int | None, *args: Any) -> Tensor:
     functional = torch.ops._c10d_functional
-    result: Tensor = functional.wait_tensor(
-        getattr(functional, name).default(*args, mesh.get_group(mesh_dim).group_name)
-    )
+    group = dist.distributed_c10d._get_default_group() if mesh_dim is None else mesh.get_group(mesh_dim)
+    result: Tensor = functional.wait_tensor(getattr(functional, name).default(*args, group.group_name))
     return result
 
 
@@ -85,8 +88,30 @@ def all_gather(data: Tensor, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
     return _collective("all_gather_into_tensor", mesh, mesh_dim, data, mesh.size(mesh_dim))
 
 
-def all_to_all(data: Tensor, received: list[int], sent: list[int], mesh: DeviceMesh, mesh_dim: int) -> Tensor:
+def all_to_all(data: Tensor, received: list[int], sent: list[int], mesh: DeviceMesh, mesh_dim: int | None) -> Tensor:
+    """A `mesh_dim` of None means the default process group."""
     return _collective("all_to_all_single", mesh, mesh_dim, data, received, sent)
+
+
+def coordinates_if_world(mesh: DeviceMesh) -> list[tuple[int, ...]] | None:
+    """The coordinate of each rank of the default process group, if that group can stand in for the whole mesh."""
+    if mesh.size() != dist.get_world_size() or dist.get_backend() != dist.get_backend(mesh.get_group(0)):
+        return None
+    with dispatch.without_dispatch_modes():
+        ranks = mesh.mesh.flatten().tolist()
+    return [coordinate for _, coordinate in sorted(zip(ranks, itertools.product(*map(range, mesh.shape)), strict=True))]
+
+
+def storage_id(x: DTensor) -> int:
+    """The same for views of one tensor; 0 while its data is on the way."""
+    local = x._local_tensor
+    return id(local.untyped_storage()) if type(local) is Tensor else 0
+
+
+def version(x: Tensor) -> int:
+    """How often `x` or a view of it was written to, as far as autograd knows."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return 0 if x.is_inference() else int(x._version)
 
 
 def can_reduce_twice(x: DTensor) -> bool:

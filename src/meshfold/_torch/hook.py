@@ -4,7 +4,8 @@ Dispatcher handlers would not do. They see composite ops in pieces, cannot repla
 formula, and are overwritten by `loss_parallel()`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
+from functools import partial, wraps
 from types import FunctionType
 from typing import Any
 
@@ -15,6 +16,7 @@ from meshfold._torch import compiling
 
 Function = Callable[..., Any]
 Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
+Watch = Callable[[Function, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
 
 _ABSENT = object()
 _replaced: dict[str, object] = {}
@@ -25,14 +27,23 @@ def unhooked() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def install(handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTensor]) -> None:
-    """Send calls to `handlers`, which may decline with NotImplemented, and print `shown(x)` for `x`."""
+def install(
+    handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTensor], watch: Watch, watched: Sized
+) -> None:
+    """Send calls to `handlers`, which may decline with NotImplemented, and print `shown(x)` for `x`.
+
+    While `watched` is not empty, each call is made by `watch(function, args, kwargs, run)`.
+    """
     pass_on: Function = torch._C._disabled_torch_function_impl
     step_into: Function = torch.overrides.redispatch_function
     stock_repr: Function = DTensor.__repr__
-    find, methods_to_enter = dict(handlers).get, (torch.Tensor.backward, torch.Tensor.norm)
+    find, methods_to_enter = handlers.get, (torch.Tensor.backward, torch.Tensor.norm)
 
-    def torch_function(cls: type, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def torch_function(
+        cls: type, func: Function, types: Any, args: Any = (), kwargs: Any = None, inside_watch: bool = False
+    ) -> Any:
+        if watched and not inside_watch:
+            return watch(func, args, kwargs or {}, partial(torch_function, cls, func, types, args, kwargs, True))
         if len(types) > 1 and (
             others := tuple(t for t in types if t is not torch.Tensor and not issubclass(t, DTensor))
         ):
@@ -45,7 +56,23 @@ def install(handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTe
             return step_into(func, types, args, kwargs or {})
         return pass_on(func, types, args, kwargs or {})
 
-    replacements = {"__torch_function__": classmethod(torch_function), "__repr__": lambda x: stock_repr(shown(x))}
+    def watching(method: Function) -> Function:
+        """For DTensor's own methods that read data, which `__torch_function__` does not see."""
+
+        @wraps(method)
+        def run(x: DTensor, *args: Any, **kwargs: Any) -> Any:
+            return (
+                watch(method, (x,), {}, partial(method, x, *args, **kwargs)) if watched else method(x, *args, **kwargs)
+            )
+
+        return run
+
+    replacements = {
+        "__torch_function__": classmethod(torch_function),
+        "__repr__": watching(lambda x: stock_repr(shown(x))),
+        "to_local": watching(DTensor.to_local),
+        "redistribute": watching(DTensor.redistribute),
+    }
     for name, replacement in replacements.items():
         _replaced[name] = DTensor.__dict__.get(name, _ABSENT)
         setattr(DTensor, name, replacement)

@@ -1,6 +1,7 @@
 """Every callable by which a program can reach an op."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -16,6 +17,11 @@ _NAMESPACES = (
     (torch._C._linalg, ""),
     (torch._C._special, "special_"),
 )
+_PUBLIC_NAMES = {
+    "cross_entropy_loss": "cross_entropy",
+    "upsample_bilinear2d": "interpolate",
+    "grid_sampler": "grid_sample",
+}
 
 
 def spellings(name: str) -> Iterator[Callable[..., Any]]:
@@ -29,9 +35,27 @@ def spellings(name: str) -> Iterator[Callable[..., Any]]:
         yield from (each for each in overloads if torch._C._dispatch_has_kernel(each.name()))
 
 
+def overload_of(op: object) -> dispatch.Overload:
+    """From whatever `torch.library` gives users for an op, or from its name."""
+    if isinstance(op, str):
+        namespace, _, name = op.partition("::")
+        op = getattr(getattr(torch.ops, namespace), name, op) if name else op
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverloadPacket) and len(op.overloads()) == 1:
+        op = getattr(op, op.overloads()[0])
+    if not isinstance(op, torch._ops.OpOverload):
+        raise TypeError(f"a rule needs one overload of a torch.library op, or its name as 'library::op'; got {op!r}")
+    return op
+
+
+def of_overload(op: dispatch.Overload) -> list[Callable[..., Any]]:
+    """The callables that can only mean `op`."""
+    return [op, op.overloadpacket] if len(op.overloadpacket.overloads()) == 1 else [op]
+
+
 def public_name(name: str) -> str:
     """What users call the function that ATen calls `name`."""
-    return {"cross_entropy_loss": "cross_entropy"}.get(name, name.replace("linalg_", "linalg."))
+    return _PUBLIC_NAMES.get(name, name.replace("linalg_", "linalg."))
 
 
 def out_keywords(function: Callable[..., Any]) -> tuple[str, ...]:
@@ -50,26 +74,26 @@ def _writes_elements(name: str) -> bool:
     return not any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
 
 
-def in_place_functions() -> Iterator[Callable[..., Any]]:
+@cache
+def in_place_functions() -> frozenset[Callable[..., Any]]:
     """The functions and methods that write to the elements of their first argument."""
-    for namespace in (torch, torch.Tensor, torch._C._nn):
-        for name in dir(namespace):
-            if name.endswith("_") and not name.startswith("_") and _writes_elements(name):
-                yield getattr(namespace, name)
-    operators = (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    )
-    yield from (getattr(torch.Tensor, f"__i{operator}__") for operator in operators)
-    yield torch.Tensor.__setitem__
+    found = {
+        getattr(namespace, name)
+        for namespace in (torch, torch.Tensor, torch._C._nn)
+        for name in dir(namespace)
+        if name.endswith("_") and not name.startswith("_") and _writes_elements(name)
+    }
+    arithmetic = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
+    found |= {getattr(torch.Tensor, f"__i{name}__") for name in (*arithmetic, "and", "or", "xor", "lshift", "rshift")}
+    return frozenset({*found, torch.Tensor.__setitem__})
+
+
+def written(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a call writes to, as far as its spelling tells."""
+    name = getattr(function, "__name__", "")
+    if isinstance(function, torch._ops.OpOverload):
+        given = dict(zip((each.name for each in dispatch.parameters(function)), args, strict=False)) | kwargs
+        return [given.get(each) for each in dispatch.mutated_names(function)]
+    if function in in_place_functions() or (name.startswith("_foreach_") and name.endswith("_")):
+        return list(args[:1])
+    return [kwargs.get("out")]

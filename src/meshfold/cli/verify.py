@@ -13,7 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _known(name: str, parser: argparse.ArgumentParser) -> str:
-    for candidate in (name, name.rpartition(".")[2], f"linalg.{name.rpartition('.')[2]}"):
+    short = name.rpartition(".")[2]
+    for candidate in (name, name.removeprefix("meshfold."), short, f"linalg.{short}", f"ops.{short}"):
         if candidate in samples.CALLS:
             return candidate
     close = difflib.get_close_matches(name, samples.CALLS) or sorted(samples.CALLS)

@@ -168,6 +168,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_log_softmax": partial(_softmax, True),
     "linalg_vector_norm": _vector_norm,
     "native_layer_norm": _layer_norm,
+    "stack": lambda parts, dim=0: torch.cat([x.unsqueeze(dim) for x in parts], dim),
     "clamp": _clamp,
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
     "relu": lambda x: x.clamp_min(0),

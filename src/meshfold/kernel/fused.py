@@ -59,7 +59,9 @@ class Pipeline:
             args, kwargs = _with_tensors(_without_tensors(leaves), tensors, tree)
             results, self._result_tree = dispatch.tree_flatten(function(*args, **kwargs))
             self._result_leaves = _without_tensors(results)
-            return _tensors(results)
+            distinct = {id(x): x for x in _tensors(results)}  # a tensor returned twice is written once
+            self._returned = [list(distinct).index(id(x)) for x in _tensors(results)]
+            return list(distinct.values())
 
         graph = trace(flat_function, _tensors(leaves))
         cut = segment(graph)
@@ -84,7 +86,7 @@ class Pipeline:
         for message, flag in zip(reversed(self._errors), reversed(outputs), strict=False):
             if flag:
                 raise RuntimeError(message)
-        return _with_tensors(self._result_leaves, outputs, self._result_tree)
+        return _with_tensors(self._result_leaves, [outputs[n] for n in self._returned], self._result_tree)
 
 
 class Fused(Generic[Arguments, Returned]):
@@ -155,7 +157,9 @@ def local_kernel(function: Callable[Arguments, Returned]) -> Callable[Arguments,
 
     @functools.wraps(function)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
-        large = any(isinstance(x, Tensor) and x.numel() >= SMALLEST_FOR_KERNEL for x in args)
+        large = not dispatch.is_recording() and any(
+            isinstance(x, Tensor) and x.numel() >= SMALLEST_FOR_KERNEL for x in args
+        )
         return (fused if large else function)(*args, **kwargs)
 
     return run

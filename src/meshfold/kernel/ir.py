@@ -9,6 +9,7 @@ Nodes are interned, so equal expressions are one object and a whole kernel hashe
 | input, arange | | index, None | a tensor's memory; the numbers 0, 1, 2... |
 | window | base | strides, offset | `base` read at these strides |
 | rearrange | x | dim of x for each dim, or None | permute and broadcast |
+| cat | parts | dim | the parts joined |
 | fold | inputs | fold, dims | the state of a fold, which `part` nodes pick from |
 | cast, round | x | None, dtype | convert; drop the bits that `dtype` lacks |
 | load, position | | access | an element of memory; the index that it would have |

@@ -102,6 +102,14 @@ def _filled(recorder: Recorder, dtype: torch.dtype, /, shape: Any, value: Operan
     return expanded(rounded(_value(recorder, value, dtype), dtype), tuple(shape))
 
 
+def _cat(recorder: Recorder, dtype: torch.dtype, parts: list[Traced], dim: int = 0) -> Node:
+    dim %= parts[0].ndim
+    if len({x.shape[:dim] + x.shape[dim + 1 :] for x in parts}) > 1:
+        raise RuntimeError(f"cat needs sizes to match except in dim {dim}, got {[list(x.shape) for x in parts]}")
+    shape = (*parts[0].shape[:dim], sum(x.shape[dim] for x in parts), *parts[0].shape[dim + 1 :])
+    return node("cat", register_dtype(dtype), *(widened(x.node, dtype) for x in parts), attr=dim, shape=shape)
+
+
 def _arange(recorder: Recorder, dtype: torch.dtype, /, *bounds: float, **_: Any) -> Node:
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     count = torch.arange(start, stop, step, device="meta").numel()
@@ -158,4 +166,5 @@ PRIMITIVES: dict[str, Callable[..., Node]] = {
     "new_ones": lambda recorder, dtype, x, shape, /, **_: _filled(recorder, dtype, shape, 1),
     "scalar_tensor": lambda recorder, dtype, value, /, **_: _filled(recorder, dtype, (), value),
     "arange": _arange,
+    "cat": _cat,
 }

@@ -8,6 +8,7 @@ temporary. Views disappear into the strides of loads.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -45,6 +46,8 @@ class Result(NamedTuple):
     buffer: int
     axes: Axes
     value: Node
+    strides: tuple[int, ...] | None  # of the value's dims; the buffer's own by default
+    offset: int
 
 
 @dataclass
@@ -62,6 +65,18 @@ def dense_strides(shape: Shape, order: Dims) -> tuple[int, ...]:
     for dim in reversed(order):
         strides[dim], step = step, step * max(shape[dim], 1)
     return tuple(strides)
+
+
+def _row_major(shape: Shape) -> tuple[int, ...]:
+    return dense_strides(shape, tuple(range(len(shape))))
+
+
+def _is_reshape(value: Node) -> bool:
+    """Whether `value` is all of a computed value, in the same order."""
+    if value.op != "window" or value.args[0].op in ("input", "arange") or value.attr[1]:
+        return False
+    steps = zip(value.shape, value.attr[0], _row_major(value.shape), strict=True)
+    return math.prod(value.shape) == math.prod(value.args[0].shape) and all(size == 1 or a == b for size, a, b in steps)
 
 
 def _own_axes(shape: Shape) -> Axes:
@@ -87,7 +102,7 @@ def _nearest_folds(value: Node) -> Iterator[tuple[Node, Axes]]:
     pending, seen = [(value, _own_axes(value.shape))], set()
     while pending:
         current, axes = entry = pending.pop()
-        if entry in seen or current.op == "window":
+        if entry in seen or current.op in ("window", "cat"):
             continue
         seen.add(entry)
         if current.op == "part":
@@ -119,12 +134,24 @@ class _Segmenter:
 
     def place(self, value: Node, buffer: Buffer) -> tuple[int, int]:
         """Have `value` written to `buffer`. Gives the buffer's number, and how many kernels must run before it is."""
-        domain, axes = _home(value)
-        expression, depth = self._inline(value, axes, domain)
         number = self.first_buffer + len(self.buffers)
         self.buffers[number] = buffer
-        self.results.setdefault((depth, domain), []).append(Result(number, axes, expression))
-        return number, depth + 1
+        if value.op == "cat" or _is_reshape(value):
+            buffer.strides = _row_major(value.shape)
+            value = value if value.op == "cat" else value.args[0]
+            return number, self._write(value, number, _row_major(value.shape), 0)
+        return number, self._write(value, number, None, 0)
+
+    def _write(self, value: Node, buffer: int, strides: Shape | None, offset: int) -> int:
+        if value.op == "cat" and strides:  # each part goes straight to its place
+            starts = accumulate((part.shape[value.attr] * strides[value.attr] for part in value.args), initial=offset)
+            return max(
+                self._write(part, buffer, strides, start) for part, start in zip(value.args, starts, strict=False)
+            )
+        domain, axes = _home(value)
+        expression, depth = self._inline(value, axes, domain)
+        self.results.setdefault((depth, domain), []).append(Result(buffer, axes, expression, strides, offset))
+        return depth + 1
 
     def _inline(self, value: Node, axes: Axes, domain: Domain) -> tuple[Node, int]:
         key = (value, axes, domain)
@@ -136,8 +163,9 @@ class _Segmenter:
         if value.op == "window":
             strides, offset = value.attr
             return self._load(value.args[0], strides, offset, axes, domain)
-        if value.op == "part" and (_domain(value.args[0]) != domain or axes != _own_axes(value.shape)):
-            return self._load(value, dense_strides(value.shape, tuple(range(len(axes)))), 0, axes, domain)
+        elsewhere = value.op == "part" and (_domain(value.args[0]) != domain or axes != _own_axes(value.shape))
+        if elsewhere or value.op == "cat":
+            return self._load(value, _row_major(value.shape), 0, axes, domain)
         operands = (
             [(arg, _own_axes(domain.shape)) for arg in value.args] if value.op == "fold" else _operands(value, axes)
         )
@@ -158,8 +186,7 @@ class _Segmenter:
 
     def _temporary(self, value: Node) -> tuple[int, int]:
         if value not in self._temporaries:
-            row_major = dense_strides(value.shape, tuple(range(len(value.shape))))
-            self._temporaries[value] = self.place(value, Buffer(value.shape, value.dtype, row_major))
+            self._temporaries[value] = self.place(value, Buffer(value.shape, value.dtype, _row_major(value.shape)))
         return self._temporaries[value]
 
 

@@ -52,8 +52,8 @@ def _write_address(result: Result, buffer: Buffer, domain: Domain, order: Dims) 
             by_memory = iter(sorted(spread, key=lambda dim: order.index(result.axes[dim])))
             dims = tuple(next(by_memory) if dim in spread else dim for dim in dims)
         buffer.strides = dense_strides(buffer.shape, dims)
-    along = dict(zip(result.axes, buffer.strides, strict=True))
-    return Address(result.buffer, tuple(along.get(dim, 0) for dim in range(len(domain.shape))), 0)
+    along = dict(zip(result.axes, buffer.strides if result.strides is None else result.strides, strict=True))
+    return Address(result.buffer, tuple(along.get(dim, 0) for dim in range(len(domain.shape))), result.offset)
 
 
 def _coalesce(domain: Domain, order: Dims, addresses: Sequence[Address]) -> list[tuple[int, int]]:

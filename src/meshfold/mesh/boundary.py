@@ -31,6 +31,7 @@ class Exit:
     returned: Layout
     order: Dims | None = None  # of the dims in memory; row-major by default
     passed_through: frozenset[int] = frozenset()  # mesh dims on which a pending sum came in with an operand
+    copies: bool = False  # autograd cannot see that two DTensors share a local tensor, and would add to both
 
     @cached_property
     def spec(self) -> dtensor.Spec:
@@ -41,6 +42,7 @@ class Exit:
         )
 
     def wrap(self, local: Tensor) -> DTensor:
+        local = local.clone() if self.copies else local
         if self.computed is not self.returned:
             local = move(local, self.computed, self.returned, self.mesh)
         # DTensor decides whether a view is possible from the global strides, so the local ones must agree.

@@ -5,6 +5,7 @@ whole on each rank. Before ranks use an alike value in their own ways it must pa
 backward adds up their contributions.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -67,7 +68,10 @@ class Group(NamedTuple):
 
     def gather(self, x: Tensor) -> Tensor:
         """Own to alike: what each rank has, stacked."""
-        return self._run(_Gathered, x.unsqueeze(0))[0]
+        return self.gather_all(x)[0]
+
+    def gather_all(self, *tensors: Tensor) -> Sequence[Tensor]:
+        return self._run(_Gathered, *(x.unsqueeze(0) for x in tensors))
 
     def share(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Alike to own."""
@@ -110,15 +114,17 @@ class _Shared(dispatch.AutogradFunction):
 
 class _Gathered(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, group: Group, x: Tensor) -> tuple[Tensor]:
+    def forward(ctx: Any, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.group = group
         for mesh_dim in reversed(group.mesh_dims):
-            x = wire.gather_from_all([x], group.mesh, mesh_dim)[0].flatten(0, 1)
-        return (x.detach(),)
+            tensors = tuple(x.flatten(0, 1) for x in wire.gather_from_all(tensors, group.mesh, mesh_dim))
+        return tuple(x.detach() for x in tensors)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, ctx.group.share(gradient)[0].narrow(0, ctx.group.rank, 1)
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[1:]
+        shared = iter(ctx.group.share(*itertools.compress(gradients, wanted)))
+        return None, *(next(shared).narrow(0, ctx.group.rank, 1) if each else None for each in wanted)
 
 
 class _Alike(dispatch.AutogradFunction):

@@ -105,6 +105,9 @@ class Layout:
     def placed(self, placements: Sequence[Placement]) -> "Layout":
         return replace(self, placements=tuple(placements))
 
+    def resized(self, dim: int, length: int) -> "Layout":
+        return replace(self, shape=(*self.shape[:dim], length, *self.shape[dim + 1 :]))
+
     def settled(self) -> "Layout":
         """This layout once its pending reductions are carried out."""
         return self.placed([Replicate() if placement.is_partial() else placement for placement in self.placements])

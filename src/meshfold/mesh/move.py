@@ -99,7 +99,7 @@ def _settle(local: Tensor, step: Settle, mesh: DeviceMesh) -> Tensor:
     return dtensor.reduce_partial(placement, wide, mesh, step.mesh_dim)
 
 
-def _resized(x: Tensor, dim: int, length: int) -> tuple[int, ...]:
+def resized(x: Tensor, dim: int, length: int) -> tuple[int, ...]:
     return (*x.shape[:dim], length, *x.shape[dim + 1 :])
 
 
@@ -116,7 +116,7 @@ def _redealt(local: Tensor, dim: int, old: list[Span], new: list[Span], mesh: De
     held_indices, wanted = old[rank].indices(local.device), new[rank].indices(local.device)
     sent = [local.index_select(dim, share.to_local(held_indices)[1].nonzero().flatten()) for share in new]
     places = [share.to_local(wanted)[1].nonzero().flatten() for share in old]
-    received = wire.exchange(sent, [_resized(local, dim, len(each)) for each in places], mesh, cut.mesh_dim)
+    received = wire.exchange(sent, [resized(local, dim, len(each)) for each in places], mesh, cut.mesh_dim)
     return torch.cat(received, dim).index_select(dim, torch.cat(places).argsort())
 
 
@@ -136,9 +136,9 @@ def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], mesh: DeviceMesh,
         return _redealt(local, dim, shares, [step.made[1].share(length, rank) for rank in range(cut.ranks)], mesh, cut)
     if step.made:
         sent = [part(rank) for rank in range(cut.ranks)]
-        shapes = [_resized(sent[coordinate[cut.mesh_dim]], dim, share.size) for share in shares]
+        shapes = [resized(sent[coordinate[cut.mesh_dim]], dim, share.size) for share in shares]
         return _joined(wire.exchange(sent, shapes, mesh, cut.mesh_dim), shares, dim, cut)
-    padded = torch.cat([local, local.new_zeros(_resized(local, dim, shares[0].size - local.shape[dim]))], dim)
+    padded = torch.cat([local, local.new_zeros(resized(local, dim, shares[0].size - local.shape[dim]))], dim)
     (stacked,) = wire.gather_from_all([padded], mesh, cut.mesh_dim)
     return _joined(
         [piece.narrow(dim, 0, share.size) for piece, share in zip(stacked, shares, strict=True)], shares, dim, cut

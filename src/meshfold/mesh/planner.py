@@ -5,7 +5,7 @@ A plan depends only on what all ranks know alike, or they would issue different 
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -33,9 +33,9 @@ class Split(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """A mesh dim carries the pending sum of this operand through."""
+    """A mesh dim carries the pending sum of these operands through."""
 
-    operand: int
+    operands: tuple[int, ...]
 
 
 Role = Split | Pending | None  # with None, all ranks of the mesh dim do the same work
@@ -48,6 +48,10 @@ class Gather(NamedTuple):
     mesh_dim: int
     sent: int  # bytes, by all ranks together
     reason: str
+
+
+def _partial_where(pending: Iterable[bool]) -> list[Placement]:
+    return [Partial() if each else Replicate() for each in pending]
 
 
 @dataclass(frozen=True)
@@ -81,38 +85,50 @@ class Plan:
     @cached_property
     def is_local(self) -> bool:
         """Whether PyTorch's own op, run on each shard, gives the result."""
-        return not (self.rule.rule.folded | self.rule.rule.indexed) & set(self.splits.values())
+        rule = self.rule.rule
+        return not (rule.folded | rule.indexed | rule.exchanged) & set(self.splits.values())
 
-    def _layout(self, labels: Labels, dtype: torch.dtype, elsewhere: Sequence[Placement]) -> Layout:
+    def _layout(
+        self,
+        labels: Labels,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        elsewhere: Sequence[Placement],
+        plain: Collection[str] = (),
+    ) -> Layout:
         placements = tuple(
-            dtensor.make_shard(labels.index(role.label), role.split_factor)
+            dtensor.make_shard(labels.index(role.label), 1 if role.label in plain else role.split_factor)
             if isinstance(role, Split) and role.label in labels
             else fallback
             for role, fallback in zip(self.roles, elsewhere, strict=True)
         )
         as_order = any(source.strided_means_order for source in self.sources)
-        return Layout(self.mesh_shape, placements, self.rule.shape(labels), dtype, as_order)
+        return Layout(self.mesh_shape, placements, shape, dtype, as_order)
+
+    def _pending_for(self, operand: int) -> list[bool]:
+        return [isinstance(role, Pending) and operand in role.operands for role in self.roles]
 
     @cached_property
     def inputs(self) -> tuple[Layout, ...]:
         """The layouts in which the op needs its operands."""
         return tuple(
-            self._layout(
-                labels, source.dtype, [Partial() if role == Pending(n) else Replicate() for role in self.roles]
-            )
+            self._layout(labels, source.shape, source.dtype, _partial_where(self._pending_for(n)))
             for n, (labels, source) in enumerate(zip(self.rule.inputs, self.sources, strict=True))
         )
 
     def output(self, index: int, dtype: torch.dtype) -> Layout:
-        defers = self.rule.rule.defers_sum
-        pending = [isinstance(role, Pending) or (defers and m in self.splits) for m, role in enumerate(self.roles)]
-        return self._layout(self.rule.outputs[index], dtype, [Partial() if each else Replicate() for each in pending])
+        rule = self.rule.rule
+        pending = [
+            isinstance(role, Pending) or (rule.defers_sum and m in self.splits) for m, role in enumerate(self.roles)
+        ]
+        labels, shape = self.rule.outputs[index], self.rule.output_shapes[index]
+        return self._layout(labels, shape, dtype, _partial_where(pending), plain=rule.exchanged)
 
     def gradient(self, operand: int) -> tuple[Layout, Layout]:
         """The layout in which an operand's gradient comes out of the op, and the one in which it is returned."""
         source = self.sources[operand]
-        elsewhere = [Partial() if mesh_dim in self.splits else Replicate() for mesh_dim in range(len(self.roles))]
-        computed = self._layout(self.rule.inputs[operand], source.dtype, elsewhere)
+        elsewhere = _partial_where(mesh_dim in self.splits for mesh_dim in range(len(self.roles)))
+        computed = self._layout(self.rule.inputs[operand], source.shape, source.dtype, elsewhere)
         rest = computed.settled() if is_low_precision(source.dtype) else computed
         returned = [
             old if dtensor.sharding(old) else new for old, new in zip(source.placements, rest.placements, strict=True)
@@ -124,9 +140,9 @@ class Plan:
         """What one rank contributes to a merge."""
         shown = dict.fromkeys(label for labels in self.rule.inputs for label in labels if label)
         rows = tuple(label for label in shown if label not in self.rule.rule.folded)
-        return (
-            self._layout(rows, torch.uint8, [Replicate()] * len(self.roles)).largest_shard * self.rule.rule.state_bytes
-        )
+        shape = tuple(self.rule.sizes[label] for label in rows)
+        layout = self._layout(rows, shape, torch.uint8, [Replicate()] * len(self.roles))
+        return layout.largest_shard * self.rule.rule.state_bytes
 
     def moves(self) -> Iterator[tuple[int, move.Step]]:
         """The steps that communicate, each with its operand."""
@@ -137,6 +153,7 @@ class Plan:
     def cost(self) -> int:
         # A move counts as two collectives, since its gradient must come back.
         moving = sum(2 * COLLECTIVE_BYTES + step.received for _, step in self.moves())
+        moving += COLLECTIVE_BYTES * len(self.rule.rule.exchanged.intersection(self.splits.values()))
         return moving + sum(merge_cost(self.state_bytes, self.mesh_shape[mesh_dim]) for mesh_dim in self.merged)
 
     def gathers(self) -> Iterator[Gather]:
@@ -157,18 +174,24 @@ class Plan:
                 elif sizes[operand] == max(sizes):  # moving labels or weights to the data is no gather
                     yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} sharded like its other operands")
         # A result that is no smaller than the data: top-k of nearly everything, or a gather of it.
+        if not self.merged:
+            return
         outputs = max(self.output(n, self.sources[0].dtype).largest_shard for n in range(len(self.rule.outputs)))
-        if (
-            self.merged
-            and 2 * outputs > sizes[0] > self.inputs[0].largest_shard < outputs
-            and self.sources[0].nbytes >= _NOTABLE_BYTES
-        ):
+        if 2 * outputs > sizes[0] > self.inputs[0].largest_shard < outputs and self.sources[0].nbytes >= _NOTABLE_BYTES:
             yield Gather(0, self.merged[0], self.state_bytes * ranks, "most of it on every rank")
 
+    def gathers_for(self, reason: str | None) -> tuple[Gather, ...]:
+        """What to report if the op's own exchange brings most of the first operand to one rank."""
+        mesh_dims = [m for m, label in self.splits.items() if label in self.rule.rule.exchanged]
+        notable = self.sources[0].nbytes >= _NOTABLE_BYTES
+        return (Gather(0, mesh_dims[0], self.sources[0].nbytes, reason),) if reason and notable else ()
 
-def _may_stay_pending(rule: BoundRule, operand: int, source: Layout) -> bool:
+
+def _may_stay_pending(source: Layout, mesh_dim: int) -> bool:
     """With few bits, rounding each rank's share is not rounding their sum."""
-    return operand in rule.rule.linear and source.dtype in (torch.float32, torch.float64)
+    placement = source.placements[mesh_dim]
+    is_sum = type(placement) is Partial and placement in (Partial("sum"), Partial("avg"))
+    return is_sum and source.dtype in (torch.float32, torch.float64)
 
 
 def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int) -> tuple[list[Role], list[Role]]:
@@ -182,18 +205,16 @@ def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int) -> tuple[l
             if (label := labels[sharding[0]]) and label not in rule.rule.whole:
                 factor = 1 if label in rule.rule.ordered else sharding[1]
                 natural.append(Split(rule.rule.becomes.get(label, label), factor))
-        elif (
-            placement in (Partial("sum"), Partial("avg"))
-            and type(placement) is Partial
-            and _may_stay_pending(rule, operand, source)
-        ):
-            natural.append(Pending(operand))
+        elif operand in rule.rule.linear and _may_stay_pending(source, mesh_dim):
+            natural.append(Pending((operand,)))
+    if rule.rule.additive and all(_may_stay_pending(source, mesh_dim) for source in sources):
+        natural = [Pending(tuple(range(len(sources))))]
     bound = rule.rule.folded | rule.rule.whole
     ranks = sources[0].mesh_shape[mesh_dim]
     free = [
         label for labels in sharded for label in labels if label and label not in bound and rule.sizes[label] >= ranks
     ]
-    resharded: list[Role] = [Split(label, 1) for label in free]
+    resharded: list[Role] = [Split(rule.rule.becomes.get(label, label), 1) for label in free]
     if not natural:
         return [*resharded, None] if ranks > 1 else [None], []
     # A result that keeps the split dim would only have to be moved back.

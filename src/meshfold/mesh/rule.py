@@ -10,6 +10,8 @@ Labels = tuple[str | None, ...]  # None is a dim of size 1 that stands for nothi
 class RuleError(ValueError):
     """A rule is malformed, or does not fit the operands that it is used with."""
 
+    __module__ = "meshfold"
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -26,14 +28,20 @@ class Rule:
     whole: frozenset[str] = frozenset()  # must not be split
     ordered: frozenset[str] = frozenset()  # each rank must hold one run of it, in rank order
     becomes: Mapping[str, str] = field(default_factory=dict)  # a small operand's shards split this output dim instead
+    follows: Mapping[str, str] = field(
+        default_factory=dict
+    )  # split with a dim of another length, so elements must move
+    additive: bool = False  # a pending sum may pass through if all operands have it
     linear: frozenset[int] = frozenset()  # operands whose pending sum may pass through to the outputs
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the names that only outputs have
     state_bytes: int = 0  # for each element of the dims that are not folded
     defers_sum: bool = False  # the outputs may stay Partial instead of being merged
+    returns: bool = True  # False if the op has no output, rather than one without dims
 
     def bind(self, shapes: Sequence[Sequence[int]]) -> "BoundRule":
         left, arrow, right = self.pattern.partition("->")
         inputs, outputs = ([term.split() for term in side.split(",")] for side in (left, right))
+        outputs = outputs if self.returns else []
         if not arrow or len(inputs) != len(shapes):
             raise RuleError(f"{self.pattern!r} needs an arrow with {len(shapes)} operands before it")
         extra = [
@@ -58,7 +66,15 @@ class Rule:
             tuple(label if label and size == sizes[label] else None for label, size in zip(labels, shape, strict=True))
             for labels, shape in zip(labelled, shapes, strict=True)
         )
-        return BoundRule(self, operands, results, sizes)
+        shapes = [tuple(sizes[label] if label else 1 for label in labels) for labels in results]
+        return BoundRule(self, self._leaders(operands), self._leaders(results), sizes, tuple(shapes))
+
+    def _leaders(self, terms: Sequence[Labels]) -> tuple[Labels, ...]:
+        return tuple(tuple(label and self.follows.get(label, label) for label in labels) for labels in terms)
+
+    @property
+    def exchanged(self) -> frozenset[str]:
+        return frozenset(self.follows.values())
 
 
 def _labels(words: Sequence[str], extra: int) -> Labels:
@@ -75,15 +91,13 @@ def _labels(words: Sequence[str], extra: int) -> Labels:
 
 @dataclass(frozen=True)
 class BoundRule:
-    """A rule for operands of known shapes."""
+    """A rule for operands of known shapes. A dim that follows another has that one's label."""
 
     rule: Rule
     inputs: tuple[Labels, ...]
     outputs: tuple[Labels, ...]
     sizes: Mapping[str, int]
-
-    def shape(self, labels: Labels) -> tuple[int, ...]:
-        return tuple(self.sizes[label] if label else 1 for label in labels)
+    output_shapes: tuple[tuple[int, ...], ...]
 
 
 def dim_name(dim: int) -> str:

@@ -1,6 +1,7 @@
 """One rank's part in one call: what an op's forward and backward may ask of the mesh."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -33,8 +34,11 @@ class Site:
         """What each rank of `group()` holds along a dim of the first operand."""
         return [self.plan.inputs[0].span(dim, coordinate) for coordinate in self.group().coordinates()]
 
+    def output_layout(self, output: int = 0) -> Layout:
+        return self.plan.output(output, self.dtypes[output])
+
     def output_span(self, dim: int) -> Span:
-        return self.plan.output(0, self.dtypes[0]).span(dim, self.coordinate)
+        return self.output_layout().span(dim, self.coordinate)
 
     def local_shape(self, operand: int = 0) -> tuple[int, ...]:
         return self.plan.inputs[operand].local_shape(self.coordinate)
@@ -42,6 +46,11 @@ class Site:
     def group(self, labels: Collection[str] | None = None) -> Group:
         """The ranks that split `labels`, or any folded dim."""
         mesh_dims = tuple(m for m in self.plan.merged if labels is None or self.plan.splits[m] in labels)
+        return Group(self.mesh, mesh_dims, self.coordinate, self.tether)
+
+    def group_splitting(self, label: str) -> Group:
+        """The ranks that split `label`, whether it is folded or not."""
+        mesh_dims = tuple(m for m, split in self.plan.splits.items() if split == label)
         return Group(self.mesh, mesh_dims, self.coordinate, self.tether)
 
     def group_lacking(self, output: int) -> Group:
@@ -76,3 +85,23 @@ class Site:
     def fail_together(self, work: Callable[[], Result]) -> Result:
         """If `work` raises on one rank, raise on all. Ranks that merge have the same numbers, and fail alike."""
         return fail_together(work, self.mesh, [m for m in self.plan.splits if m not in self.plan.merged])
+
+
+class Alone(Site):
+    """The site of a call on plain tensors: one rank that holds everything."""
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[torch.dtype]) -> None:
+        super().__init__(cast(Plan, None), cast(DeviceMesh, None), (), dtypes)
+        self._shapes = shapes
+
+    def span(self, dim: int, operand: int = 0) -> Span:
+        return Span.of([range(self._shapes[operand][dim])])
+
+    def local_shape(self, operand: int = 0) -> tuple[int, ...]:
+        return self._shapes[operand]
+
+    def group(self, labels: Collection[str] | None = None) -> Group:
+        return Group(self.mesh, (), ())
+
+    def group_lacking(self, output: int) -> Group:
+        return self.group()

@@ -25,6 +25,28 @@ class Span:
                 joined.append(run)
         return Span(tuple(joined))
 
+    @staticmethod
+    def union(spans: Iterable["Span"]) -> "Span":
+        joined: list[range] = []
+        for run in sorted((run for span in spans for run in span.runs), key=lambda run: run.start):
+            if joined and joined[-1].stop >= run.start:
+                joined[-1] = range(joined[-1].start, max(joined[-1].stop, run.stop))
+            else:
+                joined.append(run)
+        return Span(tuple(joined))
+
+    def __and__(self, other: "Span") -> "Span":
+        return Span.of(range(max(a.start, b.start), min(a.stop, b.stop)) for a in self.runs for b in other.runs)
+
+    def shifted(self, offset: int) -> "Span":
+        return Span(tuple(range(run.start + offset, run.stop + offset) for run in self.runs))
+
+    @property
+    def run(self) -> range:
+        """The one run of a plain shard."""
+        (run,) = self.runs or [range(0)]
+        return run
+
     @cached_property
     def _local_starts(self) -> list[int]:
         return [0, *accumulate(map(len, self.runs))]

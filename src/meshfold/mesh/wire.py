@@ -48,7 +48,7 @@ def transpose(tensors: Sequence[Tensor], mesh: DeviceMesh, mesh_dim: int) -> lis
 
 
 def exchange(
-    pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], mesh: DeviceMesh, mesh_dim: int
+    pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], mesh: DeviceMesh, mesh_dim: int | None
 ) -> list[Tensor]:
     """Send piece i to rank i, and receive a piece of each of `shapes`."""
     dtype = pieces[0].dtype

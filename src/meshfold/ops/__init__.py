@@ -1,1 +1,12 @@
-"""The ops that meshfold owns, one file for each family."""
+"""Fused ops for language models, on plain tensors and DTensors. Only the names listed here are public.
+
+The rest of this package is what `meshfold.enable()` takes over: one file for each family of ops.
+"""
+
+from meshfold.ops.fused.gate import swiglu
+from meshfold.ops.fused.grouped_matmul import grouped_matmul_add_
+from meshfold.ops.fused.loss import cross_entropy
+from meshfold.ops.fused.norms import add_rms_norm, rms_norm
+from meshfold.ops.fused.rotary import rotary_mul
+
+__all__ = ["add_rms_norm", "cross_entropy", "grouped_matmul_add_", "rms_norm", "rotary_mul", "swiglu"]

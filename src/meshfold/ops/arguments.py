@@ -39,6 +39,16 @@ def scan(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
             key += (type(value), value)
 
 
+def tensors_in(*values: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(*value)
+    return found
+
+
 def _replace(value: Any, replace: Callable[[Tensor], Any]) -> Any:
     if isinstance(value, Tensor):
         return replace(value)

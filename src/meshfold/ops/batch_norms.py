@@ -39,6 +39,7 @@ class ChannelNorm(Normalization):
         self.tracked = [each is not None for each in running]
         self.writes = tuple(range(len(self.operands), len(self.operands) + sum(self.tracked)))
         self.operands += tuple(each for each in running if each)
+        self.vectors += sum(self.tracked)
 
     def statistics_term(self) -> str:
         return "d0 d1" if self.per_instance else "d1"

@@ -12,7 +12,7 @@ from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, spellings
 from meshfold.mesh.layout import Layout
 from meshfold.ops import arguments
-from meshfold.ops.arguments import Args, Kwargs
+from meshfold.ops.arguments import Args, Kwargs, tensors_in
 from meshfold.ops.executor import Executor
 from meshfold.ops.op import Declaration, Operand
 from meshfold.ops.rehearsal import rehearse
@@ -35,17 +35,13 @@ def clear_cache() -> None:
     _calls.clear()
 
 
-def _tensors(*values: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    arguments.scan(values, [], found)
-    return found
-
-
 def _without(kwargs: Kwargs, names: Sequence[str]) -> Kwargs:
     return {name: value for name, value in kwargs.items() if name not in names}
 
 
 def _as_declared(declaration: Declaration, kwargs: Kwargs) -> Kwargs:
+    if not declaration.aliases:
+        return kwargs
     kwargs = arguments.canonical(kwargs)
     return {"input" if name == "A" and "input" in declaration.parameters else name: v for name, v in kwargs.items()}
 
@@ -60,7 +56,7 @@ def _prepare(declaration: Declaration, function: hook.Function, args: Args, kwar
     out_keywords = [name for name in spellings.out_keywords(function) if name in kwargs]
     plain_kwargs = _without(kwargs, out_keywords)
     out_kwargs = {name: kwargs[name] for name in out_keywords}
-    tensors, outs = _tensors(args, *plain_kwargs.values()), _tensors(*out_kwargs.values())
+    tensors, outs = tensors_in(args, *plain_kwargs.values()), tensors_in(*out_kwargs.values())
 
     result = rehearse(declaration, function, args, plain_kwargs | out_kwargs, tensors, outs)
     described = [_operand(n, x) for n, x in enumerate(tensors)]
@@ -69,14 +65,14 @@ def _prepare(declaration: Declaration, function: hook.Function, args: Args, kwar
     if op is None:
         return None
     operands = [tensors[operand.position] for operand in op.operands]
-    if not isinstance(operands[0], DTensor) or operands[0].device_mesh.get_coordinate() is None:
+    mesh = next((x.device_mesh for x in operands if isinstance(x, DTensor)), None)
+    if mesh is None or mesh.get_coordinate() is None:
         return None
-    mesh = operands[0].device_mesh
     for x in (*operands, *outs):
         if isinstance(x, DTensor) and x.device_mesh != mesh:
             raise ValueError(f"{declaration.name} needs all tensors on one mesh, got {mesh} and {x.device_mesh}")
-    executor = Executor(spellings.public_name(declaration.name), op, operands, _tensors(result), mesh)
-    packed = None if isinstance(result, Tensor) else type(result)
+    executor = Executor(spellings.public_name(declaration.name), op, operands, tensors_in(result), mesh)
+    packed = None if isinstance(result, Tensor) else type(result) if result is not None else lambda _: None
     return _Call(executor, [operand.position for operand in op.operands], out_keywords, packed)
 
 
@@ -116,9 +112,9 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
 
         outs: Sequence[Tensor] = ()
         if prepared.out_keywords:
-            outs = _tensors(*(kwargs[name] for name in prepared.out_keywords))
+            outs = tensors_in(*(kwargs[name] for name in prepared.out_keywords))
             kwargs = _without(kwargs, prepared.out_keywords) | {name: kwargs[name] for name in prepared.out_keywords}
-            tensors = _tensors(args, *kwargs.values())
+            tensors = tensors_in(args, *kwargs.values())
             tensors[len(tensors) - len(outs) :] = [torch.empty(0, dtype=out.dtype, device=out.device) for out in outs]
 
         def native(inputs: Sequence[Tensor]) -> Any:

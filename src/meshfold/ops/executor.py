@@ -1,6 +1,7 @@
 """Run a planned op: bring the operands in, compute on this rank, and hand the results out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,6 +23,10 @@ from meshfold.ops.op import Native, Op
 from meshfold.ops.pending import overwrite
 
 
+def _is_channels_last(order: tuple[int, ...] | None) -> bool:
+    return order in ((0, 2, 3, 1), (0, 2, 3, 4, 1))
+
+
 class Executor:
     """Everything about a call that its data does not decide. Built once, and cached."""
 
@@ -31,21 +36,29 @@ class Executor:
         self.op, self.mesh, self.dtypes = op, mesh, [x.dtype for x in rehearsed]
         self.coordinate = tuple(mesh.get_coordinate() or ())
         sources = [Layout.of(x, mesh.shape) for x in operands]
-        self.plan, found = decide(op.rule(self.dtypes[0]).bind([source.shape for source in sources]), sources)
-        self._gather = gathers.describe(name, found, sources, mesh) if found else None
+        rule = op.rule([*self.dtypes, sources[0].dtype][0])
+        # Another operand's gradient would be a share on each rank, beside this one's whole.
+        wanted = {n for n, operand in enumerate(op.operands) if operand.needs_gradient}
+        rule = replace(rule, linear=frozenset(n for n in rule.linear if wanted <= {n}))
+        self.plan, found = decide(rule.bind([source.shape for source in sources]), sources)
 
         self._orders = [memory_order(x) for x in operands]
         passed = frozenset(m for m, role in enumerate(self.plan.roles) if isinstance(role, Pending))
         layouts = [self.plan.output(n, dtype) for n, dtype in enumerate(self.dtypes)]
-        self._exits = [Exit(mesh, layout, layout, passed_through=passed) for layout in layouts]
+        order = self._orders[0] if op.keeps_channels_last and _is_channels_last(self._orders[0]) else None
+        self._exits = [Exit(mesh, layout, layout, order, passed) for layout in layouts]
         self._shapes = [layout.local_shape(self.coordinate) for layout in layouts]
         self._differentiable = [x.requires_grad for x in rehearsed]
-        empty = 0 in self.plan.inputs[0].local_shape(self.coordinate)
+        empty = any(0 in layout.local_shape(self.coordinate) for layout in self.plan.inputs)
         prefers_own = op.always_forward or (empty and not op.native_when_empty)
-        self._native = self.plan.is_local and not (prefers_own and self.plan.splits)
+        self._native = self.plan.is_local and not (prefers_own and (self.plan.splits or op.even_if_unsplit))
+        if not self._native:
+            op.prepare(Site(self.plan, mesh, self.coordinate, self.dtypes))
+        found = found or self.plan.gathers_for(op.moves_most)
+        self._gather = gathers.describe(name, found, sources, mesh) if found else None
         self._validates = type(op).validate is not Op.validate
         self._records = any(operand.needs_gradient for operand in op.operands)
-        self._needs_tether = self._records and any(layout.has_empty_shard for layout in self.plan.inputs)
+        self._needs_tether = self._records and any(layout.has_empty_shard for layout in (*self.plan.inputs, *layouts))
         in_place = all(old.placements == new.placements for old, new in zip(sources, self.plan.inputs, strict=True))
         self._direct = in_place and not self._records and all(isinstance(x, DTensor) for x in operands)
 
@@ -53,7 +66,7 @@ class Executor:
     def _entries(self) -> list[Entry]:
         # A gradient lies in memory like its operand, which spares a transposed one two copies.
         return [
-            Entry(layout, Exit(self.mesh, *self.plan.gradient(n), order))
+            Entry(layout, Exit(self.mesh, *self.plan.gradient(n), order, copies=n in self.op.copied_gradients))
             for n, (layout, order) in enumerate(zip(self.plan.inputs, self._orders, strict=True))
         ]
 
@@ -99,7 +112,7 @@ class Executor:
         if self._records and self.op.has_backward:
             outputs = OwnBackward.apply(self.op, site, *inputs)
         else:
-            outputs = self.op.forward(site, *inputs)
+            outputs = self.op.around(site, native, inputs)
         site.raise_faults()
         return [x.to(dtype).reshape(shape) for x, dtype, shape in zip(outputs, self.dtypes, self._shapes, strict=False)]
 

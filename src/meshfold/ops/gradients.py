@@ -1,6 +1,6 @@
 """How autograd reaches an op's backward, on local tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,20 +23,26 @@ class OwnBackward(dispatch.AutogradFunction):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        op, site, kept = ctx.op, ctx.site, iter(ctx.saved_tensors)
-        if all(gradient is None for gradient in gradients):
-            return (None,) * len(ctx.needs_input_grad)
+        found = own_gradients(ctx.op, ctx.site, ctx.saved_tensors, gradients, ctx.needs_input_grad[2:])
+        pairs = zip(found, ctx.dtypes, strict=True)
+        return None, None, *(g if g is None or dtype.is_complex else g.real for g, dtype in pairs)
 
-        def shared(x: Tensor, output: int) -> Tensor:
-            """Ranks use what they have alike in their own ways, which matters if this is differentiated again."""
-            return site.group_lacking(output).share(x)[0] if x.requires_grad else x
 
-        inputs = {n: next(kept) for n in op.reads_inputs}
-        saved = Saved(inputs, {n: shared(next(kept), n) for n in op.reads_outputs}, ctx.needs_input_grad[2:])
-        work = partial(op.backward, site, saved, *(g if g is None else shared(g, n) for n, g in enumerate(gradients)))
-        results = site.fail_together(work) if backward_may_fail(op, site) else work()
-        padded = zip([*results, *[None] * len(ctx.dtypes)], ctx.dtypes, strict=False)
-        return None, None, *(g if g is None or dtype.is_complex else g.real for g, dtype in padded)
+def own_gradients(op: Op, site: Site, kept: Tensors, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
+    """One for each input. `kept` holds the inputs and then the outputs that the backward reads."""
+    if all(gradient is None for gradient in gradients):
+        return [None] * len(wanted)
+
+    def shared(x: Tensor, output: int) -> Tensor:
+        """Ranks use what they have alike in their own ways, which matters if this is differentiated again."""
+        return site.group_lacking(output).share(x)[0] if x.requires_grad else x
+
+    remaining = iter(kept)
+    inputs = {n: next(remaining) for n in op.reads_inputs}
+    saved = Saved(inputs, {n: shared(next(remaining), n) for n in op.reads_outputs}, wanted)
+    work = partial(op.backward, site, saved, *(g if g is None else shared(g, n) for n, g in enumerate(gradients)))
+    results = site.fail_together(work) if backward_may_fail(op, site) else work()
+    return [*results, *[None] * len(wanted)][: len(wanted)]
 
 
 def backward_may_fail(op: Op, site: Site) -> bool:

@@ -22,8 +22,7 @@ class Batched(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         words = set(self.pattern.partition("->")[0].replace(",", " ").split())
-        others_constant = not any(x.needs_gradient for n, x in enumerate(self.operands) if n != self.linear_in)
-        linear = {self.linear_in} if self.linear_in is not None and others_constant else set()
+        linear = set() if self.linear_in is None else {self.linear_in}
         whole = frozenset(word for word in words if word.isidentifier() and word != "free")
         sizes = {"k": min(self.operands[0].shape[-2:], default=0), "none": 0}
         return Rule(self.pattern, whole=whole, linear=frozenset(linear), sizes=sizes)

@@ -22,7 +22,8 @@ from meshfold.ops.lookup import add_owned, read_owned
 from meshfold.ops.op import Gradients, Op, Operand, Saved, Tensors, owns
 from meshfold.ops.reduction import local_state, state_bytes, widened
 
-_NONE, _MEAN = 0, 1  # PyTorch's codes for `reduction`; the third is sum
+REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}  # PyTorch's codes
+_NONE, _MEAN = REDUCTIONS["none"], REDUCTIONS["mean"]
 _ALONG = "one collective for each mesh dim forward, and none backward"
 
 Smoothing = tuple[float, float] | None  # what a soft target is multiplied by, and what is then added
@@ -60,15 +61,19 @@ class _ClassLoss(Op):
     def merge_classes(self, site: Site, folded: Sequence[Folded]) -> list[State]:
         return site.merge_all(folded, {dim_name(self.dim)})
 
-    def reduce_rows(self, site: Site, losses: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and what it was divided by: the weight of all rows, not that of each rank's."""
+    def reduce_rows(self, site: Site, weights: Tensor, *losses: Tensor) -> Tensors:
+        """The losses, and what they were divided by: the weight of all rows, not that of each rank's."""
         fold = Sum(self.input.dtype)
         wide = state_dtype(fold.dtype)
         if self.reduction == _NONE:
-            return losses, losses.new_ones(())
-        sums = [(fold, (each.sum(dtype=wide),)) for each in (losses, weights)]
-        (total,), (weight,) = site.merge_all(sums, self.row_names)
-        return (total / weight, weight) if self.reduction == _MEAN else (total, torch.ones_like(weight))
+            return *losses, weights.new_ones(())
+        sums = [(fold, (each.sum(dtype=wide),)) for each in (*losses, weights)]
+        *totals, weight = (total for (total,) in site.merge_all(sums, self.row_names))
+        divisor = weight if self.reduction == _MEAN else torch.ones_like(weight)
+        return *(total / divisor for total in totals), divisor
+
+    def counted(self, target: Tensor) -> Tensor:
+        return target.new_ones((), dtype=torch.bool)
 
     def row_gradient(self, saved: Saved, gradient: Tensor | None) -> Tensor:
         divisor = saved.outputs[1].detach()
@@ -94,6 +99,9 @@ class _LabelLoss(_ClassLoss):
         """The labels with a class dim of size 1, and which of them count."""
         labels = target.long().view(1) if self.input.ndim == 1 else target.long().unsqueeze(self.dim)
         return labels, labels != self.ignore_index
+
+    def counted(self, target: Tensor) -> Tensor:
+        return self.labels(target)[1]
 
     def at_labels(self, site: Site, labels: Tensor, x: Tensor, weight: Tensor | None) -> list[Folded]:
         """The input and the weight at each label, from the one rank that has them."""
@@ -122,7 +130,7 @@ class NllLoss(_LabelLoss):
         labels, counted = self.labels(target)
         (picked,), *weighted = self.merge_classes(site, self.at_labels(site, labels, x, self.along_classes(weight)))
         weights = torch.where(counted, weighted[0][0] if weighted else torch.ones_like(picked), 0)
-        return *self.reduce_rows(site, torch.where(counted, -picked * weights, 0), weights), weights
+        return *self.reduce_rows(site, weights, torch.where(counted, -picked * weights, 0)), weights
 
     def backward(self, site: Site, saved: Saved, *gradients: Tensor | None) -> Gradients:
         labels, counted = self.labels(saved.inputs[1])
@@ -160,9 +168,16 @@ def _label_gradient(
     return gradient.to(x.dtype)
 
 
-class LabelCrossEntropy(_LabelLoss):
-    row_outputs = 4  # its peak, the log of its total, the weight of its label, and the weight of all classes
+class CrossEntropy(_ClassLoss):
+    row_outputs = 4  # its peak, the log of its total, its weight, and the sum of its weighted classes
 
+    def finish_rows(
+        self, site: Site, x: Tensor, losses: Tensor, counted: Tensor, weights: Tensor, *rows: Tensor
+    ) -> Tensors:
+        return *self.reduce_rows(site, weights, torch.where(counted, losses, 0)), *rows
+
+
+class LabelCrossEntropy(CrossEntropy, _LabelLoss):
     def __init__(self, *args: Any, smoothing: float) -> None:
         super().__init__(*args)
         self.on_label, self.on_each = 1 - smoothing, smoothing / max(self.classes, 1)
@@ -184,7 +199,7 @@ class LabelCrossEntropy(_LabelLoss):
         losses, mass = (peak - picked + log_total) * weights * self.on_label, torch.zeros_like(peak)
         if self.on_each:
             losses, mass = losses + self.on_each * fold.finish(state), state[2].to(peak.dtype)
-        return *self.reduce_rows(site, torch.where(counted, losses, 0), weights), peak, log_total, weights, mass
+        return self.finish_rows(site, x, losses, counted, weights, peak, log_total, weights, mass)
 
     def backward(self, site: Site, saved: Saved, *gradients: Tensor | None) -> Gradients:
         x, target, *weight = saved.inputs.values()
@@ -227,11 +242,10 @@ def _soft_gradient(
     return (_probabilities(x, peak, log_total) * slope - _smoothed(target, weight, smoothing) * of_row).to(x.dtype)
 
 
-class SoftCrossEntropy(_ClassLoss):
+class SoftCrossEntropy(CrossEntropy):
     """Targets are probabilities. They and the weights get gradients too."""
 
     soft = True
-    row_outputs = 3  # its peak, the log of its total, and the sum of its weighted targets
 
     def __init__(self, *args: Any, smoothing: float) -> None:
         super().__init__(*args)
@@ -243,12 +257,12 @@ class SoftCrossEntropy(_ClassLoss):
         state = _soft_state(x, target, self.along_classes(weight), self.smoothing, fold, self.dim)
         (state,) = self.merge_classes(site, [(fold, state)])
         peak, total = fold.softmax_terms(state)
-        losses = fold.finish(state)
-        return *self.reduce_rows(site, losses, torch.ones_like(losses)), peak, total.log(), state[2].to(peak.dtype)
+        losses, weights, mass = fold.finish(state), torch.ones_like(peak), state[2].to(peak.dtype)
+        return self.finish_rows(site, x, losses, self.counted(target), weights, peak, total.log(), weights, mass)
 
     def backward(self, site: Site, saved: Saved, *gradients: Tensor | None) -> Gradients:
         x, target, *given = saved.inputs.values()
-        peak, log_total, mass = saved.outputs[2].detach(), saved.outputs[3], saved.outputs[4]
+        peak, log_total, mass = saved.outputs[2].detach(), saved.outputs[3], saved.outputs[5]
         weight, of_row = self.along_classes(given), self.row_gradient(saved, gradients[0])
         slope = of_row * mass if gradients[3] is None else of_row * mass + gradients[3]
         results: list[Tensor | None] = [None] * 3
@@ -256,7 +270,7 @@ class SoftCrossEntropy(_ClassLoss):
             results[0] = _soft_gradient(x, target, weight, self.smoothing, peak, log_total, slope, of_row)
         if any(saved.needs_gradient[1:]):
             of_weighted = (peak - widened(x) + log_total) * of_row
-            of_weighted = of_weighted if gradients[4] is None else of_weighted + gradients[4]
+            of_weighted = of_weighted if gradients[5] is None else of_weighted + gradients[5]
             of_smoothed = of_weighted if weight is None else of_weighted * weight
             results[1] = of_smoothed if self.smoothing is None else of_smoothed * self.smoothing[0]
             if weight is not None and saved.needs_gradient[2]:

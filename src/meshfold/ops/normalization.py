@@ -65,7 +65,7 @@ class Normalization(Op):
     """One collective forward and one backward. Outputs: the result, the mean and the inverse deviation."""
 
     native_when_empty = False
-    reads_outputs = (1, 2)
+    reads_outputs: tuple[int, ...] = (1, 2)
     centered = True
 
     def __init__(
@@ -74,6 +74,7 @@ class Normalization(Op):
         self.input, self.dims, self.parameter_dims, self.eps = input, dims, parameter_dims, eps
         self.given = [weight is not None, bias is not None]
         self.operands = (input, *(each for each in (weight, bias) if each))
+        self.vectors = sum(self.given)  # the operands that lie along `parameter_dims`
         self.reads_inputs = (0, 1) if weight else (0,)
         self.count = math.prod(input.shape[dim] for dim in dims)
         self.names = dim_names(dims)
@@ -83,7 +84,7 @@ class Normalization(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         full, statistics = term(self.input.ndim), self.statistics_term()
-        parameters = [" ".join(map(dim_name, self.parameter_dims))] * (len(self.operands) - 1)
+        parameters = [" ".join(map(dim_name, self.parameter_dims))] * self.vectors
         pattern = f"{', '.join([full, *parameters])} -> {full}, {statistics}, {statistics}"
         return Rule(pattern, self.names, state_bytes=state_bytes(Welford(dtype)))
 

@@ -4,7 +4,7 @@ import inspect
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from meshfold.mesh.site import Site
 
 Tensors = Sequence[Tensor]
 Gradients = Sequence[Tensor | None]
-Native = Callable[[Tensors], Tensor | Tensors]
+Native = Callable[[Tensors], Tensor | Tensors | None]
 Dim = int | Sequence[int] | None
 
 
@@ -69,8 +69,12 @@ class Op(ABC):
     reads_inputs: tuple[int, ...] = ()
     reads_outputs: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()  # operands that the op changes in place
+    copied_gradients: tuple[int, ...] = ()  # operands whose gradient is another's very tensor
     always_forward = False  # run `forward` whenever anything is split, because it beats PyTorch's op
+    even_if_unsplit = False  # and also when nothing is
     native_when_empty = True  # False if PyTorch's op objects to an empty shard
+    keeps_channels_last = False
+    moves_most: str | None = None  # `prepare` may say here why one rank gets most of the first operand
     may_fail = False  # True if the data can make it raise, after its last collective
 
     @abstractmethod
@@ -83,7 +87,14 @@ class Op(ABC):
     def native(self, call: Native, inputs: Tensors) -> Tensors:
         """`call` is the user's call, as a function of the operands."""
         result = call(inputs)
-        return [result] if isinstance(result, Tensor) else result
+        return [result] if isinstance(result, Tensor) else result or []
+
+    def prepare(self, site: Site) -> None:  # noqa: B027
+        """Work out, once for all calls, what the plan alone decides. Not called if the op runs natively."""
+
+    def around(self, site: Site, call: Native, inputs: Tensors) -> Tensors:
+        """Override this instead of `forward` to use the user's call as one of the steps."""
+        return self.forward(site, *inputs)
 
     def forward(self, site: Site, *inputs: Tensor) -> Tensors:
         raise NotImplementedError("an op with folded or indexed dims needs a forward")
@@ -103,6 +114,7 @@ def linear_in_first(rule: Rule, operands: Sequence[Operand], dtype: torch.dtype)
 
 
 Shrink = Callable[[Any, Mapping[int, int]], Any]
+Shapes = Callable[[Sequence[Sequence[int]]], Sequence[Sequence[int]]]
 
 
 @dataclass(frozen=True)
@@ -112,11 +124,13 @@ class Declaration:
     name: str
     parse: Callable[..., Op | None]
     family: str
-    along: str | None
-    shrink: Mapping[str, Shrink]
-    well_posed: bool
-    eager: bool
-    rehearsal: Callable[..., Any] | None
+    along: str | None = None
+    shrink: Mapping[str, Shrink] = field(default_factory=dict)
+    shapes: Shapes | None = None
+    well_posed: bool = False
+    eager: bool = False
+    rehearsal: Callable[..., Any] | None = None
+    aliases: bool = True  # whether keywords have other names too, as PyTorch's own have
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -133,6 +147,7 @@ def owns(
     along: str | None,
     also: Sequence[str] = (),
     shrink: Mapping[str, Shrink] | None = None,
+    shapes: Shapes | None = None,
     well_posed: bool = False,
     eager: bool = False,
     rehearsal: Callable[..., Any] | None = None,
@@ -142,6 +157,7 @@ def owns(
     along: for the docs, what is sent along a sharded dim. The docs leave out `also`, and ops without it.
     shrink: a call is first tried on miniature tensors. For each argument that must shrink with them, a
         function of its value and of the map from real sizes to small ones.
+    shapes: from the shapes of the call's tensors to those to try, where miniatures would not fit the arguments.
     rehearsal: what to try instead of the function, where shrinking arguments is not enough.
     well_posed: make the miniatures identity matrices rather than zeros.
     eager: the op looks at values, so torch.compile cannot trace it.
@@ -151,7 +167,9 @@ def owns(
         family = (parse.func if isinstance(parse, partial) else parse).__module__
         for name in (*names, *also):
             listed = along if name in names else None
-            REGISTRY[name] = Declaration(name, parse, family, listed, shrink or {}, well_posed, eager, rehearsal)
+            REGISTRY[name] = Declaration(
+                name, parse, family, listed, shrink or {}, shapes, well_posed, eager, rehearsal
+            )
         return parse
 
     return register

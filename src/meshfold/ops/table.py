@@ -5,8 +5,10 @@ from types import ModuleType
 
 from meshfold._torch import hook, spellings
 from meshfold.ops import (
+    adaptive_pooling,
     batch_norms,
     calls,
+    convolution,
     diagonals,
     extremes,
     feature_norms,
@@ -16,6 +18,9 @@ from meshfold.ops import (
     lookup,
     losses,
     pending,
+    pieces,
+    pointwise_losses,
+    pooling,
     scans,
     selection,
     softmax,
@@ -23,22 +28,30 @@ from meshfold.ops import (
     sums,
     tall,
     topk,
+    upsampling,
     variance,
     vector_norms,
+    views,
     writes,
 )
+from meshfold.ops.fused import library
 from meshfold.ops.op import REGISTRY
 
 # Importing a family fills the registry. This is the order in which the docs list them.
 FAMILIES: tuple[ModuleType, ...] = (
     *(sums, variance, extremes, softmax, topk, lookup, losses, vector_norms, scans, selection, sorting, histogram),
     *(feature_norms, batch_norms, diagonals, tall, linalg),
+    *(pointwise_losses, pieces, convolution, pooling, adaptive_pooling, upsampling),
 )
 
 
 @cache
 def handlers() -> dict[hook.Function, hook.Handler]:
-    table = dict([*pending.handlers(), *writes.handlers(list(REGISTRY)), *lists.handlers()])
+    """The hook reads this very dictionary, so an entry added later takes effect at once."""
+    table = (
+        dict([*pending.handlers(), *writes.handlers(list(REGISTRY)), *lists.handlers(), *views.handlers()])
+        | library.HANDLERS
+    )
     for name, declaration in REGISTRY.items():
         table.update(dict.fromkeys(spellings.spellings(name), partial(calls.call, declaration)))
     return table
@@ -49,5 +62,5 @@ def documented() -> dict[str, str]:
     order = [family.__name__ for family in FAMILIES]
     listed = sorted((each for each in REGISTRY.values() if each.along), key=lambda each: order.index(each.family))
     names = {each.name: each.along or "" for each in listed}
-    names |= {"diagonal": writes.ALONG_DIAGONAL, **dict.fromkeys(lists.LIST_OPS, lists.ALONG)}
+    names |= {**views.ALONG, **dict.fromkeys(lists.LIST_OPS, lists.ALONG)}
     return {spellings.public_name(name): along for name, along in names.items()}

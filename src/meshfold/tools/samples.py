@@ -1,6 +1,7 @@
 """A sample call of each op, for `meshfold verify`. Calls are kept as code, so that a failure can print them."""
 
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,17 @@ def _tensors() -> dict[str, Tensor]:
         "image": normal(2, 6, 5),
         "scale": normal(6),
         "running": normal(6).exp(),
+        "pairs": normal(3, 6),
+        "picture": normal(2, 2, 5, 3),
+        "volume": normal(1, 2, 5, 2, 2),
+        "filter1": normal(4, 3, 2),
+        "spreader": normal(6, 2, 3),
+        "draws2": normal(2, 2, 2).sigmoid(),
+        "draws3": normal(1, 2, 3).sigmoid(),
+        "filter2": normal(2, 2, 2, 2),
+        "filter3": normal(2, 1, 2, 1, 1),
+        "grid": normal(2, 3, 2, 2),
+        "experts": normal(2, 5, 6),
         "tall": normal(9, 2),
         "square": square,
         "positive": positive,
@@ -75,6 +87,38 @@ CALLS = {
     "group_norm": "F.group_norm(image, 2, scale)",
     "batch_norm": "F.batch_norm(image, scale, running, training=True)",
     "instance_norm": "F.instance_norm(image, scale, running)",
+    **_each("chunk split tensor_split repeat_interleave", "x, 2, 1"),
+    **_each("hsplit vsplit dsplit", "image, [1]"),
+    "split_with_sizes": "torch.split_with_sizes(x, [1, 4], 1)",
+    "slice_scatter": "torch.slice_scatter(pairs, x, 1, 1)",
+    "cat": "torch.cat([x, pairs], 1)",
+    "glu": "F.glu(pairs)",
+    "kl_div": "F.kl_div(x, row.exp(), reduction='batchmean')",
+    "conv1d": "F.conv1d(image, filter1, groups=2, padding=1)",
+    "conv_transpose1d": "F.conv_transpose1d(image, spreader, stride=2)",
+    **_each("conv2d conv_transpose2d", "picture, filter2, stride=2, padding=1"),
+    **_each("conv3d conv_transpose3d", "volume, filter3, groups=2"),
+    "convolution": "torch.convolution(picture, filter2, None, [1], [1], [2], False, [0], 1)",
+    **{
+        name: call
+        for axes, input in enumerate(["image", "picture", "volume"], 1)
+        for name, call in (
+            _each(f"avg_pool{axes}d max_pool{axes}d", f"{input}, 2, 1, 1", "F")
+            | _each(f"adaptive_avg_pool{axes}d adaptive_max_pool{axes}d", f"{input}, 2", "F")
+        ).items()
+    },
+    "fractional_max_pool2d": "F.fractional_max_pool2d(picture, 2, (3, 2), _random_samples=draws2.detach())",
+    "fractional_max_pool3d": "F.fractional_max_pool3d(volume, 1, (3, 1, 1), _random_samples=draws3.detach())",
+    "max_unpool2d": "F.max_unpool2d(*F.max_pool2d(picture, 2, return_indices=True), 2, output_size=picture.shape)",
+    "max_unpool3d": "F.max_unpool3d(*F.max_pool3d(volume, 2, return_indices=True), 2, output_size=volume.shape)",
+    "interpolate": "F.interpolate(picture, scale_factor=1.5, mode='bicubic')",
+    "grid_sample": "F.grid_sample(picture, grid, align_corners=False)",
+    "ops.rms_norm": "meshfold.ops.rms_norm(x, row)",
+    "ops.add_rms_norm": "meshfold.ops.add_rms_norm(x, ties, row)",
+    "ops.rotary_mul": "meshfold.ops.rotary_mul(pairs, scale, running)",
+    "ops.swiglu": "meshfold.ops.swiglu(pairs)",
+    "ops.cross_entropy": "meshfold.ops.cross_entropy(x, labels, z_loss=0.1, return_aux=True)",
+    "ops.grouped_matmul_add_": "meshfold.ops.grouped_matmul_add_(experts.clone(), x, pairs, [1, len(x)])",
 }
 
 
@@ -83,5 +127,5 @@ def sample(name: str) -> tuple[Trial, str]:
     tensors = _tensors()
     used = list(dict.fromkeys(word for word in re.findall(r"(?<![.\w])\w+", CALLS[name]) if word in tensors))
     code = f"lambda {', '.join(used)}: {CALLS[name]}"
-    function: Callable[..., Any] = eval(code, {"torch": torch, "F": F})
+    function: Callable[..., Any] = eval(code, {"torch": torch, "F": F, "meshfold": sys.modules["meshfold"]})
     return Trial(function, [tensors[word] for word in used]), code

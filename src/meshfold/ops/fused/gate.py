@@ -1,0 +1,52 @@
+"""swiglu."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from meshfold.mesh.site import Site
+from meshfold.ops.fused.library import FusedOp, Result, define, require, require_floats, require_tensors
+from meshfold.ops.op import Gradients, Operand, Saved, Tensors
+from meshfold.ops.pieces import Halves
+from meshfold.ops.reduction import widened
+
+
+class _SwiGlu(Halves, FusedOp):
+    def __init__(self, x: Operand, dim: int = -1) -> None:
+        require(-x.ndim <= dim < x.ndim, "swiglu", f"dim to be one of the {x.ndim} dims of x", dim, IndexError)
+        require(x.shape[dim] % 2 == 0, "swiglu", f"x to have an even size along dim={dim}", list(x.shape))
+        require_floats("swiglu", x=x)
+        super().__init__(x, dim)
+
+    def results(self) -> Sequence[Result]:
+        shape = self.input.shape
+        return [((*shape[: self.dim], self.lengths[0], *shape[self.dim + 1 :]), self.input.dtype)]
+
+    def _halves(self, x: Tensor) -> list[Tensor]:
+        return [widened(x.narrow(self.dim, start, self.lengths[0])) for start in (0, self.lengths[0])]
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        a, b = self._halves(inputs[0])
+        return [torch.nn.functional.silu(a) * b]
+
+    def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
+        a, b = self._halves(saved.inputs[0])
+        gate = a.sigmoid()
+        gated = gradients[0] * gate
+        halves = gated * b * (1 + a * (1 - gate)), gated * a
+        return [torch.cat([half.to(self.input.dtype) for half in halves], self.dim)]
+
+
+def _on_mesh(x: Operand, dim: int = -1) -> Halves:
+    return Halves(x, dim)
+
+
+_swiglu = define("swiglu", "(Tensor x, int dim=-1) -> Tensor", _SwiGlu, _on_mesh)
+
+
+def swiglu(x: Tensor, dim: int = -1) -> Tensor:
+    """`silu(a) * b` for the two halves `a` and `b` of `dim`."""
+    require_tensors("swiglu", x=x)
+    result: Tensor = _swiglu(x, dim)
+    return result

@@ -1,0 +1,137 @@
+"""rotary_mul."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from meshfold.folds import Sum
+from meshfold.kernel.folding import fold_state
+from meshfold.kernel.fused import local_kernel
+from meshfold.mesh.exchange import Coordinate, Exchange
+from meshfold.mesh.rule import Rule
+from meshfold.mesh.site import Site
+from meshfold.mesh.span import Span
+from meshfold.ops.fused.library import FusedOp, Result, define, require, require_floats, require_tensors
+from meshfold.ops.op import Gradients, Operand, Saved, Tensors
+from meshfold.ops.reduction import widened
+
+
+def _summed_to(terms: Tensor, shape: Sequence[int]) -> Tensor:
+    """The gradient of a broadcast."""
+    new = terms.ndim - len(shape)
+    dims = tuple(dim for dim in range(terms.ndim) if terms.shape[dim] != 1 and (dim < new or shape[dim - new] == 1))
+    return (fold_state(Sum(terms.dtype), dims, terms)[0] if dims else terms).reshape(shape)
+
+
+@local_kernel
+def _product_summed_to(a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor:
+    return _summed_to(widened(a) * b, shape)
+
+
+@local_kernel
+def _two_products(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
+    return (widened(a) * b + widened(c) * d).to(a.dtype)
+
+
+class _Rotary(FusedOp):
+    """Off a mesh. Each element has a partner in the last dim: `rotate` swaps them, and negates the second."""
+
+    def __init__(self, x: Operand, cos: Operand, sin: Operand, mode: str = "half") -> None:
+        name = "rotary_mul"
+        require(mode in ("half", "interleave"), name, "mode to be 'half' or 'interleave'", repr(mode))
+        require(x.ndim > 0 and x.shape[-1] % 2 == 0, name, "x to have a last dim of even size", list(x.shape))
+        for argument, shape in (("cos", cos.shape), ("sin", sin.shape)):
+            pairs = zip(shape[::-1], x.shape[::-1], strict=False)
+            fits = len(shape) <= x.ndim and all(size == full or size == 1 for size, full in pairs)
+            require(fits, name, f"{argument} to broadcast to the shape of x, {list(x.shape)}", list(shape))
+        require_floats(name, x=x, cos=cos, sin=sin)
+        self.operands, self.input, self.interleaved = (x, cos, sin), x, mode == "interleave"
+        self.half, self.reads_inputs = x.shape[-1] // 2, (0, 1, 2)
+
+    def results(self) -> Sequence[Result]:
+        return [(self.input.shape, self.input.dtype)]
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        return Rule("..., ..., ... -> ...", indexed=frozenset({"...1"}))
+
+    def _partners(self, x: Tensor) -> list[Tensor]:
+        x = x.expand(*x.shape[:-1], 2 * self.half)
+        return [x[..., 0::2], x[..., 1::2]] if self.interleaved else [x[..., : self.half], x[..., self.half :]]
+
+    def _joined(self, *halves: Tensor) -> Tensor:
+        return torch.stack(halves, -1).flatten(-2) if self.interleaved else torch.cat(halves, -1)
+
+    def _turned(self, x: Tensor, cos: Sequence[Tensor], sin: Sequence[Tensor]) -> Tensor:
+        a, b = self._partners(x)
+        return self._joined(_two_products(a, cos[0], b, -sin[0]), _two_products(b, cos[1], a, sin[1]))
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        return [self._turned(inputs[0], self._partners(inputs[1]), self._partners(inputs[2]))]
+
+    def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
+        (x, cos, sin), (gradient,), wanted = saved.inputs.values(), gradients, saved.needs_gradient
+        results: list[Tensor | None] = [None] * 3
+        if wanted[0]:
+            results[0] = self._turned(gradient, self._partners(cos), [-each for each in self._partners(sin)[::-1]])
+        if wanted[1]:
+            results[1] = _product_summed_to(gradient, x, cos.shape)
+        if wanted[2]:
+            (a, b), (of_a, of_b), shape = self._partners(x), self._partners(gradient), (*sin.shape[:-1], self.half)
+            halves = (-_product_summed_to(of_a, b, shape), _product_summed_to(of_b, a, shape))
+            results[2] = _summed_to(self._joined(*(each.to(sin.dtype) for each in halves)), sin.shape)
+        return results
+
+
+class _SplitRotary(_Rotary):
+    """With the last dim split, `rotate` fetches the partners that other ranks hold."""
+
+    def _partners_of(self, site: Site, coordinate: Coordinate) -> Span:
+        own = site.plan.inputs[0].span(self.input.ndim - 1, coordinate)
+        if self.interleaved:
+            return Span.union(Span.of([range(run.start & ~1, run.stop + 1 & ~1)]) for run in own.runs)
+        return Span.union([own.shifted(-self.half), own.shifted(self.half)]) & Span.of([range(2 * self.half)])
+
+    def prepare(self, site: Site) -> None:
+        last, layout = self.input.ndim - 1, site.plan.inputs[0]
+        self.exchange = Exchange(
+            site.group_splitting("...1"), last, lambda c: [layout.span(last, c)], lambda c: [self._partners_of(site, c)]
+        )
+
+    def _rotated(self, site: Site, x: Tensor) -> Tensor:
+        own = site.span(x.ndim - 1).indices(x.device)
+        partner = own ^ 1 if self.interleaved else (own + self.half) % max(2 * self.half, 1)
+        fetched = self.exchange(site.group(), x)[0].index_select(-1, self.exchange.wanted[0].to_local(partner)[0])
+        return fetched * torch.where(own < partner, -1, 1).to(x.dtype)
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        x, cos, sin = inputs
+        return [_two_products(x, cos, self._rotated(site, x), sin)]
+
+    def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
+        (x, cos, sin), (gradient,), wanted = saved.inputs.values(), gradients, saved.needs_gradient
+        results: list[Tensor | None] = [None] * 3
+        if wanted[0]:
+            turned = self._rotated(site, _product_summed_to(gradient, sin, gradient.shape))
+            results[0] = _two_products(gradient, cos, turned, turned.new_full((), -1))
+        if wanted[1]:
+            results[1] = _product_summed_to(gradient, x, cos.shape)
+        if wanted[2]:
+            results[2] = _product_summed_to(gradient, self._rotated(site, x), sin.shape)
+        return results
+
+
+_rotary_mul = define(
+    "rotary_mul", '(Tensor x, Tensor cos, Tensor sin, str mode="half") -> Tensor', _Rotary, _SplitRotary
+)
+
+
+def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
+    """`x * cos + rotate(x) * sin`, in the dtype of `x`. `cos` and `sin` broadcast to `x`, and get gradients.
+
+    `rotate` turns each pair `(a, b)` of the last dim into `(-b, a)`. With "half", a pair has one element from each
+    half of that dim; with "interleave", pairs are neighbours.
+    """
+    require_tensors("rotary_mul", x=x, cos=cos, sin=sin)
+    result: Tensor = _rotary_mul(x, cos, sin, mode)
+    return result
