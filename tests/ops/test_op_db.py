@@ -1,6 +1,7 @@
 """PyTorch's own operator samples and error inputs, for every op that meshfold owns."""
 
 import collections
+import math
 import random
 import warnings
 import zlib
@@ -55,6 +56,8 @@ def trial_of(name, info, sample):
         function, args[0] = values_only(function), args[0].detach()
     if name == "repeat_interleave" and len(tensors) > 1:
         return "a tensor of repeats is not meshfold's"
+    if name.endswith("layer_norm") and math.prod(args[1]) == 1:
+        args[0] = args[0].detach()  # its gradient is exactly zero, where PyTorch leaves a rounding error
     if name == "logcumsumexp" and sample.input.is_complex():
         function = as_exponential(function)
     if "out" in kwargs and not isinstance(Trial(function, args, kwargs).expected, Exception):

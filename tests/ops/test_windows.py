@@ -72,7 +72,10 @@ def random_windows(ranks, draw, seeds):
         chance = random.Random(seed)
         call, others = draw(chance)
         trial = Trial(call, [leaf(2, 4, chance.randint(1, 14), chance.randint(3, 9)), *others], order=1 + seed % 2)
-        checked += not isinstance(trial.expected, Exception)
+        if not isinstance(trial.expected, Exception):
+            if trial.expected.values["result 0"].isinf().any():
+                continue  # a dilated window that lies wholly in the padding; PyTorch's index is then out of bounds
+            checked += 1
         for mesh, placements in chance.sample(LAYOUTS, 2):
             trial.check(ranks, mesh, [placements, *[[R] * len(mesh)] * len(others)])
     assert checked > len(seeds) / 2

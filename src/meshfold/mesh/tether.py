@@ -1,6 +1,6 @@
-"""Keep the autograd graphs of all ranks alike when some shards are empty.
+"""Keep the autograd graphs of all ranks alike.
 
-For an empty tensor, many of PyTorch's derivatives return a constant, which drops out of the graph. In a second
+For an empty tensor, or other special shapes, a derivative may be a constant that drops out of the graph. In a second
 backward that rank would skip collectives in which the others wait. So a token, worth zero, runs beside the data:
 from the op's inputs, through each collective, to its outputs. The gradient of that chain is such a chain again.
 """

@@ -76,6 +76,8 @@ class Convolution(Windowed):
                 axes.append(_Spreading(length, extent, step, added // 2, outputs))
             else:
                 axes.append(Sliding(length, extent, step, added // 2, (length + added - extent) // step + 1))
+        if any(axis.outputs < 1 for axis in axes) and 0 not in input.shape:
+            raise RuntimeError(f"the output size of this convolution is too small: {[each.outputs for each in axes]}")
         super().__init__(input, axes)
         self.operands, self.reads_inputs = (input, weight, *([bias] if bias else [])), (0, 1)
         self.transposed, self.groups, self.channel = transposed, groups, input.ndim - count - 1

@@ -58,7 +58,8 @@ class Executor:
         self._gather = gathers.describe(name, found, sources, mesh) if found else None
         self._validates = type(op).validate is not Op.validate
         self._records = any(operand.needs_gradient for operand in op.operands)
-        self._needs_tether = self._records and any(layout.has_empty_shard for layout in (*self.plan.inputs, *layouts))
+        followed = not (self._native or op.has_backward)
+        self._needs_tether = self._records and (followed or any(x.has_empty_shard for x in self.plan.inputs))
         in_place = all(old.placements == new.placements for old, new in zip(sources, self.plan.inputs, strict=True))
         self._direct = in_place and not self._records and all(isinstance(x, DTensor) for x in operands)
 

@@ -1,0 +1,29 @@
+"""Each Python snippet of the manual that starts with an import is a program, and runs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = {
+    page.name: snippets
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (snippets := re.findall(r"^```python\n(import .*?)^```", page.read_text(), re.M | re.S))
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_snippets_run(page, tmp_path):
+    script = tmp_path / "snippets.py"
+    script.write_text("\n".join(PAGES[page]))
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+
+
+def test_links_lead_to_pages():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
