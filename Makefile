@@ -28,5 +28,5 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install -q torch==$(TORCH) -e ".[dev,examples]"
+	$(BIN)/pip install -q torch==$(TORCH) -e ".[cuda,dev,examples]"
 	touch $@

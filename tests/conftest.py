@@ -54,6 +54,11 @@ def kernels_for_tiny_tensors(monkeypatch):
     monkeypatch.setattr(fused, "SMALLEST_FOR_KERNEL", 1)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
 def pytest_terminal_summary(terminalreporter):
     """Say how much of PyTorch's operator database was tried, and what was skipped and why."""
     counts = collections.Counter()

@@ -1,13 +1,13 @@
 """Exact, low-traffic ops along the sharded dims of a DTensor. Only the names listed here are public."""
 
-from meshfold import ops
+from meshfold import kernel, ops
 from meshfold._switch import disable, enable, enabled
 from meshfold._version import __version__
-from meshfold.kernel import fuse
 from meshfold.mesh.gathers import GatherError, GatherWarning
 from meshfold.mesh.rule import RuleError
 from meshfold.ops.custom import Fold
 from meshfold.ops.custom_rules import rule
+from meshfold.ops.fusing import fuse
 from meshfold.tools.verify import VerificationError, verify
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "enable",
     "enabled",
     "fuse",
+    "kernel",
     "ops",
     "rule",
     "verify",

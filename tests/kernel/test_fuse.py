@@ -12,8 +12,8 @@ from meshfold.kernel.cpu import launch
 @pytest.fixture
 def launches(monkeypatch):
     """The kernels that ran, so that no test passes on the PyTorch fallback."""
-    seen, call = [], launch.Launch.__call__
-    monkeypatch.setattr(launch.Launch, "__call__", lambda self, tensors: seen.append(self) or call(self, tensors))
+    seen, call = [], launch.CpuLaunch.__call__
+    monkeypatch.setattr(launch.CpuLaunch, "__call__", lambda self, *args: seen.append(self) or call(self, *args))
     return seen
 
 
@@ -180,7 +180,8 @@ def test_what_kernels_cannot_run_falls_back(launches):
 @pytest.mark.parametrize(
     ("function", "error", "complaint"),
     [
-        (lambda x: x @ x.T, NotImplementedError, "aten.mm"),
+        (lambda x: x.sort(), NotImplementedError, "aten.sort"),
+        (lambda x: x @ x, RuntimeError, "cannot be multiplied"),
         (lambda x: x.cumsum(0), NotImplementedError, "aten.cumsum"),
         (lambda x: x if x.sum() > 0 else -x, NotImplementedError, "control flow"),
         (lambda x: x.add_(1), NotImplementedError, "out of place"),

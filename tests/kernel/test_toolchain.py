@@ -15,9 +15,7 @@ from core_cases import CORE
 from support import R, S, agree
 
 import meshfold
-from meshfold._torch.dispatch import tree_flatten
-from meshfold.kernel import fused
-from meshfold.kernel.cpu import disk_cache, launch, toolchain
+from meshfold.kernel.cpu import launch, toolchain
 
 SOURCE = 'extern "C" int answer() { return 42; }'
 
@@ -39,14 +37,14 @@ def compiles(tmp_path):
 
 def test_many_at_once_compile_once(compiler, tmp_path):
     with ThreadPoolExecutor(8) as pool:  # the lock is on a file, so threads contend for it as ranks do
-        answers = list(pool.map(lambda _: disk_cache.load_library(SOURCE, compiler).answer(), range(8)))
+        answers = list(pool.map(lambda _: compiler.load(SOURCE).answer(), range(8)))
     assert (answers, compiles(tmp_path)) == ([42] * 8, 1)
 
 
 def test_source_and_compiler_are_in_the_key(compiler, tmp_path):
-    assert disk_cache.load_library(SOURCE, compiler).answer() == 42
-    assert disk_cache.load_library(SOURCE.replace("42", "7"), compiler).answer() == 7
-    disk_cache.load_library(SOURCE, toolchain.Compiler(compiler.command, "another processor"))
+    assert compiler.load(SOURCE).answer() == 42
+    assert compiler.load(SOURCE.replace("42", "7")).answer() == 7
+    toolchain.Compiler(compiler.command, "another processor").load(SOURCE)
     assert compiles(tmp_path) == 3
 
 
@@ -54,21 +52,21 @@ def test_source_and_compiler_are_in_the_key(compiler, tmp_path):
 def test_a_corrupt_entry_is_replaced(compiler, tmp_path, monkeypatch, damage):
     with monkeypatch.context() as unloaded:
         unloaded.setattr(ctypes, "CDLL", str)
-        library = Path(disk_cache.load_library(SOURCE, compiler))
+        library = Path(compiler.load(SOURCE))
     library.write_bytes(damage(library.read_bytes()))
-    assert [disk_cache.load_library(SOURCE, compiler).answer() for _ in range(2)] == [42, 42]
+    assert [compiler.load(SOURCE).answer() for _ in range(2)] == [42, 42]
     assert compiles(tmp_path) == 2
 
 
 def test_a_folder_that_cannot_be_written(compiler, tmp_path, monkeypatch):
-    disk_cache.load_library(SOURCE, compiler)
+    compiler.load(SOURCE)
 
     def refuse(*args, **kwargs):  # file modes do not stop root
         raise PermissionError
 
     monkeypatch.setattr(Path, "mkdir", refuse)
-    assert (disk_cache.load_library(SOURCE, compiler).answer(), compiles(tmp_path)) == (42, 1)
-    assert disk_cache.load_library(SOURCE.replace("42", "7"), compiler).answer() == 7
+    assert (compiler.load(SOURCE).answer(), compiles(tmp_path)) == (42, 1)
+    assert compiler.load(SOURCE.replace("42", "7")).answer() == 7
 
 
 @pytest.mark.parametrize("command", ["no-such-compiler", "false"])
@@ -105,11 +103,11 @@ def test_arm_under_emulation(tmp_path, monkeypatch):
     """The kernel is built into a program that reads its tensors from stdin and writes them back."""
     monkeypatch.setattr(launch, "vector_bytes", lambda: 16)
     args = varied_inputs()
-    pipeline = fused.Pipeline(varied, *tree_flatten((args, {})))
-    ((stage, binding),) = pipeline.stages
-    integers, reals = launch.pack(stage, binding)
+    pipeline = meshfold.fuse(varied)._pipeline(args, {}).load(torch.device("cpu"))
+    ((_, binding),), (kernel,), (native,) = pipeline.stages, pipeline.kernels, pipeline.launches
+    integers, reals = native.integers(0), native.reals
 
-    def emulate(tensors):
+    def emulate(tensors, seed):
         places = [f"data[{address.buffer}]" for address in binding.addresses if address.buffer is not None]
         main = f"""#include <cstdio>
         #include <cstdlib>
@@ -126,7 +124,7 @@ def test_arm_under_emulation(tmp_path, monkeypatch):
         }}"""
         flags = [flag for flag in toolchain.FLAGS if flag != "-shared"]
         build = ["aarch64-linux-gnu-g++", *flags, "-static", "-x", "c++", "-", "-o", tmp_path / "arm"]
-        subprocess.run(build, input=launch.stage_source.__wrapped__(stage) + main, text=True, check=True, timeout=120)
+        subprocess.run(build, input=kernel.source + main, text=True, check=True, timeout=120)
         raw = [x.view(-1).view(torch.uint8) for x in tensors]
         sent = torch.cat(raw).numpy().tobytes()
         back = subprocess.run(
@@ -136,7 +134,7 @@ def test_arm_under_emulation(tmp_path, monkeypatch):
             x.copy_(data)
 
     pipeline.launches = [emulate]
-    torch.testing.assert_close(pipeline.run(args), varied(*args), equal_nan=True)
+    torch.testing.assert_close(tuple(pipeline(args, 0)), varied(*args), equal_nan=True)
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads through /proc")

@@ -57,7 +57,14 @@ def trial_of(name, info, sample):
     if name == "repeat_interleave" and len(tensors) > 1:
         return "a tensor of repeats is not meshfold's"
     if name.endswith("layer_norm") and math.prod(args[1]) == 1:
-        args[0] = args[0].detach()  # its gradient is exactly zero, where PyTorch leaves a rounding error
+        # These gradients are exactly zero, where PyTorch leaves a rounding error.
+        args[:3] = [x.detach() if isinstance(x, torch.Tensor) else x for x in args[:3]]
+    if "fractional" in name and kwargs.get("_random_samples") is None:  # ranks that are threads share one generator
+        axes, x = int(name[-2]), sample.input
+        kwargs = {
+            **kwargs,
+            "_random_samples": torch.rand(len(x) if x.ndim > axes + 1 else 1, x.shape[-axes - 1], axes, dtype=x.dtype),
+        }
     if name == "logcumsumexp" and sample.input.is_complex():
         function = as_exponential(function)
     if "out" in kwargs and not isinstance(Trial(function, args, kwargs).expected, Exception):

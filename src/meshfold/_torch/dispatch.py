@@ -100,6 +100,11 @@ def is_transformed(x: torch.Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
 
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether its elements lie in memory once each, without gaps."""
+    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
+
+
 def is_recording() -> bool:
     """Whether a tracer is watching ops, and so would miss what a kernel does behind PyTorch's back."""
     keys = torch._C._TorchDispatchModeKey

@@ -7,7 +7,7 @@ threads; the mesh runs them as they are for ranks.
 from meshfold.folds.base import Block, Dims, Fold, State, TensorBlock, kept_shape, merge_stacked
 from meshfold.folds.precision import compute_dtype, is_low_precision, state_dtype
 from meshfold.folds.ranking import Best, Extreme, TopK
-from meshfold.folds.totals import LogSumExp, Owned, Product, Sum, Surprise, Welford
+from meshfold.folds.totals import LogSumExp, Owned, PartialWelford, Product, Sum, Surprise, Welford
 
 __all__ = [
     "Best",
@@ -17,6 +17,7 @@ __all__ = [
     "Fold",
     "LogSumExp",
     "Owned",
+    "PartialWelford",
     "Product",
     "State",
     "Sum",

@@ -82,6 +82,18 @@ class Welford(Fold):
         return squares / (count - self.correction).clamp(min=0)
 
 
+@dataclass(frozen=True)
+class PartialWelford(Welford):
+    """Takes the means, sums of squared deviations and counts of pieces."""
+
+    def lift(self, block: Block, *inputs: Tensor) -> State:
+        means, squares, counts = (x.to(state_dtype(self.dtype)).expand(inputs[0].shape) for x in inputs)
+        means, squares = (torch.where(counts > 0, x, 0) for x in (means, squares))
+        count = block.sum(counts)
+        mean = block.sum(counts * means) / torch.where(count > 0, count, 1)
+        return count, mean, block.sum(squares + counts * (means - mean).square())
+
+
 def _finite_or_zero(peak: Tensor) -> Tensor:
     """The shift for `exp`: subtracting an infinite peak would turn infinities into NaN."""
     return torch.where(peak.abs() == math.inf, 0, peak)

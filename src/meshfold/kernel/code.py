@@ -1,6 +1,6 @@
 """The lowest IR: typed scalar and vector instructions in nested blocks, ready for a printer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,16 +37,18 @@ class Let:
 
 @dataclass(frozen=True)
 class Do:
-    """An instruction with no result: assign, store or prefetch."""
+    """An instruction with no result, such as assign, store or a barrier."""
 
     op: str
     args: tuple[Operand, ...]
+    attr: Any = None
 
 
 @dataclass(frozen=True)
 class Allocate:
     buffer: Value
     size: Operand
+    shared_at: Operand | None = None  # its offset in a GPU block's shared memory, in bytes
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,18 @@ _FOLDED: dict[str, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
     "or": lambda a, b: a | b,
+    "shift_left": lambda a, b: a << b,
+    "shift_right": lambda a, b: a >> b,
 }
+
+
+def known_integers(program: Program, extents: Sequence[int]) -> dict[Value, int]:
+    """The values at the top of `program` that its sizes alone decide."""
+    known = dict(zip(program.integers, extents, strict=False))
+    for let in program.body:
+        if isinstance(let, Let) and let.op in _FOLDED and all(isinstance(x, int) or x in known for x in let.args):
+            known[let.target] = _FOLDED[let.op](*(x if isinstance(x, int) else known[x] for x in let.args))
+    return known
 
 
 class Builder:
@@ -129,7 +142,7 @@ class Builder:
         """Arithmetic on indices, which are 64 bits wide."""
         if isinstance(a, int) and isinstance(b, int):
             return _FOLDED[op](a, b)
-        if op == "mul" and 0 in (a, b):
+        if (op == "mul" and 0 in (a, b)) or (op, b) == ("mod", 1):
             return 0
         if (op, b) in (("add", 0), ("sub", 0), ("or", 0), ("mul", 1), ("div", 1), ("ceil_div", 1)):
             return a
@@ -137,8 +150,14 @@ class Builder:
             return b
         return self.pure(op, torch.int64, a, b)
 
-    def do(self, op: str, *args: Operand) -> None:
-        self.scope.instructions.append(Do(op, args))
+    def top_variable(self, initial: int) -> Value:
+        """An index that keeps its value through all loops."""
+        target = self.value("s", torch.int64, scope=self.scopes[0])
+        self.scopes[0].instructions.append(Let(target, "copy", (initial,), mutable=True))
+        return target
+
+    def do(self, op: str, *args: Operand, attr: Any = None) -> None:
+        self.scope.instructions.append(Do(op, args, attr))
 
     @contextmanager
     def _nested(self) -> Iterator[Scope]:

@@ -100,6 +100,12 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor
     return y if bias is None else y + bias, mean, rstd
 
 
+def _matrix_product(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
+        raise RuntimeError(f"matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    return _total(Sum, a.unsqueeze(-1) * b.unsqueeze(-3), -2)
+
+
 def _clamp(x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None) -> Tensor:
     x = x if low is None else x.clamp_min(low)
     return x if high is None else x.clamp_max(high)
@@ -169,9 +175,14 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _vector_norm,
     "native_layer_norm": _layer_norm,
     "stack": lambda parts, dim=0: torch.cat([x.unsqueeze(dim) for x in parts], dim),
+    "mm": _matrix_product,
+    "bmm": _matrix_product,
+    "addmm": lambda x, a, b, beta=1, alpha=1: _matrix_product(a, b) * alpha + (x * beta if beta else 0),
+    "mv": lambda a, b: _matrix_product(a, b[:, None])[:, 0],
+    "dot": lambda a, b: _matrix_product(a[None], b[:, None])[0, 0],
     "clamp": _clamp,
-    "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
-    "relu": lambda x: x.clamp_min(0),
+    "hardtanh": lambda x, low=-1, high=1: torch.where(x <= low, low, torch.where(x >= high, high, x)),
+    "relu": lambda x: torch.where(x <= 0, 0, x),
     "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
     "threshold": lambda x, threshold, value: torch.where(x <= threshold, value, x),
     "sigmoid": lambda x: (1 + torch.exp(-_wide(x))).reciprocal(),
@@ -179,7 +190,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "mish": lambda x: x * _softplus(x).tanh(),
     "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
-    "log_sigmoid_forward": lambda x: (x.clamp_max(0) - torch.exp(-x.abs()).log1p(), None),
+    "log_sigmoid_forward": lambda x: (torch.minimum(x, torch.zeros_like(x)) - torch.exp(-x.abs()).log1p(), None),
     "gelu": _gelu,
     "elu": _elu,
     "softplus": _softplus,

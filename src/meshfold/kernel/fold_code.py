@@ -6,10 +6,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from meshfold._torch import dispatch
 from meshfold.folds import Fold, State
 from meshfold.kernel.ir import Node, node, rewrite
-from meshfold.kernel.trace import Tracer
+from meshfold.kernel.trace import Tracer, tracing
 from meshfold.kernel.traced import Traced, traced
 
 
@@ -41,7 +40,7 @@ class _Tile:
 
 
 def _trace(function: Callable[..., State], dtypes: Sequence[torch.dtype]) -> tuple[Node, ...]:
-    with dispatch.without_dispatch_modes(), torch.inference_mode(False), torch.no_grad(), Tracer(literal=True):
+    with tracing(Tracer(None)):
         state = function(*(traced(node("argument", dtype, attr=index)) for index, dtype in enumerate(dtypes)))
     return tuple(map(_node, state))
 
@@ -61,13 +60,18 @@ def _applied(code: Sequence[Node], arguments: Sequence[Node]) -> tuple[Node, ...
     return rewrite(code, lambda each: arguments[each.attr] if each.op == "argument" else None)
 
 
-def identity(fold: Fold) -> tuple[Node, ...]:
-    return tuple(node("const", dtype, attr=value) for value, dtype in fold.identity())
+def identities(folds: Sequence[Fold]) -> tuple[Node, ...]:
+    return tuple(node("const", dtype, attr=value) for fold in folds for value, dtype in fold.identity())
 
 
 def lift(fold: Fold, inputs: Sequence[Node]) -> tuple[Node, ...]:
     return _applied(_lift_code(fold, tuple(each.dtype for each in inputs)), inputs)
 
 
-def merge(fold: Fold, left: Sequence[Node], right: Sequence[Node]) -> tuple[Node, ...]:
-    return _applied(_merge_code(fold), (*left, *right))
+def merge_all(folds: Sequence[Fold], left: Sequence[Node], right: Sequence[Node]) -> tuple[Node, ...]:
+    """`left` and `right` list the parts of all folds, one fold after the other."""
+    merged: list[Node] = []
+    for fold in folds:
+        parts = slice(len(merged), len(merged) + len(fold.identity()))
+        merged += _applied(_merge_code(fold), (*left[parts], *right[parts]))
+    return tuple(merged)

@@ -1,13 +1,14 @@
 """Folds inside a function that may be traced or run as it is."""
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from meshfold.folds import Dims, Fold, State, TensorBlock, kept_shape
+from meshfold.folds import Dims, Fold, PartialWelford, State, TensorBlock, kept_shape
 from meshfold.kernel.traced import Traced, folded
 
 # As PyTorch ops, a fold makes temporaries as large as what it lifts at once.
@@ -39,3 +40,18 @@ def positions(x: Tensor, dims: Dims) -> Tensor:
     shape = [size if dim in dims else 1 for dim, size in enumerate(x.shape)]
     count = math.prod(shape)
     return torch.arange(count, dtype=torch.int32 if count < 2**31 else torch.int64, device=x.device).view(shape)
+
+
+def welford(mean: Tensor, m2: Tensor, count: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> State:
+    """Merge partial statistics along `dim`: `(mean, m2, count)`, where `m2` sums the squared deviations.
+
+    A part with a count of 0 is ignored. Inside `fuse` this is one Welford reduction.
+    """
+    if not mean.is_floating_point():
+        raise TypeError(f"welford needs mean to be floating point, got {mean.dtype}")
+    parts = torch.broadcast_tensors(mean, m2, count)
+    indices = range(parts[0].ndim)
+    dims = tuple(sorted({indices[each] for each in (dim if isinstance(dim, Sequence) else [dim])}))
+    total, merged, squares = fold_state(PartialWelford(mean.dtype), dims, *parts)
+    results = merged.to(mean.dtype), squares.to(m2.dtype), total.to(count.dtype)
+    return results if keepdim else tuple(each.squeeze(dims) for each in results)

@@ -1,6 +1,7 @@
-"""`fuse`: run all the passes for a function, once for each layout of its arguments."""
+"""A function that is traced and compiled once for each layout of its arguments."""
 
 import functools
+import os
 import types
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,25 +12,28 @@ from torch import Tensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch
-from meshfold.kernel.cpu.launch import Launch, allocate, stage_source
-from meshfold.kernel.cpu.toolchain import CompilerError, find_compiler
-from meshfold.kernel.segment import segment
-from meshfold.kernel.stage import make_stage
-from meshfold.kernel.trace import is_plain, trace
+from meshfold.kernel import listing
+from meshfold.kernel.backend import Backend, Differentiable
+from meshfold.kernel.cpu.launch import Cpu
+from meshfold.kernel.cuda.driver import Cuda
+from meshfold.kernel.cuda.emulator import Emulator
+from meshfold.kernel.gradient import is_differentiable
+from meshfold.kernel.pipeline import Pipeline, Scheduler
+from meshfold.kernel.target import CompilerError, Target
+from meshfold.kernel.trace import trace
 from meshfold.kernel.traced import UnsupportedDtypeError
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
+TARGETS: dict[str, Target] = {"cpu": Cpu(), "cuda": Cuda(), "cuda-emulator": Emulator()}
 SMALLEST_FOR_KERNEL = 1 << 14  # elements; below this, a compile never pays for itself
 
 _warned_of_compiler = False
 
 
 def _signature(leaf: object) -> tuple[object, ...]:
-    if isinstance(leaf, Tensor):
-        return leaf.shape, leaf.stride(), leaf.dtype
-    return type(leaf), leaf.hex() if isinstance(leaf, float) else leaf
+    return (Tensor,) if isinstance(leaf, Tensor) else (type(leaf), leaf.hex() if isinstance(leaf, float) else leaf)
 
 
 def _tensors(leaves: Sequence[Any]) -> list[Tensor]:
@@ -46,120 +50,168 @@ def _without_tensors(leaves: Sequence[Any]) -> list[Any]:
     return [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
 
-def _kernel_may_read(tensors: Sequence[Tensor]) -> bool:
-    recording = torch.is_grad_enabled()
-    return all(is_plain(x) and not (recording and x.requires_grad) for x in tensors)
+def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
-class Pipeline:
-    """A function's stages for one layout of its arguments."""
+class _Trace:
+    """A function's graph for one layout of its arguments, and how its results are put together."""
 
-    def __init__(self, function: Callable[..., Any], leaves: Sequence[Any], tree: dispatch.TreeSpec) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        leaves: Sequence[Any],
+        tree: dispatch.TreeSpec,
+        backend: Backend,
+        recorded: bool,
+    ) -> None:
         def flat_function(*tensors: Tensor) -> list[Tensor]:
             args, kwargs = _with_tensors(_without_tensors(leaves), tensors, tree)
-            results, self._result_tree = dispatch.tree_flatten(function(*args, **kwargs))
-            self._result_leaves = _without_tensors(results)
+            results, self._tree = dispatch.tree_flatten(function(*args, **kwargs))
             distinct = {id(x): x for x in _tensors(results)}  # a tensor returned twice is written once
-            self._returned = [list(distinct).index(id(x)) for x in _tensors(results)]
+            self._leaves, self._places = (
+                _without_tensors(results),
+                [[*distinct].index(id(x)) for x in _tensors(results)],
+            )
             return list(distinct.values())
 
-        graph = trace(flat_function, _tensors(leaves))
-        cut = segment(graph)
-        self.stages = [make_stage(*each, cut.buffers, graph.input_dtypes, graph.numbers) for each in cut.segments]
-        self.captured = graph.captured
-        self.launches: list[Launch] = []
-        self._captured_layouts = list(map(_signature, graph.captured))
-        self._buffers, self._outputs, self._errors = list(cut.buffers.values()), cut.outputs, graph.errors
+        self.graph, self.captured = trace(flat_function, _tensors(leaves), backend.describe, recorded)
+        self.captured_layouts = list(map(backend.describe, self.captured))
 
-    def is_stale(self) -> bool:
-        return list(map(_signature, self.captured)) != self._captured_layouts
+    def result(self, outputs: Sequence[Tensor]) -> Any:
+        return _with_tensors(self._leaves, [outputs[n] for n in self._places], self._tree)
 
-    def compile(self) -> None:
-        compiler = find_compiler()
-        self.launches = [Launch(stage_source(stage), stage, binding, compiler) for stage, binding in self.stages]
 
-    def run(self, inputs: Sequence[Tensor]) -> Any:
-        tensors = [*inputs, *self.captured, *map(allocate, self._buffers)]
-        for launch in self.launches:
-            launch(tensors)
-        outputs = [tensors[buffer] for buffer in self._outputs]
-        for message, flag in zip(reversed(self._errors), reversed(outputs), strict=False):
-            if flag:
-                raise RuntimeError(message)
-        return _with_tensors(self._result_leaves, [outputs[n] for n in self._returned], self._result_tree)
+_Compiled = tuple[_Trace, Differentiable]
 
 
 class Fused(Generic[Arguments, Returned]):
     """A function that runs as generated kernels where it can, and as PyTorch ops where it cannot."""
 
-    def __init__(self, function: Callable[Arguments, Returned]) -> None:
-        if not callable(function):
-            raise TypeError(f"fuse needs a function, got {type(function).__name__}")
+    def __init__(
+        self, function: Callable[Arguments, Returned], target: str = "cpu", scheduler: Scheduler | None = None
+    ) -> None:
+        if not callable(function) or not (scheduler is None or callable(scheduler)):
+            raise TypeError(
+                f"fuse needs a function, got {type(scheduler if callable(function) else function).__name__}"
+            )
+        if target not in TARGETS:
+            raise ValueError(f"fuse needs target to be one of {', '.join(map(repr, TARGETS))}; got {target!r}")
         functools.update_wrapper(self, function, updated=())
-        self._function = function
-        self._pipelines: BoundedCache[Pipeline | None] = BoundedCache(256)
+        self._function, self._target, self._scheduler = function, TARGETS[target], scheduler
+        self._compiled: BoundedCache[_Compiled | None] = BoundedCache(256)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or dispatch.is_recording()):
             leaves, tree = dispatch.tree_flatten((args, kwargs))
-            inputs = _tensors(leaves)
-            pipeline = (
-                self._pipeline(leaves, tree) if _kernel_may_read(inputs) and not dispatch.is_recording() else None
-            )
-            if pipeline and _kernel_may_read(pipeline.captured):
-                result: Returned = pipeline.run(inputs)
-                return result
+            if (backend := self._backend(_tensors(leaves))) and (result := self._run(leaves, tree, backend)):
+                returned: Returned = result[0]
+                return returned
         return self._function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles for itself."""
+        target = next(name for name, each in TARGETS.items() if each is self._target)
+        return type(self), (self._function, target, self._scheduler)
+
     def source(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> str:
-        """The C++ for these arguments: a complete file for each kernel, in the order in which they run."""
-        pipeline = Pipeline(self._function, *dispatch.tree_flatten((args, kwargs)))
-        return "\n".join(stage_source(stage) for stage, _ in pipeline.stages)
+        """The C++ or CUDA for these arguments: a complete file for each kernel, in the order in which they run."""
+        return "\n".join(kernel.source for kernel in self._pipeline(args, kwargs).kernels)
 
-    def _pipeline(self, leaves: Sequence[Any], tree: dispatch.TreeSpec) -> Pipeline | None:
-        key = (tree, *map(_signature, leaves), torch.get_default_dtype(), dispatch.autocast_dtypes())
-        pipeline = self._pipelines.get(key)
-        if key not in self._pipelines or (pipeline and pipeline.is_stale()):
-            pipeline = self._pipelines.store(key, self._compile(leaves, tree))
-        return pipeline
+    def passes(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> dict[str, str]:
+        """The IR for these arguments after each pass, as text. Its format may change between releases."""
+        return listing.passes(self._pipeline(args, kwargs))
 
-    def _compile(self, leaves: Sequence[Any], tree: dispatch.TreeSpec) -> Pipeline | None:
+    def _pipeline(self, args: Any, kwargs: Any) -> Pipeline:
+        found = _Trace(self._function, *dispatch.tree_flatten((args, kwargs)), Backend(self._target, None), False)
+        return Pipeline(found.graph, self._target, self._scheduler)
+
+    def _backend(self, tensors: Sequence[Tensor]) -> Backend | None:
+        kind = self._target.device_type
+        device = next((x.device for x in tensors if x.device.type == kind), None)
+        if kind == "cpu":
+            return Backend(self._target, torch.device(kind))
+        if device is None and (tensors or not torch.cuda.is_available()):
+            raise ValueError(
+                f"a function fused for 'cuda' needs CUDA tensors, got {[str(x.device) for x in tensors]}; "
+                "the target 'cuda-emulator' runs the same code on CPU tensors"
+            )
+        # The tracer's tensors claim to be on the CPU, and so would miss this device's autocast.
+        return (
+            None
+            if torch.is_autocast_enabled(kind)
+            else Backend(self._target, device or torch.empty(0, device=kind).device)
+        )
+
+    def _run(self, leaves: Sequence[Any], tree: dispatch.TreeSpec, backend: Backend) -> tuple[Any] | None:
+        inputs = _tensors(leaves)
+        if None in map(backend.describe, inputs):
+            return None
+        recorded = _needs_gradient(inputs)
+        inputs = [backend.admitted(x, recorded and x.requires_grad) for x in inputs]
+        remaining = iter(inputs)
+        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        compiled = self._find(leaves, tree, backend, recorded)
+        if compiled and not recorded and _needs_gradient(compiled[0].captured):
+            compiled = self._find(leaves, tree, backend, True)
+        if compiled is None:
+            return None
+        found, function = compiled
+        inputs += [backend.admitted(x, _needs_gradient([x])) for x in found.captured]
+        if found.captured and list(map(backend.describe, inputs[-len(found.captured) :])) != found.captured_layouts:
+            return None
+        return (found.result(function(inputs, backend.seed() if found.graph.is_random else 0)),)
+
+    def _find(
+        self, leaves: Sequence[Any], tree: dispatch.TreeSpec, backend: Backend, recorded: bool
+    ) -> _Compiled | None:
+        modes = recorded, torch.get_default_dtype(), dispatch.autocast_dtypes()
+        key = (tree, backend, modes, *map(_signature, leaves), *map(backend.describe, _tensors(leaves)))
+        compiled = self._compiled.get(key)
+        stale = compiled and list(map(backend.describe, compiled[0].captured)) != compiled[0].captured_layouts
+        if stale or key not in self._compiled:
+            compiled = self._compiled.store(key, self._compile(leaves, tree, backend, recorded))
+        return compiled
+
+    def _compile(
+        self, leaves: Sequence[Any], tree: dispatch.TreeSpec, backend: Backend, recorded: bool
+    ) -> _Compiled | None:
         global _warned_of_compiler
         try:
-            pipeline = Pipeline(self._function, leaves, tree)
-            pipeline.compile()
+            found = _Trace(self._function, leaves, tree, backend, recorded)
+            if recorded and not is_differentiable(found.graph):
+                return None
+            return found, Differentiable(found.graph, backend, self._scheduler)
         except UnsupportedDtypeError:
             return None
         except CompilerError as error:
+            if self._target is not TARGETS["cpu"]:
+                raise
             if not _warned_of_compiler:
                 _warned_of_compiler = True
                 advice = "Results are the same, but slower. Install g++ or clang++, or set CXX."
-                warnings.warn(f"meshfold runs PyTorch ops instead of its kernels: {error}. {advice}", stacklevel=4)
+                warnings.warn(f"meshfold runs PyTorch ops instead of its kernels: {error}. {advice}", stacklevel=5)
             return None
-        return pipeline
 
 
-def fuse(fn: Callable[Arguments, Returned]) -> Fused[Arguments, Returned]:
-    """Compile a function of pointwise ops, views, casts and reductions into fused CPU kernels.
-
-    `fn` is traced once for each layout of its arguments, so it should depend on nothing else. Calls that
-    need gradients, or whose tensors are empty, complex, not on the CPU or subclasses, run `fn` itself.
-    """
-    return Fused(fn)
+def _local_target(x: Tensor) -> str | None:
+    if x.is_cuda:
+        return "cuda" if os.environ.get("MESHFOLD_CUDA_KERNELS") == "1" else None
+    return "cpu"
 
 
 def local_kernel(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """`fuse` for the local stage of an op, which skips the compiler when its tensors are tiny."""
-    fused = Fused(function)
+    """For the local stage of an op. Tiny tensors skip the compiler, and so do those that autograd has to follow."""
+    fused = functools.cache(functools.partial(Fused, function))
 
     @functools.wraps(function)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
-        large = not dispatch.is_recording() and any(
-            isinstance(x, Tensor) and x.numel() >= SMALLEST_FOR_KERNEL for x in args
-        )
-        return (fused if large else function)(*args, **kwargs)
+        tensors = [] if dispatch.is_recording() else _tensors(args)
+        large = next((x for x in tensors if x.numel() >= SMALLEST_FOR_KERNEL), None)
+        target = None if large is None or _needs_gradient(tensors) else _local_target(large)
+        return (fused(target) if target else function)(*args, **kwargs)
 
     return run

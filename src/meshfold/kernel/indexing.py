@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 
 import torch
 
-from meshfold.kernel import nest
 from meshfold.kernel.code import Allocate, Builder, Operand, Program, Value
 from meshfold.kernel.ir import Node, walk
 from meshfold.kernel.iteration import Point
-from meshfold.kernel.schedule import Mode, Schedule, fixed_extent
+from meshfold.kernel.loops import Mode, fixed_extent
+from meshfold.kernel.schedule import Loops
+from meshfold.kernel.statements import Body, Declare, Loop, Reduce, Slot, Statement, Update, Write, contains
 
 
 def _neutral(kind: str, dtype: torch.dtype) -> float:
@@ -22,22 +22,15 @@ def _neutral(kind: str, dtype: torch.dtype) -> float:
     return 1 if kind == "mul" else 0
 
 
-def _touches_tensors(body: nest.Body) -> bool:
-    return any(
-        _touches_tensors(each.body) if isinstance(each, nest.Loop) else isinstance(each, nest.Reduce | nest.Write)
-        for each in body
-    )
-
-
-class _Lowering:
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.stage = schedule, schedule.stage
+class Lowering:
+    def __init__(self, loops: Loops) -> None:
+        self.loops, self.stage = loops, loops.stage
         self.build = Builder()
-        self.vector, self.vector_axis = schedule.vector, schedule.vector_axis()
+        self.vector, self.vector_axis = loops.vector, loops.vector_axis()
         self.lanes = (self.vector and fixed_extent(self.vector)) or 1
-        self.storage: dict[nest.Slot, Value] = {}
+        self.storage: dict[Slot, Value] = {}
 
-        # The order of `integers` and `reals` is the one in which `launch.pack` lists their values.
+        # The order of `integers` and `reals` is the one in which `Launch` lists their values.
         self.integers: list[Value] = []
         self.reals: list[Value] = []
         self.extents = [self._parameter(f"size{axis}") for axis in range(len(self.stage.reduced))]
@@ -53,42 +46,58 @@ class _Lowering:
             for n, access in enumerate(self.stage.accesses)
         ]
         self.scalars = [self._parameter(f"number{n}", dtype) for n, dtype in enumerate(self.stage.scalars)]
+        self.root = Point(self.build, loops, self.extents)
+
+    def program(self, element_bytes: int) -> Program:
+        """`element_bytes` is the width of the lanes on which most work is done."""
+        return Program(
+            buffers=tuple(base for base, access in zip(self.bases, self.stage.accesses, strict=True) if access.dtype),
+            written=frozenset(self.bases[access] for access, _ in self.stage.writes),
+            integers=tuple(self.integers),
+            reals=tuple(self.reals),
+            lanes=self.lanes,
+            mask_dtype=torch.int64 if element_bytes == 8 else torch.int32,
+            body=self.build.scope.instructions,
+        )
 
     def _parameter(self, name: str, dtype: torch.dtype = torch.int64) -> Value:
         value = Value(name, dtype, False, self.build.scope)
         (self.reals if dtype.is_floating_point else self.integers).append(value)
         return value
 
-    def body(self, statements: nest.Body, point: Point) -> None:
+    def body(self, statements: Body, point: Point) -> None:
         for statement in statements:
-            self._statement(statement, point)
+            self.statement(statement, point)
 
-    def _statement(self, statement: nest.Statement, point: Point) -> None:
+    def statement(self, statement: Statement, point: Point) -> None:
         match statement:
-            case nest.Loop(dim, body, serial):
-                point.loop(dim, lambda inner: self.body(body, inner), serial, peel=_touches_tensors(body))
-            case nest.Declare(slots):
+            case Loop(dim, body, serial):
+                point.loop(dim, lambda inner: self.body(body, inner), serial, peel=contains(body, (Reduce, Write)))
+            case Declare(slots):
                 for slot in slots:
-                    self._declare(slot, point)
-            case nest.Update():
+                    self.declare(slot, point)
+            case Update():
                 self._update(statement, point)
-            case nest.Reduce():
+            case Reduce():
                 self._reduce(statement, point)
-            case nest.Write(results):
-                values = self._evaluate([value for _, value in results], point)
-                for (access, _), value in zip(results, values, strict=True):
-                    lanes = self._lane_layout(access, point)
-                    value = self._spread(value) if lanes else value
-                    self.build.do("store", self.bases[access], self._offset(access, point), value, *lanes)
+            case Write(only_if=None):
+                self._write_tensors(statement, point)
+            case Write(only_if=Slot() as owner):
+                with self.build.when(self.read(owner, point, pinned=True)):
+                    self._write_tensors(statement, point)
+
+    def _write_tensors(self, write: Write, point: Point) -> None:
+        for access, value in zip(write.accesses, self.evaluate(write.values, point), strict=True):
+            lanes = self._lane_layout(access, point)
+            value = self.spread(value) if lanes else value
+            self.build.do("store", self.bases[access], self.offset(access, point), value, *lanes)
 
     # Tensors
 
-    def _offset(self, access: int, point: Point) -> Operand:
+    def offset(self, access: int, point: Point) -> Operand:
         """Summed from the outermost axis in, so that the part an outer loop decides is hoisted."""
-        steps = [
-            (axis, stride) for axis, stride in zip(self.schedule.axes, self.strides[access], strict=True) if stride
-        ]
-        steps.sort(key=lambda step: max(map(self.schedule.loops.index, step[0].loops())))
+        steps = [(axis, stride) for axis, stride in zip(self.loops.axes, self.strides[access], strict=True) if stride]
+        steps.sort(key=lambda step: max(map(self.loops.order.index, step[0].loops())))
         offset: Operand = 0
         for axis, stride in steps:
             offset = self.build.index("add", offset, self.build.index("mul", point.index(axis), stride))
@@ -96,93 +105,107 @@ class _Lowering:
 
     def _lane_layout(self, access: int, point: Point) -> tuple[Operand, ...]:
         """The stride between lanes and how many are in range; nothing if all lanes see one element."""
-        if self.vector is None or self.vector_axis is None or not self.strides[access][self.vector_axis]:
+        if (
+            point.scalar
+            or self.vector is None
+            or self.vector_axis is None
+            or not self.strides[access][self.vector_axis]
+        ):
             return ()
         return self.strides[access][self.vector_axis], point.extent(self.vector)
 
-    def _spread(self, value: Value) -> Value:
+    def spread(self, value: Value) -> Value:
         return value if value.vector else self.build.pure("splat", value.dtype, value, vector=True)
 
-    def _evaluate(self, roots: Sequence[Node], point: Point, changing: Sequence[nest.Slot] = ()) -> list[Value]:
+    def evaluate(self, roots: Sequence[Node], point: Point, changing: Sequence[Slot] = ()) -> list[Value]:
         values: dict[Node, Value] = {}
         for each in walk(roots):
             args = [values[arg] for arg in each.args]
             if each.op == "scalar":
                 values[each] = self.scalars[each.attr]
             elif each.op == "read":
-                values[each] = self._read(each.attr, point, pinned=each.attr in changing)
+                values[each] = self.read(each.attr, point, pinned=each.attr in changing)
             elif each.op in ("load", "position"):
                 lanes = self._lane_layout(each.attr, point)
-                place = self.bases[each.attr], self._offset(each.attr, point)
+                place = self.bases[each.attr], self.offset(each.attr, point)
                 values[each] = self.build.pure(each.op, each.dtype, *place, *lanes, vector=bool(lanes))
             else:
-                args = [self._spread(arg) for arg in args] if any(arg.vector for arg in args) else args
+                args = [self.spread(arg) for arg in args] if any(arg.vector for arg in args) else args
                 values[each] = self.build.pure(each.op, each.dtype, *args, attr=each.attr)
         return [values[root] for root in roots]
 
     # Slots
 
-    def _is_vector(self, slot: nest.Slot) -> bool:
+    def _is_vector(self, slot: Slot) -> bool:
         return self.vector in slot.private
 
-    def _in_memory(self, slot: nest.Slot) -> bool:
-        return any(dim is not self.vector for dim in slot.private)
+    def _in_memory(self, slot: Slot) -> bool:
+        return slot.shared or any(dim is not self.vector for dim in slot.private)
 
-    def _declare(self, slot: nest.Slot, point: Point) -> None:
+    def declare(self, slot: Slot, point: Point) -> None:
         if not self._in_memory(slot):
-            self.storage[slot] = self._variable(0, slot.dtype, self._is_vector(slot))
+            self.storage[slot] = self.variable(0, slot.dtype, self._is_vector(slot))
             return
         self.storage[slot] = self.build.value("states", slot.dtype)
-        size = reduce(lambda a, b: self.build.index("mul", a, b), map(point.bound, slot.private))
-        self.build.scope.instructions.append(Allocate(self.storage[slot], size))
+        self.build.scope.instructions.append(Allocate(self.storage[slot], self.slot_size(slot)))
 
-    def _variable(self, initial: float, dtype: torch.dtype, vector: bool) -> Value:
+    def slot_size(self, slot: Slot) -> Operand:
+        size: Operand = 1
+        for dim in slot.private:
+            size = self.build.index("mul", size, self.root.bound(dim))
+        return size
+
+    def variable(self, initial: float, dtype: torch.dtype, vector: bool) -> Value:
         start = self.build.pure("const", dtype, attr=initial)
-        return self.build.pinned("copy", dtype, self._spread(start) if vector else start, vector=vector, mutable=True)
+        return self.build.pinned("copy", dtype, self.spread(start) if vector else start, vector=vector, mutable=True)
 
-    def _slot_place(self, slot: nest.Slot, point: Point) -> tuple[Operand, ...]:
+    def slot_place(self, slot: Slot, point: Point) -> tuple[Operand, ...]:
         offset: Operand = 0
         for dim in slot.private:
             offset = self.build.index("add", self.build.index("mul", offset, point.bound(dim)), point.index(dim))
         return (offset, 1, self.lanes) if self._is_vector(slot) else (offset,)
 
-    def _read(self, slot: nest.Slot, point: Point, pinned: bool) -> Value:
+    def read(self, slot: Slot, point: Point, pinned: bool) -> Value:
         stored = self.storage[slot]
         if not self._in_memory(slot):
             return self.build.pinned("copy", slot.dtype, stored, vector=stored.vector) if pinned else stored
         emit = self.build.pinned if pinned else self.build.pure
-        return emit("load", slot.dtype, stored, *self._slot_place(slot, point), vector=self._is_vector(slot))
+        return emit("load", slot.dtype, stored, *self.slot_place(slot, point), vector=self._is_vector(slot))
 
-    def _assign(self, slots: Sequence[nest.Slot], nodes: Sequence[Node], point: Point) -> None:
-        for slot, value in zip(slots, self._evaluate(nodes, point, changing=slots), strict=True):
-            value = self._spread(value) if self._is_vector(slot) else value
-            if self._in_memory(slot):
-                offset, *lanes = self._slot_place(slot, point)
-                self.build.do("store", self.storage[slot], offset, value, *lanes)
-            else:
-                self.build.do("assign", self.storage[slot], value)
+    def assign(self, slots: Sequence[Slot], nodes: Sequence[Node], point: Point) -> None:
+        for slot, value in zip(slots, self.evaluate(nodes, point, changing=slots), strict=True):
+            self.write(slot, value, point)
 
-    def _update(self, update: nest.Update, point: Point) -> None:
+    def write(self, slot: Slot, value: Value, point: Point) -> None:
+        value = self.spread(value) if self._is_vector(slot) else value
+        if self._in_memory(slot):
+            offset, *lanes = self.slot_place(slot, point)
+            self.build.do("store", self.storage[slot], offset, value, *lanes)
+        else:
+            self.build.do("assign", self.storage[slot], value)
+
+    def _update(self, update: Update, point: Point) -> None:
         started: Operand = 0
         for dim in update.over:
             started = self.build.index("or", started, point.index(dim))
         if isinstance(started, int):
-            return self._assign(update.slots, update.values if started else update.first or update.values, point)
+            return self.assign(update.slots, update.values if started else update.first or update.values, point)
         with self.build.when(started, expected=False):
-            self._assign(update.slots, update.first, point)
+            self.assign(update.slots, update.first, point)
         with self.build.when(started):
-            return self._assign(update.slots, update.values, point)
+            return self.assign(update.slots, update.values, point)
 
     # Tiles
 
-    def _reduce(self, statement: nest.Reduce, point: Point) -> None:
+    def _reduce(self, statement: Reduce, point: Point) -> None:
         """Each unrolled copy of the body has its own accumulators, so that the copies do not wait for each other."""
         across_lanes = self.vector in statement.tile
         copies = math.prod(fixed_extent(dim) or 1 for dim in statement.tile if dim.mode is Mode.UNROLL)
-        counters = {slot: self._variable(0, torch.int64, False) for slot, each in statement.results if not each.args}
-        reductions = [(slot, each.attr, each.args[0]) for slot, each in statement.results if each.args]
+        results = list(zip(statement.slots, statement.values, strict=True))
+        counters = {slot: self.variable(0, torch.int64, False) for slot, each in results if not each.args}
+        reductions = [(slot, each.attr, each.args[0]) for slot, each in results if each.args]
         accumulators = {
-            slot: [self._variable(_neutral(kind, slot.dtype), slot.dtype, bool(self.vector)) for _ in range(copies)]
+            slot: [self.variable(_neutral(kind, slot.dtype), slot.dtype, bool(self.vector)) for _ in range(copies)]
             for slot, kind, _ in reductions
         }
         emitted = 0
@@ -192,10 +215,10 @@ class _Lowering:
             live = inner.extent(self.vector) if self.vector and across_lanes else 1
             masked = across_lanes and live != self.lanes
             sources = [source for _, _, source in reductions]
-            for (slot, kind, _), value in zip(reductions, self._evaluate(sources, inner), strict=True):
-                value = self._spread(value) if self.vector else value
+            for (slot, kind, _), value in zip(reductions, self.evaluate(sources, inner), strict=True):
+                value = self.spread(value) if self.vector else value
                 if masked:
-                    neutral = self._spread(self.build.pure("const", slot.dtype, attr=_neutral(kind, slot.dtype)))
+                    neutral = self.spread(self.build.pure("const", slot.dtype, attr=_neutral(kind, slot.dtype)))
                     in_range = self.build.pure("lanes_below", torch.bool, live, vector=True)
                     value = self.build.pure("select", slot.dtype, in_range, value, neutral)
                 self._combine(accumulators[slot][emitted % copies], kind, value)
@@ -222,22 +245,5 @@ class _Lowering:
     def _prefetch(self, sources: Sequence[Node], distance: int, point: Point) -> None:
         for each in walk(sources):
             if each.op == "load" and self._lane_layout(each.attr, point)[:1] == (1,):
-                ahead = self.build.index("add", self._offset(each.attr, point), distance)
+                ahead = self.build.index("add", self.offset(each.attr, point), distance)
                 self.build.do("prefetch", self.bases[each.attr], ahead)
-
-
-def lower(schedule: Schedule, statements: nest.Body, element_bytes: int) -> Program:
-    """`element_bytes` is the width of the lanes on which most work is done."""
-    lowering = _Lowering(schedule)
-    lowering.body(statements, Point(lowering.build, schedule, lowering.extents))
-    return Program(
-        buffers=tuple(
-            base for base, access in zip(lowering.bases, schedule.stage.accesses, strict=True) if access.dtype
-        ),
-        written=frozenset(lowering.bases[access] for access, _ in schedule.stage.writes),
-        integers=tuple(lowering.integers),
-        reals=tuple(lowering.reals),
-        lanes=lowering.lanes,
-        mask_dtype=torch.int64 if element_bytes == 8 else torch.int32,
-        body=lowering.build.scope.instructions,
-    )

@@ -10,6 +10,7 @@ Nodes are interned, so equal expressions are one object and a whole kernel hashe
 | window | base | strides, offset | `base` read at these strides |
 | rearrange | x | dim of x for each dim, or None | permute and broadcast |
 | cat | parts | dim | the parts joined |
+| scatter | x | strides, offset | zeros, with `x` written at these strides: the gradient of a window |
 | fold | inputs | fold, dims | the state of a fold, which `part` nodes pick from |
 | cast, round | x | None, dtype | convert; drop the bits that `dtype` lacks |
 | load, position | | access | an element of memory; the index that it would have |
@@ -33,6 +34,13 @@ STORABLE = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
+
+
+class _Seed(int):
+    """Among a graph's numbers, this stands for the seed of each call."""
+
+
+SEED = _Seed()
 
 
 class UnsupportedOpError(NotImplementedError):

@@ -1,13 +1,15 @@
 """Open a schedule's loops, and work out indices, extents and predicates inside them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 
 import torch
 
-from meshfold.kernel.code import Builder, Operand
-from meshfold.kernel.schedule import Dim, Merge, Mode, Schedule, Split, fixed_extent
+from meshfold.kernel.code import Builder, Operand, Value
+from meshfold.kernel.loops import Dim, Merge, Mode, Split, fixed_extent
+from meshfold.kernel.schedule import Loops
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,12 @@ class Point:
     """
 
     build: Builder
-    schedule: Schedule
+    loops: Loops
     axis_extents: Sequence[Operand]
     known: Mapping[Dim, Operand] = field(default_factory=dict)
     complete: frozenset[Split] = frozenset()  # splits whose inner part runs its full length here
+    unchecked: tuple[Value, ...] = ()  # on a GPU, conditions for being in range that no branch has tested yet
+    scalar: bool = False  # the vector's loop is open at one lane
 
     def index(self, dim: Dim) -> Operand:
         """For the vector's axis, the index of the first lane."""
@@ -34,7 +38,10 @@ class Point:
                 "add", calculate("mul", self.index(fate.outer), self._factor(fate)), self.index(fate.inner)
             )
         assert isinstance(fate, Merge), f"loop {dim.name} is not open"
-        return calculate("div" if dim is fate.outer else "mod", self.index(fate.merged), self.extent(fate.inner))
+        divisor = self.extent(fate.inner)
+        if self.loops.on_gpu or not all(map(self.loops.is_nested, self.loops.splits)):
+            divisor = calculate("max", divisor, 1)  # a step that is out of range gets here too
+        return calculate("div" if dim is fate.outer else "mod", self.index(fate.merged), divisor)
 
     def extent(self, dim: Dim) -> Operand:
         origin, calculate = dim.origin, self.build.index
@@ -46,7 +53,7 @@ class Point:
         if dim is origin.outer:
             return calculate("ceil_div", whole, factor)
         divides = isinstance(whole, int) and isinstance(factor, int) and whole % factor == 0
-        if divides or origin in self.complete or not self.schedule.is_nested(origin):
+        if divides or origin in self.complete or not self.loops.is_nested(origin):
             return factor
         return calculate("min", factor, calculate("sub", whole, calculate("mul", self.index(origin.outer), factor)))
 
@@ -82,9 +89,11 @@ class Point:
         """Emit `body` inside one loop. With `peel`, whole vectors get a copy of it that has no masks."""
         if dim.mode is Mode.VECTOR:
             return self._enter(dim, 0, body)
+        if dim.mode.is_hardware:
+            return self.visit([(dim, self.hardware(dim.mode))], body, self.scalar)
         start: Operand = 0
         stop = self.extent(dim)
-        if dim.mode is Mode.UNROLL and isinstance(stop, int):
+        if dim.mode in (Mode.UNROLL, Mode.GROUP) and isinstance(stop, int):
             for copy in range(stop):
                 self._enter(dim, copy, body)
             return None
@@ -100,19 +109,57 @@ class Point:
         if dim.mode is not Mode.SERIAL or not isinstance(split, Split) or dim is not split.outer or split.most_parts:
             return None
         fixed = all(each.mode in (Mode.UNROLL, Mode.VECTOR) for each in split.inner.loops())
-        return split if fixed and self.schedule.is_nested(split) else None
+        return split if fixed and self.loops.is_nested(split) else None
+
+    def hardware(self, mode: Mode) -> Value:
+        return self.build.pure("hardware", torch.int64, attr=mode.value)
+
+    def uniform_loop(self, dim: Dim, body: Callable[["Point"], None]) -> None:
+        """Emit `body` inside a loop that all GPU threads run alike, in range or not."""
+        if dim.mode.is_hardware:
+            return body(self._at(dim, self.hardware(dim.mode)))
+        if dim.mode is Mode.UNROLL:
+            for copy in range(fixed_extent(dim) or 0):
+                body(self._at(dim, copy))
+            return None
+        with self.build.loop(dim.name, 0, self.bound(dim)) as index:
+            return body(self._at(dim, index))
+
+    def visit(
+        self, indices: Sequence[tuple[Dim, Operand]], body: Callable[["Point"], None], scalar: bool = True
+    ) -> None:
+        """Emit `body` for one step of each of these loops, if it is in range."""
+        point = replace(self, scalar=scalar)
+        for dim, index in indices:
+            point = point._at(dim, index)
+        with point.guarded() as checked:
+            body(checked)
+
+    @contextmanager
+    def guarded(self) -> Iterator["Point"]:
+        """A branch for the threads that are in range."""
+        if not self.unchecked:
+            yield self
+            return
+        with self.build.when(reduce(partial(self.build.pure, "and", torch.bool), self.unchecked)):
+            # Pinned under the guard, so that no load that uses them is hoisted out.
+            known = {dim: self.build.pinned("copy", torch.int64, x, vector=False) for dim, x in self.known.items()}
+            yield replace(self, known=known, unchecked=())
+
+    def _at(self, dim: Dim, index: Operand) -> "Point":
+        point, extent = replace(self, known={**self.known, dim: index}), self.extent(dim)
+        always = isinstance(extent, int) and extent == self.bound(dim)
+        checks = [] if always else [self.build.pure("lt", torch.bool, index, extent)]
+        return replace(point, unchecked=(*self.unchecked, *checks, *point._split_checks(dim)))
 
     def _enter(self, dim: Dim, index: Operand, body: Callable[["Point"], None]) -> None:
-        known = {**self.known, dim: index}
-        point = replace(self, known=known)
-        with ExitStack() as guards:
-            for split in reversed(self.schedule.splits):
-                loops = split.whole.loops()
-                if dim in loops and loops <= known.keys() and not self.schedule.is_nested(split):
-                    whole = point.index(split.whole)
-                    guards.enter_context(
-                        self.build.when(self.build.pure("lt", torch.bool, whole, point.extent(split.whole)))
-                    )
-                    # Pinned under the guard, so that no load that uses it is hoisted out.
-                    known[split.whole] = self.build.pinned("copy", torch.int64, whole, vector=False)
-            body(point)
+        point = replace(self, known={**self.known, dim: index})
+        with replace(point, unchecked=tuple(point._split_checks(dim))).guarded() as checked:
+            body(checked)
+
+    def _split_checks(self, dim: Dim) -> Iterator[Value]:
+        """For the splits that `dim` completes, and whose loops do not stop in time by themselves."""
+        for split in reversed(self.loops.splits):
+            loops = split.whole.loops()
+            if dim in loops and loops <= self.known.keys() and not self.loops.is_nested(split):
+                yield self.build.pure("lt", torch.bool, self.index(split.whole), self.extent(split.whole))

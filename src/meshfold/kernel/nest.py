@@ -4,159 +4,171 @@ Tensor accesses are still symbolic here; `indexing` turns them into addresses.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 
 from meshfold.folds import Fold
 from meshfold.kernel import fold_code
-from meshfold.kernel.ir import Node, in_rounds, node, rewrite
-from meshfold.kernel.schedule import Dim, Mode, Schedule
+from meshfold.kernel.ir import Node, in_rounds, rewrite, walk
+from meshfold.kernel.loops import BLOCKS, THREADS, Dim, Mode
+from meshfold.kernel.matrices import factors
+from meshfold.kernel.schedule import Loops, Producer, ScheduleError
+from meshfold.kernel.statements import (
+    Body,
+    Combine,
+    Declare,
+    Loop,
+    Multiply,
+    Reduce,
+    Share,
+    Slot,
+    Statement,
+    Update,
+    Write,
+    inside,
+    reads,
+)
 
 
-@dataclass(frozen=True, eq=False)
-class Slot:
-    """A place for one value for each iteration of the `private` loops."""
-
-    dtype: torch.dtype
-    private: tuple[Dim, ...] = ()
-
-    def read(self) -> Node:
-        return node("read", self.dtype, attr=self)
-
-
-@dataclass(frozen=True)
-class Loop:
-    dim: Dim
-    body: tuple["Statement", ...]
-    serial: bool = False  # even if the dim is parallel
-
-
-@dataclass(frozen=True)
-class Declare:
-    slots: tuple[Slot, ...]
-
-
-@dataclass(frozen=True)
-class Update:
-    """Set slots all at once. While every loop of `over` is at its start, `first` is used instead of `values`."""
-
-    slots: tuple[Slot, ...]
-    values: tuple[Node, ...]
-    first: tuple[Node, ...] = ()
-    over: tuple[Dim, ...] = ()
-
-
-@dataclass(frozen=True)
-class Reduce:
-    """One pass over a tile: each slot gets the result of its `reduce` node."""
-
-    results: tuple[tuple[Slot, Node], ...]
-    tile: tuple[Dim, ...]
-    prefetch: int
-
-
-@dataclass(frozen=True)
-class Write:
-    results: tuple[tuple[int, Node], ...]
-
-
-Statement = Loop | Declare | Update | Reduce | Write
-Body = tuple[Statement, ...]
-
-
-def _inside(dims: Sequence[Dim], *body: Statement) -> Body:
-    for dim in reversed(dims):
-        body = (Loop(dim, body),)
-    return body
-
-
-def _reads(slots: Sequence[Slot]) -> tuple[Node, ...]:
-    return tuple(slot.read() for slot in slots)
+def _own(dims: Sequence[Dim]) -> tuple[Dim, ...]:
+    """The loops that one GPU thread runs through."""
+    return tuple(dim for dim in dims if not dim.mode.is_hardware)
 
 
 class _Round:
-    """Folds that need nothing of each other, and so share their passes over the data."""
+    """Folds that need nothing of each other, and so share their passes over the data and their synchronisation."""
 
-    def __init__(self, schedule: Schedule, folds: Sequence[Fold], inputs: Sequence[Sequence[Node]]) -> None:
-        self.schedule, self.folds, self.inputs = schedule, folds, inputs
-        _, self.merging, tile = schedule.levels()
-        self.tile = tuple(dim for dim in tile if dim.reduced)
-        self.kept = [dim for dim in (*self.merging, *tile) if not dim.reduced]
-        self.kept_vector = [dim for dim in tile if not dim.reduced]
-        self.identity = tuple(part for fold in folds for part in fold_code.identity(fold))
+    def __init__(self, loops: Loops, folds: Sequence[Fold], inputs: Sequence[Sequence[Node]]) -> None:
+        self.loops, self.folds, self.inputs = loops, tuple(folds), inputs
+        self.tile = tuple(dim for dim in loops.tile if dim.reduced)
+        self.kept = [dim for dim in (*loops.merging, *loops.tile) if not dim.reduced]
+        self.kept_vector = [dim for dim in loops.tile if not dim.reduced]
+        self.identity = fold_code.identities(folds)
+        self.states = self._slots(self.kept)
 
-    def build(self) -> tuple[Body, tuple[Slot, ...]]:
-        """The statements, and the slots that hold the parts of all states after them."""
-        states = self._slots(self.kept)
-        if not self.merging or self.merging[0].mode is not Mode.PARALLEL:
-            return (Declare(states), *self._fold_tiles(states, self.merging)), states
-        chunk, *inner = self.merging
+    def build(self) -> Body:
+        """Afterwards, `states` hold the parts of all folds."""
+        merging = self.loops.merging
+        if self.loops.matrix:
+            return Declare(self.states), *self._multiply_tiles(self.loops.matrix.loops)
+        if not merging or not (merging[0].reduced and merging[0].mode is Mode.PARALLEL):
+            return Declare(self.states), *self._fold_tiles(self.states, merging)
+        chunk, *inner = merging
         shares = self._slots([chunk, *self.kept])
-        body = (
+        return (
             Declare(shares),
             Loop(chunk, self._fold_tiles(shares, inner)),
-            Declare(states),
-            Loop(chunk, _inside(self.kept, self._merge(states, _reads(shares), [chunk])), serial=True),
+            Declare(self.states),
+            *inside(self.kept, Update(self.states, self.identity)),
+            Loop(chunk, inside(self.kept, self._merge(self.states, reads(shares), [chunk])), serial=True),
         )
-        return body, states
 
     def _slots(self, private: Sequence[Dim]) -> tuple[Slot, ...]:
-        return tuple(Slot(part.dtype, tuple(private)) for part in self.identity)
+        return tuple(Slot(part.dtype, _own(private)) for part in self.identity)
 
     def _fold_tiles(self, states: tuple[Slot, ...], loops: Sequence[Dim]) -> Body:
         passes, lifted = self._lift()
-        merge = self._merge(states, lifted, [dim for dim in loops if dim.reduced])
-        start = _inside(self.kept, Update(states, self.identity))
-        return *start, *_inside([*loops, *self.kept_vector], *passes, merge)
+        merge = self._merge(states, lifted, [dim for dim in _own(loops) if dim.reduced])
+        start = inside(self.kept, Update(states, self.identity))
+        return *start, *inside([*loops, *self.kept_vector], *passes, merge)
+
+    def _multiply_tiles(self, tile: Sequence[Dim]) -> Body:
+        matrix, product = self.loops.matrix, factors(self.loops.stage)
+        assert matrix
+        if not product or not product.fits(*(min(dim.axes()) for dim in (matrix.rows, matrix.columns))):
+            raise ScheduleError(
+                "mma needs a stage whose one fold sums the product of two float16 or two bfloat16 values, "
+                "one of which does not change along the columns, and the other not along the rows"
+            )
+        left, right = product.oriented(min(matrix.rows.axes()))
+        outer = [dim for dim in self.loops.merging if dim not in tile]
+        return inside(outer, Multiply(self.states[0], left, right, product.dtype))  # slots start as zero
 
     def _lift(self) -> tuple[list[Reduce], tuple[Node, ...]]:
-        lifted = [
-            part for fold, args in zip(self.folds, self.inputs, strict=True) for part in fold_code.lift(fold, args)
-        ]
+        pairs = zip(self.folds, self.inputs, strict=True)
+        lifted = [part for fold, args in pairs for part in fold_code.lift(fold, args)]
         rounds = in_rounds(lifted, "reduce")
         done: dict[Node, Node] = {}
         passes = []
         for reductions in rounds:
-            slots = [Slot(each.dtype) for each in reductions]
-            prefetch = self.schedule.prefetch_distance if reductions is rounds[-1] else 0
-            passes.append(Reduce(tuple(zip(slots, rewrite(reductions, done.get), strict=True)), self.tile, prefetch))
-            done.update(zip(reductions, _reads(slots), strict=True))
+            slots = tuple(Slot(each.dtype) for each in reductions)
+            prefetch = self.loops.prefetch_distance if reductions is rounds[-1] else 0
+            passes.append(Reduce(slots, rewrite(reductions, done.get), self.tile, prefetch))
+            done.update(zip(reductions, reads(slots), strict=True))
         return passes, rewrite(lifted, done.get)
 
     def _merge(self, states: tuple[Slot, ...], new: tuple[Node, ...], over: Sequence[Dim]) -> Update:
-        merged: list[Node] = []
-        for fold in self.folds:
-            parts = slice(len(merged), len(merged) + len(fold.identity()))
-            merged += fold_code.merge(fold, _reads(states[parts]), new[parts])
-        return Update(states, tuple(merged), new, tuple(over))
+        return Update(states, fold_code.merge_all(self.folds, reads(states), new), new, tuple(over))
 
 
-def build_nest(schedule: Schedule) -> Body:
-    schedule.check()
-    stage = schedule.stage
-    shared, merging, tile = schedule.levels()
+def _reading(body: Body, value: Node, slot: Slot) -> Body:
+    def swap(nodes: Sequence[Node]) -> tuple[Node, ...]:
+        return rewrite(nodes, {value: slot.read()}.get)
+
+    def changed(each: Statement) -> Statement:
+        if isinstance(each, Loop):
+            return replace(each, body=tuple(map(changed, each.body)))
+        if isinstance(each, Update):
+            return replace(each, values=swap(each.values), first=swap(each.first))
+        return replace(each, values=swap(each.values)) if isinstance(each, Reduce | Write) else each
+
+    return tuple(map(changed, body))
+
+
+def _with_producer(body: Body, producer: Producer, loops: Loops, is_there: bool) -> Body:
+    """Wherever the producer's loop uses its value, compute that first, and read it from a slot."""
+    if not is_there:
+        return tuple(
+            replace(each, body=_with_producer(each.body, producer, loops, each.dim is producer.loop))
+            if isinstance(each, Loop)
+            else each
+            for each in body
+        )
+    deciding = loops.deciding(producer.value)
+    inner = [dim for dim in deciding if not producer.loop or loops.order.index(dim) > loops.order.index(producer.loop)]
+    by_block = tuple(dim for dim in deciding if dim.mode in THREADS or (dim in inner and dim.mode not in BLOCKS))
+    slot = Slot(producer.value.dtype, by_block if producer.shared else _own(inner), producer.shared)
+    if (reading := _reading(body, producer.value, slot)) == body:
+        return body
+    if producer.shared:
+        return Share(slot, producer.value), *reading
+    return Declare((slot,)), *inside(inner, Update((slot,), (producer.value,))), *reading
+
+
+def build_nest(loops: Loops) -> Body:
+    stage, inner = loops.stage, (*loops.merging, *loops.tile)
     finished: dict[Node, tuple[Slot, ...]] = {}
 
     def resolve(each: Node) -> Node | None:
         return finished[each.args[0]][each.attr].read() if each.op == "part" else None
 
-    body: list[Statement] = []
-    for folds in in_rounds((value for _, value in stage.writes), "fold"):
-        statements, slots = _Round(schedule, [f.attr for f in folds], [rewrite(f.args, resolve) for f in folds]).build()
-        body += statements
-        for fold in folds:
-            size = len(fold.attr.identity())
-            finished[fold], slots = slots[:size], slots[size:]
+    def spans_reduced(access: int) -> bool:
+        return any(
+            stride != 0 for stride, each in zip(stage.accesses[access].strides, stage.reduced, strict=True) if each
+        )
 
-    per_row: list[tuple[int, Node]] = []
-    per_element: list[tuple[int, Node]] = []
-    for access, value in stage.writes:
-        strides = zip(stage.accesses[access].strides, stage.reduced, strict=True)
-        spans_reduced = any(reduced and stride != 0 for stride, reduced in strides)
-        (per_element if spans_reduced else per_row).append((access, rewrite([value], resolve)[0]))
-    if per_row:
-        body += _inside([dim for dim in (*merging, *tile) if not dim.reduced], Write(tuple(per_row)))
-    if per_element:
-        body += _inside([*merging, *tile], Write(tuple(per_element)))
-    return _inside(shared, *body)
+    def written(dims: Sequence[Dim], writes: dict[int, Node], only_if: Slot | None) -> Body:
+        return inside(dims, Write(tuple(writes), rewrite(writes.values(), resolve), only_if)) if writes else ()
+
+    per_element = {access: value for access, value in stage.writes if spans_reduced(access)}
+    per_row = {access: value for access, value in stage.writes if access not in per_element}
+    rounds, used_everywhere = in_rounds(dict(stage.writes).values(), "fold"), set(walk(per_element.values()))
+    body: list[Statement] = []
+    owner = None
+    for folds in rounds:
+        current = _Round(loops, [fold.attr for fold in folds], [rewrite(fold.args, resolve) for fold in folds])
+        body += current.build()
+        if any(dim.reduced and dim.mode.is_hardware for dim in inner):
+            owner = Slot(torch.int32, tuple(dim for dim in _own(current.kept) if dim.mode is not Mode.VECTOR))
+            everywhere = folds is not rounds[-1] or not used_everywhere.isdisjoint(folds)
+            body += Declare((owner,)), Combine(current.folds, current.states, owner, everywhere)
+        slots = iter(current.states)
+        finished |= {fold: tuple(next(slots) for _ in fold.attr.identity()) for fold in folds}
+    body += written([dim for dim in inner if not dim.reduced], per_row, owner)
+    body += written(inner, per_element, None)
+
+    nest, order = inside(loops.shared, *body), list(walk(dict(stage.writes).values()))
+    for producer in sorted(loops.producers, key=lambda each: -order.index(each.value)):  # consumers first
+        nest = _with_producer(nest, producer, loops, producer.loop is None)
+    return nest

@@ -29,7 +29,7 @@ def _constant(value: float, dtype: torch.dtype) -> Node:
     return node("const", dtype, attr=value)
 
 
-_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "invert": "not"}
+_ON_BOOLS = {"add": "or", "max": "or", "at_least": "or", "mul": "and", "min": "and", "at_most": "and", "invert": "not"}
 
 
 def _arithmetic(op: str, recorder: Recorder, dtype: torch.dtype, *operands: Operand) -> Node:
@@ -128,9 +128,9 @@ MATH_LIBRARY = (
 _SAME_NAME = ("mul", "neg", "abs", "sqrt", "exp", "expm1", "log", "tanh", *MATH_LIBRARY)
 _RENAMED = {
     "maximum": "max",
-    "clamp_min": "max",
+    "clamp_min": "at_least",
     "minimum": "min",
-    "clamp_max": "min",
+    "clamp_max": "at_most",
     "bitwise_and": "and",
     "bitwise_or": "or",
     "bitwise_xor": "xor",
@@ -158,6 +158,7 @@ PRIMITIVES: dict[str, Callable[..., Node]] = {
     "full": _filled,
     "full_like": _filled,
     "zeros": partial(_filled, value=0),
+    "empty_like": partial(_filled, value=0),
     "zeros_like": partial(_filled, value=0),
     "ones": partial(_filled, value=1),
     "ones_like": partial(_filled, value=1),

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 
 from meshfold.folds import Dims
+from meshfold.kernel.graph import Graph
 from meshfold.kernel.ir import Node, Shape, node, walk
-from meshfold.kernel.trace import Graph
 
 Axes = tuple[int | None, ...]  # for each dim of a node, the dim of the domain that indexes it
 
@@ -40,6 +40,7 @@ class Buffer:
     shape: Shape
     dtype: torch.dtype
     strides: tuple[int, ...] | None
+    zeroed: bool = False
 
 
 class Result(NamedTuple):
@@ -67,7 +68,7 @@ def dense_strides(shape: Shape, order: Dims) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def _row_major(shape: Shape) -> tuple[int, ...]:
+def row_major(shape: Shape) -> tuple[int, ...]:
     return dense_strides(shape, tuple(range(len(shape))))
 
 
@@ -75,7 +76,7 @@ def _is_reshape(value: Node) -> bool:
     """Whether `value` is all of a computed value, in the same order."""
     if value.op != "window" or value.args[0].op in ("input", "arange") or value.attr[1]:
         return False
-    steps = zip(value.shape, value.attr[0], _row_major(value.shape), strict=True)
+    steps = zip(value.shape, value.attr[0], row_major(value.shape), strict=True)
     return math.prod(value.shape) == math.prod(value.args[0].shape) and all(size == 1 or a == b for size, a, b in steps)
 
 
@@ -102,7 +103,7 @@ def _nearest_folds(value: Node) -> Iterator[tuple[Node, Axes]]:
     pending, seen = [(value, _own_axes(value.shape))], set()
     while pending:
         current, axes = entry = pending.pop()
-        if entry in seen or current.op in ("window", "cat"):
+        if entry in seen or current.op in ("window", "cat", "scatter"):
             continue
         seen.add(entry)
         if current.op == "part":
@@ -126,7 +127,7 @@ def _home(value: Node) -> tuple[Domain, Axes]:
 
 class _Segmenter:
     def __init__(self, graph: Graph) -> None:
-        self.first_buffer = len(graph.input_dtypes)
+        self.first_buffer = len(graph.inputs)
         self.buffers: dict[int, Buffer] = {}
         self.results: dict[tuple[int, Domain], list[Result]] = {}
         self._temporaries: dict[Node, tuple[int, int]] = {}
@@ -136,10 +137,16 @@ class _Segmenter:
         """Have `value` written to `buffer`. Gives the buffer's number, and how many kernels must run before it is."""
         number = self.first_buffer + len(self.buffers)
         self.buffers[number] = buffer
+        if value.op == "scatter":
+            buffer.strides, buffer.zeroed = (
+                row_major(value.shape),
+                math.prod(value.args[0].shape) < math.prod(value.shape),
+            )
+            return number, self._write(value.args[0], number, *value.attr)
         if value.op == "cat" or _is_reshape(value):
-            buffer.strides = _row_major(value.shape)
+            buffer.strides = row_major(value.shape)
             value = value if value.op == "cat" else value.args[0]
-            return number, self._write(value, number, _row_major(value.shape), 0)
+            return number, self._write(value, number, row_major(value.shape), 0)
         return number, self._write(value, number, None, 0)
 
     def _write(self, value: Node, buffer: int, strides: Shape | None, offset: int) -> int:
@@ -164,8 +171,8 @@ class _Segmenter:
             strides, offset = value.attr
             return self._load(value.args[0], strides, offset, axes, domain)
         elsewhere = value.op == "part" and (_domain(value.args[0]) != domain or axes != _own_axes(value.shape))
-        if elsewhere or value.op == "cat":
-            return self._load(value, _row_major(value.shape), 0, axes, domain)
+        if elsewhere or value.op in ("cat", "scatter"):
+            return self._load(value, row_major(value.shape), 0, axes, domain)
         operands = (
             [(arg, _own_axes(domain.shape)) for arg in value.args] if value.op == "fold" else _operands(value, axes)
         )
@@ -186,7 +193,7 @@ class _Segmenter:
 
     def _temporary(self, value: Node) -> tuple[int, int]:
         if value not in self._temporaries:
-            self._temporaries[value] = self.place(value, Buffer(value.shape, value.dtype, _row_major(value.shape)))
+            self._temporaries[value] = self.place(value, Buffer(value.shape, value.dtype, row_major(value.shape)))
         return self._temporaries[value]
 
 

@@ -3,6 +3,7 @@
 What remains, a `Stage`, holds no size, stride or number, so it is compiled once for all of them.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,6 +28,12 @@ class Stage:
     accesses: tuple[Access, ...]
     scalars: tuple[torch.dtype, ...]
     writes: tuple[tuple[int, Node], ...]  # an access, and what is stored through it
+
+    def names(self) -> dict[Node, str]:
+        """What listings and schedules call each value."""
+        computed = itertools.count()
+        values = walk(value for _, value in self.writes)
+        return {each: f"in{each.attr}" if each.op == "load" else f"t{next(computed)}" for each in values}
 
 
 @dataclass(frozen=True)

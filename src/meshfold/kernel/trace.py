@@ -1,36 +1,24 @@
 """Pass 1: run a function on tensors without data, and record what it does as a graph."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from meshfold._torch import dispatch
+from meshfold._torch import dispatch, hook
 from meshfold.kernel.decompose import DECOMPOSITIONS
-from meshfold.kernel.ir import Node, UnsupportedOpError, node, register_dtype
+from meshfold.kernel.graph import Graph, Input
+from meshfold.kernel.ir import Node, UnsupportedOpError, node
 from meshfold.kernel.primitives import PRIMITIVES
-from meshfold.kernel.traced import Traced, UnsupportedDtypeError, rounded, stand_in, traced, viewed, widened, window
+from meshfold.kernel.sampling import SAMPLERS
+from meshfold.kernel.traced import Traced, UnsupportedDtypeError, pointwise, rounded, stand_in, traced, viewed, widened
+
+Describe = Callable[[Tensor], Input | None]
 
 _TAKES_SHAPE_AT = {"full": 0, "zeros": 0, "ones": 0, "new_full": 1, "new_zeros": 1, "new_ones": 1}
-
-
-@dataclass
-class Graph:
-    """Inputs are the function's tensor arguments, then the tensors that it captured."""
-
-    input_dtypes: list[torch.dtype] = field(default_factory=list)
-    captured: list[Tensor] = field(default_factory=list)
-    numbers: list[float] = field(default_factory=list)
-    outputs: list[tuple[Node, torch.dtype]] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)  # each is raised if its flag, at the end of `outputs`, is set
-
-
-def is_plain(x: Tensor) -> bool:
-    """Whether a kernel may read `x` through its data pointer."""
-    ordinary = type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.layout == torch.strided
-    return ordinary and not (x.is_neg() or x.is_nested or dispatch.is_transformed(x))
 
 
 def _rehearse(op: dispatch.Overload, args: Any, kwargs: Any) -> Any:
@@ -45,71 +33,90 @@ def _rehearse(op: dispatch.Overload, args: Any, kwargs: Any) -> Any:
         small[1] = [1] * len(args[1])
     elif name in ("var", "std", "var_mean", "std_mean"):
         small_kwargs["correction"] = 0
-    result = op(*small, **small_kwargs)
-    if any(not each.is_cpu for each in (result if isinstance(result, tuple) else (result,))):
-        raise UnsupportedDtypeError("there are kernels only for the CPU")
-    return result
+    return op(*small, **small_kwargs)
 
 
 class Tracer(dispatch.TorchDispatchMode):
-    """With `literal`, numbers go into the code; otherwise they are passed at run time, so sizes may be among them."""
+    """Without a graph, numbers go into the code; otherwise they are passed at run time, so sizes may be among them.
 
-    def __init__(self, literal: bool = False) -> None:
+    With `recorded`, the graph is to be differentiated.
+    """
+
+    def __init__(self, graph: Graph | None, describe: Describe = lambda _: None, recorded: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph = Graph()
-        self._literal = literal
-        self._captured: dict[int, Traced] = {}
+        self._graph, self._describe, self.recorded = graph, describe, recorded
+        self._adopted: dict[int, Traced] = {}
+        self.captured: list[Tensor] = []
         self.refusals: list[tuple[Node, str]] = []
+        self.draws = 0
 
     def number(self, value: float, dtype: torch.dtype) -> Node:
         if isinstance(value, complex):
             raise UnsupportedDtypeError("there are no kernels for complex numbers")
-        if self._literal:
-            return node("const", dtype, attr=value)
-        self.graph.numbers.append(value)
-        passed_as = torch.float64 if isinstance(value, float) else torch.int64
-        return widened(node("scalar", passed_as, attr=len(self.graph.numbers) - 1), dtype)
+        return self._graph.add_number(value, dtype) if self._graph else node("const", dtype, attr=value)
 
     def refuse(self, condition: Node, message: str) -> None:
         self.refusals.append((condition, message))
 
     def add_input(self, x: Tensor) -> Traced:
-        if not is_plain(x):
+        layout = self._describe(x)
+        if not (layout and self._graph) or (x.is_complex() and x.requires_grad and self.recorded):
             raise UnsupportedDtypeError(
-                f"there are kernels only for dense CPU tensors, not {type(x).__name__} on {x.device}"
+                f"this target has no kernels for a {type(x).__name__} of {x.dtype} on {x.device}"
             )
-        memory = node("input", register_dtype(x.dtype), attr=len(self.graph.input_dtypes))
-        self.graph.input_dtypes.append(x.dtype)
-        result = traced(window(memory, x.shape, x.stride()), x.dtype)
+        if x.is_complex():  # its node is the pairs of real numbers, for `view_as_real` to hand out
+            pairs = Input((*layout.shape, 2), (*(2 * stride for stride in layout.strides), 1), x.dtype.to_real())
+            result = Traced.make(layout.shape, layout.strides, x.dtype)
+            result.node = traced(self._graph.add_input(pairs), pairs.dtype).node
+        else:
+            result = traced(self._graph.add_input(layout), x.dtype)
         result.writable = False
         return result
 
     def adopt(self, x: Tensor) -> Traced:
         if isinstance(x, Traced):
             return x
-        if id(x) not in self._captured:
-            self._captured[id(x)] = self.add_input(x)
-            self.graph.captured.append(x)
-        return self._captured[id(x)]
+        if id(x) not in self._adopted:
+            self._adopted[id(x)] = self.add_input(x)
+            self.captured.append(x)
+        return self._adopted[id(x)]
 
     def __torch_dispatch__(self, func: dispatch.Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = dispatch.tree_map_only(Tensor, self.adopt, (args, kwargs or {}))
         name = dispatch.op_name(func)
+        if self.recorded and not torch.is_grad_enabled():
+            raise UnsupportedDtypeError("autograd must follow a function that has a no_grad block or its own backward")
+        if kwargs.get("device") is not None and kwargs["device"].type != "cpu":
+            if not self._describe(torch.empty(0, device=kwargs["device"])):
+                raise UnsupportedDtypeError(f"this target has no kernels for {kwargs['device']}")
+            kwargs["device"] = torch.device("cpu")
         if dispatch.is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
+        if name == "view_as_real" and args[0].is_complex():
+            return _read_only(traced(args[0].node, args[0].dtype.to_real()))
+        if any(isinstance(x, Tensor) and x.is_complex() for x in dispatch.tree_flatten((args, kwargs))[0]):
+            raise UnsupportedDtypeError("kernels read complex numbers only through view_as_real")
+        if name == "detach" and self.recorded:
+            return _read_only(traced(pointwise("detach", args[0].node.dtype, args[0].node), args[0].dtype))
         if (func.is_view or name == "_unsafe_view") and name != "as_strided":
             return self._view(func, args, kwargs)
         in_place = dispatch.mutates(func)
-        name = name.removesuffix("_") if in_place else name
+        if name in SAMPLERS and not dispatch.out_names(func):
+            with self:
+                result = SAMPLERS[name](self, *args, **kwargs)
+        else:
+            result = self._apply(func, name.removesuffix("_") if in_place else name, args, kwargs)
+        return self._overwrite(func, args[0], result) if in_place else result
+
+    def _apply(self, func: dispatch.Overload, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "div" and kwargs.get("rounding_mode") == "floor":
             name = "floor_divide"
         if name == "_local_scalar_dense":
             raise UnsupportedOpError("fuse cannot trace .item(), or control flow that depends on a tensor's values")
         if dispatch.out_names(func) or not (name in PRIMITIVES or name in DECOMPOSITIONS):
             raise UnsupportedOpError(f"fuse cannot trace {func}: it handles pointwise ops, views, casts and reductions")
-        result = self._compute(name, _rehearse(func, args, kwargs), args, kwargs)
-        return self._overwrite(func, args[0], result) if in_place else result
+        return self._compute(name, _rehearse(func, args, kwargs), args, kwargs)
 
     def _compute(self, name: str, rehearsed: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in PRIMITIVES:
@@ -153,14 +160,36 @@ def _typed(value: Node, dtype: torch.dtype) -> Traced:
     return traced(widened(value, dtype) if dtype.is_floating_point else rounded(value, dtype), dtype)
 
 
-def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:
-    tracer = Tracer()
-    graph = tracer.graph
-    with dispatch.without_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
-        arguments = [tracer.add_input(x) for x in inputs]
+def _read_only(x: Traced) -> Traced:
+    x.writable = False
+    return x
+
+
+@contextmanager
+def tracing(tracer: Tracer) -> Iterator[None]:
+    plainly = dispatch.without_dispatch_modes, dispatch.without_saved_tensor_hooks, hook.unhooked
+    with ExitStack() as stack:
+        for context in (
+            *plainly,
+            partial(torch.inference_mode, False),
+            partial(torch.set_grad_enabled, tracer.recorded),
+        ):
+            stack.enter_context(context())
         with tracer:
+            yield
+
+
+def trace(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], describe: Describe, recorded: bool
+) -> tuple[Graph, list[Tensor]]:
+    """The graph's inputs are `inputs`, and then the tensors that the function captured, which are returned too."""
+    graph = Graph()
+    tracer = Tracer(graph, describe, recorded)
+    with dispatch.without_dispatch_modes(), torch.inference_mode(False):
+        arguments = [tracer.add_input(x) for x in inputs]
+        with tracing(tracer):
             outputs = list(function(*arguments))
             outputs += [traced(condition).any() for condition, _ in tracer.refusals]
-        graph.outputs = [(tracer.adopt(x).node, x.dtype) for x in outputs]
+        graph.outputs = [(traced(tracer.adopt(x).node, x.dtype).node, x.dtype) for x in outputs]
     graph.errors = [message for _, message in tracer.refusals]
-    return graph
+    return graph, tracer.captured

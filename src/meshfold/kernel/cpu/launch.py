@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch
-from meshfold.kernel.cpu.disk_cache import load_library
 from meshfold.kernel.cpu.printer import print_cpp
 from meshfold.kernel.cpu.scheduler import element_bytes, schedule_for_cpu, vector_bytes
-from meshfold.kernel.cpu.toolchain import Compiler
-from meshfold.kernel.indexing import lower
+from meshfold.kernel.cpu.toolchain import Compiler, find_compiler
+from meshfold.kernel.indexing import Lowering
 from meshfold.kernel.nest import build_nest
+from meshfold.kernel.schedule import Loops, Schedule
 from meshfold.kernel.segment import Buffer
 from meshfold.kernel.stage import Binding, Stage
+from meshfold.kernel.target import Kernel, Launch, Target
 
 _FEWEST_TO_SHARE = 1 << 16  # fewer elements are done before a thread wakes up
 _HUGE_PAGE = 1 << 21
@@ -25,52 +26,38 @@ _HUGE_PAGE = 1 << 21
 _launcher = cache(dispatch.openmp_launcher)
 
 
+def _generate(stage: Stage, schedule: Schedule) -> Kernel:
+    loops = Loops(schedule)
+    nest, lowering = build_nest(loops), Lowering(loops)
+    lowering.body(nest, lowering.root)
+    program = lowering.program(element_bytes(stage))
+    return Kernel(loops, nest, program, print_cpp(program))
+
+
 @lru_cache(maxsize=1024)
-def stage_source(stage: Stage) -> str:
-    width = element_bytes(stage)
-    schedule = schedule_for_cpu(stage, lanes=vector_bytes() // width)
-    return print_cpp(lower(schedule, build_nest(schedule), width))
+def _automatic(stage: Stage, width: int) -> Kernel:
+    return _generate(stage, schedule_for_cpu(stage, lanes=width // element_bytes(stage)))
 
 
 @lru_cache(maxsize=1024)
 def _entry_point(source: str, compiler: Compiler) -> Callable[..., None]:
-    function = load_library(source, compiler).kernel
+    function = compiler.load(source).kernel
     function.argtypes = (*[ctypes.c_void_p] * 3, ctypes.c_int, ctypes.c_void_p)
     function.restype = None
     return function
 
 
-def pack(stage: Stage, binding: Binding) -> tuple[list[int], list[float]]:
-    """The values of a program's `integers` and `reals`."""
-    integers = list(binding.extents)
-    for access, address in zip(stage.accesses, binding.addresses, strict=True):
-        integers += [stride for stride, known in zip(address.strides, access.strides, strict=True) if known is None]
-    integers += [address.offset for address in binding.addresses if address.buffer is None]
-    integers += [int(number) for number in binding.scalars if not isinstance(number, float)]
-    return integers, [number for number in binding.scalars if isinstance(number, float)]
-
-
-class Launch:
-    """A compiled stage, with all its arguments but the tensors."""
-
-    def __init__(self, source: str, stage: Stage, binding: Binding, compiler: Compiler) -> None:
-        self._function = _entry_point(source, compiler)
-        integers, reals = pack(stage, binding)
-        self._integers = (ctypes.c_int64 * len(integers))(*integers)
-        self._reals = (ctypes.c_double * len(reals))(*reals)
-        self._places = [
-            (address.buffer, address.offset * access.dtype.itemsize)
-            for access, address in zip(stage.accesses, binding.addresses, strict=True)
-            if access.dtype and address.buffer is not None
-        ]
-        self._pointers = ctypes.c_void_p * len(self._places)
+class CpuLaunch(Launch):
+    def __init__(self, kernel: Kernel, binding: Binding) -> None:
+        super().__init__(kernel, binding)
+        self._function = _entry_point(kernel.source, find_compiler())
+        self._pointers = ctypes.c_void_p * len(kernel.program.buffers)
         self._threaded = math.prod(binding.extents) >= _FEWEST_TO_SHARE and _launcher() is not None
 
-    def __call__(self, tensors: Sequence[Tensor]) -> None:
-        pointers = self._pointers(*[tensors[buffer].data_ptr() + offset for buffer, offset in self._places])
+    def __call__(self, tensors: Sequence[Tensor], seed: int) -> None:
         # All threads or one: OpenMP ends and restarts threads when the size of the team changes.
         threads = torch.get_num_threads() if self._threaded else 1
-        self._function(pointers, self._integers, self._reals, threads, _launcher())
+        self._function(self._pointers(*self.addresses(tensors)), self.integers(seed), self.reals, threads, _launcher())
 
 
 @cache
@@ -80,11 +67,21 @@ def _madvise() -> Callable[[int, int, int], int]:
     return function
 
 
-def allocate(buffer: Buffer) -> Tensor:
-    """Large outputs ask for huge pages: faulting in small ones takes longer than the kernel."""
-    assert buffer.strides is not None
-    tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device="cpu")
-    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -tensor.data_ptr() % mmap.PAGESIZE
-        _madvise()(tensor.data_ptr() + skipped, (tensor.nbytes - skipped) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
-    return tensor
+class Cpu(Target):
+    def generate(self, stage: Stage, sizes: tuple[int, ...], schedule: Schedule | None) -> Kernel:
+        return _generate(stage, schedule) if schedule else _automatic(stage, vector_bytes())
+
+    def load(self, kernel: Kernel, binding: Binding, device: torch.device) -> Launch:
+        return CpuLaunch(kernel, binding)
+
+    def require_compiler(self) -> None:
+        _entry_point('extern "C" void kernel() {}', find_compiler())
+
+    def allocate(self, buffer: Buffer, device: torch.device) -> Tensor:
+        """Large outputs ask for huge pages: faulting in small ones takes longer than the kernel."""
+        assert buffer.strides is not None
+        tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device=device)
+        if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            skipped = -tensor.data_ptr() % mmap.PAGESIZE
+            _madvise()(tensor.data_ptr() + skipped, (tensor.nbytes - skipped) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        return tensor.zero_() if buffer.zeroed else tensor

@@ -1,5 +1,6 @@
 // Elementary functions on scalars and vectors, with PyTorch's handling of NaN and infinity.
-INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+INLINE f64 infinity() { return __builtin_inf(); }
+INLINE f64 not_a_number() { return __builtin_nan(""); }
 
 // `picked` already is `a` wherever either is NaN; all ones is a NaN too.
 template <class V> INLINE V nan_if_nan(V picked, V b) {
@@ -15,16 +16,8 @@ template <class V> INLINE V abs(V x) {
   else return x < 0 ? -x : x;
 }
 
-// Never traps: a zero divisor is reported by the caller, and masked lanes hold zeros.
-template <class T> INLINE T quotient(T a, T b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }
-
-template <class T> INLINE T integer_pow(T base, T exponent) {
-  if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
-  T power = 1;
-  for (; exponent; exponent >>= 1, base *= base)
-    if (exponent & 1) power *= base;
-  return power;
-}
+// The chain rule's product: a zero stays zero beside an infinity or NaN.
+template <class V> INLINE V chain(V a, V b) { return (a == 0) | (b == 0) ? V{} : a * b; }
 
 // The compiler may not contract on its own, or one expression could round differently in two passes.
 template <class V> INLINE V multiply_add(V a, V b, V c) {
@@ -121,6 +114,5 @@ template <class V> INLINE V log(V x) {
   const V n = convert<T>(convert<i32>(exponent)) - (tiny ? filled<V>(60) : V{});
   const V s = f / (2 + f), z = s * s;
   const V y = n * F::ln2_high + (f - (s * (f - z * log_series<1>(z)) - n * F::ln2_low));
-  const V infinity = filled<V>(__builtin_inf());
-  return x > 0 ? (x == infinity ? x : y) : x == 0 ? -infinity : filled<V>(__builtin_nan(""));
+  return x > 0 ? (x == T(infinity()) ? x : y) : x == 0 ? filled<V>(-infinity()) : filled<V>(not_a_number());
 }

@@ -4,7 +4,8 @@ import torch
 
 from meshfold.kernel import fold_code
 from meshfold.kernel.ir import Node, walk
-from meshfold.kernel.schedule import Dim, Schedule
+from meshfold.kernel.loops import Dim
+from meshfold.kernel.schedule import Schedule
 from meshfold.kernel.stage import Stage
 
 _ROW_TILE = 2048  # elements; a tile that is read twice stays in the L1 cache
@@ -51,7 +52,7 @@ def _tiles(schedule: Schedule, reduced: list[Dim], length: int) -> tuple[Dim, Di
     """Cut the reduced axes into chunks for threads, the tiles of a chunk, and the elements of a tile."""
     tiles, elements = schedule.split(reduced[-1], length)
     chunks, tiles = schedule.split(schedule.merge(*reduced[:-1], tiles), _LEAST_TILES_PER_CHUNK, _MOST_CHUNKS)
-    schedule.parallelize(chunks)
+    schedule.bind(chunks, "parallel")
     return chunks, tiles, elements
 
 
@@ -63,11 +64,11 @@ def _along_rows(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: 
     copies, vector = schedule.split(step, lanes)
     schedule.reorder(*rows, chunks, tiles, steps, copies, vector)
     schedule.rfactor(steps)
-    schedule.unroll(copies)
-    schedule.vectorize(vector)
+    schedule.bind(copies, "unroll")
+    schedule.bind(vector, "vector")
     schedule.prefetch(_ROW_TILE)
     for dim in rows:
-        schedule.parallelize(dim)
+        schedule.bind(dim, "parallel")
 
 
 def _across_columns(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: int) -> None:
@@ -79,5 +80,5 @@ def _across_columns(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lan
         chunks, tiles, rows = _tiles(schedule, reduced, _COLUMN_TILE)
         schedule.reorder(blocks, chunks, tiles, steps, rows, vector)
         schedule.rfactor(rows)
-    schedule.parallelize(blocks)
-    schedule.vectorize(vector)
+    schedule.bind(blocks, "parallel")
+    schedule.bind(vector, "vector")

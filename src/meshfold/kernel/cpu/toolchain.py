@@ -1,13 +1,17 @@
 """Find the C++ compiler and run it."""
 
+import ctypes
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
+
+from meshfold.kernel import disk_cache
+from meshfold.kernel.target import CompilerError
 
 # No -ffast-math: NaN, infinity and rounding must be PyTorch's. Integers wrap, as they do there.
 FLAGS = (
@@ -17,10 +21,6 @@ FLAGS = (
 )
 _SECONDS_ALLOWED = 300
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
-
-
-class CompilerError(Exception):
-    """There is no C++ compiler, or it did not produce a library."""
 
 
 @cache
@@ -36,6 +36,9 @@ def _cpu_identity() -> str:
 class Compiler:
     command: tuple[str, ...]
     identity: str  # changes when the compiler, its flags or the processor do
+
+    def load(self, source: str) -> ctypes.CDLL:
+        return disk_cache.load(self.identity + source, partial(self.build, source), lambda path: ctypes.CDLL(str(path)))
 
     def build(self, source: str, library: Path) -> None:
         native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"

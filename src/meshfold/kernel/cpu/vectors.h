@@ -1,20 +1,5 @@
 // Vectors of LANES elements, in the vector extension that g++ and clang share. No header is included,
 // which keeps compiles short. A function here takes scalars and vectors alike unless it names Vector.
-#define INLINE static inline __attribute__((always_inline))
-
-using u8 = unsigned char;
-using i8 = signed char;
-using u16 = unsigned short;
-using i16 = short;
-using u32 = unsigned;
-using i32 = int;
-using u64 = unsigned long long;
-using i64 = long long;
-using f32 = float;
-using f64 = double;
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
-
 template <class T, int N> struct VectorOf { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
 template <class T, int N = LANES> using Vector = typename VectorOf<T, N>::type;
 using Mask = Vector<MaskLane>;  // all ones for true

@@ -1,0 +1,92 @@
+"""Where a graph runs, and how autograd reaches its generated backward."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfold._cache import BoundedCache
+from meshfold._torch import dispatch
+from meshfold.kernel.gradient import gradient_graph, moved_by
+from meshfold.kernel.graph import Graph, Input
+from meshfold.kernel.pipeline import Pipeline, Scheduler
+from meshfold.kernel.target import Target
+
+Run = Callable[[Sequence[Tensor], int], Sequence[Tensor]]  # from the inputs and a seed to the outputs
+
+
+@dataclass(frozen=True)
+class Backend:
+    """For plain tensors on one device. With no device, any will do: the kernels are only to be read."""
+
+    target: Target
+    device: torch.device | None
+
+    def describe(self, x: Tensor) -> Input | None:
+        """None if no kernel may read `x`."""
+        ordinary = (
+            type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and self.device in (x.device, None)
+        )
+        if not ordinary or x.is_neg() or x.is_conj() or x.is_nested or dispatch.is_transformed(x):
+            return None
+        return Input(tuple(x.shape), x.stride(), x.dtype)
+
+    def admitted(self, x: Tensor, needs_gradient: bool) -> Tensor:
+        """A gradient is written as its tensor lies in memory, which must then have no gaps or repeats."""
+        return x if not needs_gradient or dispatch.is_dense(x) else x.contiguous()
+
+    def compile(self, graph: Graph, scheduler: Scheduler | None = None) -> Run:
+        assert self.device
+        return Pipeline(graph, self.target, scheduler).load(self.device)
+
+    def seed(self) -> int:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+class Differentiable:
+    """The backward is compiled when it is first needed. It computes the forward's values again."""
+
+    def __init__(self, graph: Graph, backend: Backend, scheduler: Scheduler | None = None) -> None:
+        self.graph, self.backend, self.run = graph, backend, backend.compile(graph, scheduler)
+        self._constant: BoundedCache[list[int]] = BoundedCache(16)
+        self._gradients: BoundedCache[tuple[Differentiable, list[int]]] = BoundedCache(16)
+
+    def __call__(self, inputs: Sequence[Tensor], seed: int) -> Sequence[Tensor]:
+        recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        return _Recorded.apply(self, seed, *inputs) if recorded and self.graph.outputs else self.run(inputs, seed)
+
+    def constant_outputs(self, wanted: tuple[bool, ...]) -> list[int]:
+        if (found := self._constant.get(wanted)) is None:
+            moved = moved_by(self.graph, wanted)
+            found = self._constant.store(wanted, [n for n, (x, _) in enumerate(self.graph.outputs) if x not in moved])
+        return found
+
+    def gradient(self, wanted: tuple[bool, ...], given: tuple[Input | None, ...]) -> "tuple[Differentiable, list[int]]":
+        if (found := self._gradients.get((wanted, given))) is None:
+            graph, reached = gradient_graph(self.graph, wanted, given)
+            found = self._gradients.store((wanted, given), (Differentiable(graph, self.backend), reached))
+        return found
+
+
+class _Recorded(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, function: Differentiable, seed: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.function, ctx.seed, outputs = function, seed, function.run(inputs, seed)
+        constant = function.constant_outputs(ctx.needs_input_grad[2:])
+        ctx.mark_non_differentiable(*(x for n, x in enumerate(outputs) if n in constant))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        backend, wanted = ctx.function.backend, ctx.needs_input_grad[2:]
+        given = [g if g is None else backend.admitted(g.resolve_neg(), g.requires_grad) for g in gradients]
+        layouts = tuple(g if g is None else backend.describe(g) for g in given)
+        if any(g is not None and not layout for g, layout in zip(given, layouts, strict=True)):
+            raise NotImplementedError("the backward of a fused function needs ordinary gradients, so no vmap")
+        function, reached = ctx.function.gradient(wanted, layouts)
+        found = function([*ctx.saved_tensors, *(g for g in given if g is not None)], ctx.seed)
+        return None, None, *map(dict(zip(reached, found, strict=True)).get, range(len(wanted)))
