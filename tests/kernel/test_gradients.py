@@ -63,10 +63,7 @@ def test_every_pointwise_op():
 
     def ops(x, y):
         results = [getattr(torch, name)(x) for name in f"{unary} atanh erf erfc floor sigmoid reciprocal".split()]
-        results += [
-            getattr(torch, name)(x, y)
-            for name in ["sub", "div", "pow", "atan2", "hypot", "fmod", "remainder", "copysign", "maximum"]
-        ]
+        results += [getattr(torch, name)(x, y) for name in binary.split()]
         return sum(
             each * (1 + n / 9) for n, each in enumerate([*results, (x + 1).acosh(), F.gelu(x), x.float().double()])
         )
@@ -155,7 +152,7 @@ def test_another_sharded_dim_costs_nothing_forward(_threads):
 def test_a_sliced_sharded_dim_is_reported_and_a_zero_divisor_raises_on_all_ranks(ranks):
     def job(mesh):
         x = distribute(torch.arange(8), mesh, [S(0)])
-        with pytest.raises(meshfold.GatherError, match="a fused function of int64.8. needs dim 0 whole"):
+        with pytest.raises(meshfold.GatherError, match=r"a fused function of int64\[8\] needs dim 0 whole"):
             meshfold.fuse(lambda x: x[1:] + 1)(x)
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
             meshfold.fuse(lambda x: x // x)(x)
