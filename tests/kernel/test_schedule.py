@@ -62,7 +62,12 @@ def shape_randomly(s, chance, on_gpu):
             apply()
 
 
-@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(10, 200))])
+QUICK = [*range(6), 91]  # the last finishes its fold inside the very branch that computes it
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=() if n in QUICK else pytest.mark.exhaustive) for n in range(200)]
+)
 def test_any_legal_schedule_gives_the_same_result(seed):
     chance = random.Random(seed)
     fusion, args = random_fusion(chance), (torch.randn(7, 11, 13).permute(chance.sample(range(3), 3)), torch.randn(1))

@@ -13,6 +13,7 @@ class Scope:
     depth: int
     instructions: list["Instruction"] = field(default_factory=list)
     computed: dict[tuple[object, ...], "Value"] = field(default_factory=dict)
+    written: set["Operand"] = field(default_factory=set)  # variables and buffers; no read of one may leave the scope
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +125,8 @@ class Builder:
 
     def pure(self, op: str, dtype: torch.dtype, *args: Operand, attr: Any = None, vector: bool | None = None) -> Value:
         values = [arg for arg in args if isinstance(arg, Value)]
-        scope = self.scopes[max((value.scope.depth for value in values), default=0)]
+        writing = (each.depth for each in self.scopes if not each.written.isdisjoint(values))
+        scope = self.scopes[max([0, *writing, *(value.scope.depth for value in values)])]
         vector = any(value.vector for value in values) if vector is None else vector
         key = (op, dtype, args, repr(attr), vector)
         if key not in scope.computed:
@@ -158,6 +160,8 @@ class Builder:
 
     def do(self, op: str, *args: Operand, attr: Any = None) -> None:
         self.scope.instructions.append(Do(op, args, attr))
+        for scope in self.scopes if op in ("assign", "store") else ():
+            scope.written.add(args[0])
 
     @contextmanager
     def _nested(self) -> Iterator[Scope]:
