@@ -8,6 +8,8 @@ from meshfold.mesh.rule import RuleError
 from meshfold.ops.custom import Fold
 from meshfold.ops.custom_rules import rule
 from meshfold.ops.fusing import fuse
+from meshfold.tools.explain import explain
+from meshfold.tools.traffic import traffic
 from meshfold.tools.verify import VerificationError, verify
 
 __all__ = [
@@ -20,9 +22,11 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "explain",
     "fuse",
     "kernel",
     "ops",
     "rule",
+    "traffic",
     "verify",
 ]

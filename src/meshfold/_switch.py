@@ -4,26 +4,31 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from meshfold._torch import compat, hook, sharded
+from meshfold._torch import compat, hook, implicit, sharded
 from meshfold.mesh import gathers
-from meshfold.ops import calls, copies, legacy, pending, table
+from meshfold.mesh.planner import NOTABLE_BYTES
+from meshfold.ops import calls, copies, legacy, pending, reshaping, table
 
 _switching = threading.Lock()
 _enabled = False
 
 
-def enable(strict: bool = False) -> None:
-    """Run ops along sharded dims of DTensors as folds. Call it on every rank; calling it again only sets `strict`.
+def enable(strict: bool = False, *, gather_limit: int = NOTABLE_BYTES) -> None:
+    """Run ops along sharded dims of DTensors as folds. Call it on every rank; calling it again only sets the options.
 
-    An op that has to move a whole operand warns once, or with `strict` raises `GatherError`.
+    An op that has to move a whole operand warns once, or with `strict` raises `GatherError`. With `strict`, so does
+    one of DTensor's own ops that gathers or reshards a tensor of more than `gather_limit` bytes.
     """
     global _enabled
+    if not gather_limit >= 0:
+        raise ValueError(f"enable needs gather_limit to be a number of bytes, at least 0; got {gather_limit}")
     with _switching:
         if not _enabled:
             compat.require()
             hook.install(table.handlers(), pending.shown, copies.watch, copies.alive)
+            implicit.install(gathers.check_implicit)
             legacy.install()
-        _enabled, gathers.strict = True, bool(strict)
+        _enabled, gathers.strict, gathers.limit = True, bool(strict), gather_limit
 
 
 def disable() -> None:
@@ -31,20 +36,22 @@ def disable() -> None:
     global _enabled
     with _switching:
         hook.uninstall()
+        implicit.uninstall()
         sharded.uninstall()
         calls.clear_cache()
+        reshaping.clear_cache()
         _enabled = gathers.strict = False
 
 
 @contextmanager
-def enabled(strict: bool = False) -> Iterator[None]:
+def enabled(strict: bool = False, *, gather_limit: int = NOTABLE_BYTES) -> Iterator[None]:
     """`enable` for the length of a `with` block, after which the earlier state returns."""
-    was_enabled, was_strict = _enabled, gathers.strict
-    enable(strict)
+    was_enabled, was_strict, old_limit = _enabled, gathers.strict, gathers.limit
+    enable(strict, gather_limit=gather_limit)
     try:
         yield
     finally:
         if was_enabled:
-            enable(was_strict)
+            enable(was_strict, gather_limit=old_limit)
         else:
             disable()

@@ -19,6 +19,8 @@ from meshfold.tools.trial import Trial
 
 OWNED = {*map(spellings.public_name, REGISTRY), *table.documented(), "linalg.diagonal"}
 OWNED |= {"max_unpool1d", "upsample_bilinear", "upsample_nearest", "unsafe_chunk", "unsafe_split"}
+OWNED |= {"__getitem__", "slice", "view_as", "reshape_as", "ravel"}
+OWNED -= {"multinomial"}  # its draws are not those of one process
 INFOS = {
     info.full_name: info
     for info in op_db

@@ -136,14 +136,16 @@ def test_leaving_a_stale_piece_reads_it_again(ranks):
     assert on(ranks, (2,), job) == [[3, 3, 3]] * 2
 
 
-def test_a_write_that_cannot_reach_the_base_raises(ranks):
-    def job(mesh):
-        orphan = distribute(torch.ones(6), mesh, [S(0)]).chunk(2)[0].detach()
-        with torch.inference_mode(False), pytest.raises(RuntimeError, match="write would be lost"):
-            orphan.zero_()
-        return True
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_piece_follows_its_base_when_only_a_detached_view_is_left(ranks, mode):
+    def call(x):
+        x = x.clone()
+        orphan = x.chunk(2)[0].detach()[:, 1:]
+        orphan.add_(5)
+        x.mul_(2)
+        return x, orphan + 0
 
-    assert all(on(ranks, (2,), job))
+    agree(ranks, mode()(call), (torch.randn(6, 2), S(0)), metered=False)
 
 
 @pytest.mark.parametrize(

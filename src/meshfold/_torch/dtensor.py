@@ -1,7 +1,7 @@
 """The inside of a DTensor, and the collectives under it."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -117,3 +117,35 @@ def version(x: Tensor) -> int:
 def can_reduce_twice(x: DTensor) -> bool:
     """False for the result of a sharded embedding, whose mask is used up by its first reduction."""
     return not any(hasattr(placement, "mask_buffer") for placement in x.placements)
+
+
+def without_data(x: DTensor) -> DTensor:
+    """A DTensor like `x` on the meta device, on which ops and collectives cost nothing."""
+    return wrap(torch.empty_like(x._local_tensor, device="meta"), x._spec)
+
+
+def stock_view(x: DTensor, shape: Sequence[int]) -> tuple[Placement, ...] | None:
+    """The placements that DTensor's own view gives; None if it refuses."""
+    spec, strides = x._spec, torch.empty(x.shape, device="meta").stride()
+    dense = make_spec(spec.mesh, spec.placements, x.shape, strides, x.dtype, strided_means_order(x))
+    probe = wrap(torch.empty(x._local_tensor.shape, dtype=x.dtype, device="meta"), dense)
+    dispatcher = DTensor._op_dispatcher
+    try:
+        call = dispatcher.unwrap_to_op_info(torch.ops.aten.view.default, (probe, list(shape)), {})
+        dispatcher.sharding_propagator.propagate(call)
+    except (RuntimeError, AssertionError, LookupError):
+        return None
+    placements: tuple[Placement, ...] = call.output_sharding.output_spec.placements  # type: ignore[union-attr]
+    return placements
+
+
+def rebuilder(x: DTensor) -> Callable[[torch.UntypedStorage], DTensor]:
+    """What makes a detached `x` from its storage, which it does not keep alive."""
+    local, spec = local_of(x), x._spec
+    place, options = (local.storage_offset(), local.shape, local.stride()), (local.dtype, local.device)
+    return lambda storage: wrap(torch.empty(0, dtype=options[0], device=options[1]).set_(storage, *place), spec)
+
+
+def ndim(x: DTensor) -> int:
+    """Without a call through the hook."""
+    return x._local_tensor.ndim

@@ -1,11 +1,14 @@
 """PyTorch's stand-in process groups, and how its collectives appear to a dispatch mode."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from meshfold._torch import dispatch
 
@@ -36,6 +39,24 @@ def interrupting_collectives() -> Iterator[None]:
         ProcessLocalGroup.reset()
 
 
+_imagined = itertools.count(1)
+
+
+@contextmanager
+def imagined_mesh(shape: Sequence[int], names: Sequence[str] | None) -> Iterator[DeviceMesh]:
+    """The first rank of a mesh of GPUs that do not exist, for tensors on the meta device."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    with threaded_world():
+        dist.init_process_group("fake", rank=0, world_size=math.prod(shape), store=FakeStore())
+        try:
+            mesh = init_device_mesh("cuda", tuple(shape), mesh_dim_names=tuple(names) if names else None)
+            mesh._thread_id, mesh._hash = -next(_imagined), None  # or DTensor's caches would take it for a real one
+            yield mesh
+        finally:
+            dist.destroy_process_group()
+
+
 class Transfer(NamedTuple):
     name: str
     sent: int
@@ -46,21 +67,56 @@ def _nbytes(data: Any) -> int:
     return sum(x.numel() * x.element_size() for x in dispatch.tree_flatten(data)[0] if isinstance(x, torch.Tensor))
 
 
-def transfer(op: dispatch.Overload, args: tuple[Any, ...]) -> Transfer | None:
-    """What this rank moves in a functional collective, by the usual ring algorithms. None for any other op."""
-    namespace, _, name = dispatch.op_name(op).partition("::")
-    if namespace not in ("_c10d_functional", "_dtensor") or not name.startswith(
-        ("all_", "reduce_", "shard_", "broadcast")
-    ):
-        return None
-    group = (
-        args[-1] if isinstance(args[-1], dist.ProcessGroup) else dist.distributed_c10d._resolve_process_group(args[-1])
-    )
-    size, ranks = _nbytes(args[0]), group.size()
-    if name == "all_to_all_single":
-        row = size // max(len(args[0]), 1)
-        received, sent = (row * (sum(lengths) - lengths[group.rank()]) for lengths in args[1:3])
-        return Transfer("all_to_all", sent, received)
-    name = name.partition("_into")[0].partition("_tensor")[0].removesuffix("_")
+# For each collective of `torch.distributed`: its plain name, and the argument that holds what this rank brings.
+_DIRECT = {
+    **dict.fromkeys(["allreduce_", "allreduce_coalesced_"], ("all_reduce", 0)),
+    **dict.fromkeys(["allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"], ("all_gather", 1)),
+    **dict.fromkeys(
+        ["reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"], ("reduce_scatter", 1)
+    ),
+    **dict.fromkeys(["alltoall_", "alltoall_base_"], ("all_to_all", 1)),
+    **{f"{name}_": (name, 0) for name in ("broadcast", "reduce", "scatter", "recv")},
+    "gather_": ("gather", 1),
+    "send": ("send", 0),
+}
+
+
+def _by_ring(name: str, size: int, ranks: int) -> Transfer:
     moved = size * (ranks - 1) * {"all_gather": ranks, "all_reduce": 2}.get(name, 1) // ranks
     return Transfer(name, moved, moved)
+
+
+def _uneven(data: torch.Tensor, received: Sequence[int], sent: Sequence[int], rank: int) -> Transfer:
+    row = math.prod(data.shape[1:]) * data.element_size()
+    return Transfer("all_to_all", *(row * (sum(lengths) - lengths[rank]) for lengths in (sent, received)))
+
+
+def _direct(op: str, args: tuple[Any, ...]) -> Transfer:
+    name, brought = _DIRECT[op]
+    place = next(n for n, each in enumerate(args) if isinstance(each, torch.ScriptObject))
+    group, size = dist.ProcessGroup.unbox(args[place]), _nbytes(args[brought])
+    if op == "alltoall_base_" and args[3] and args[4]:
+        return _uneven(args[1], args[3], args[4], group.rank())
+    if name in ("send", "recv"):
+        return Transfer(name, size * (name == "send"), size * (name == "recv"))
+    if name not in ("broadcast", "scatter", "reduce", "gather"):
+        return _by_ring(name, size, group.size())
+    is_root = args[place + 1 + (name == "reduce")] == group.rank()
+    moved = size * (group.size() - 1 if is_root else 1)
+    return Transfer(name, moved, 0) if is_root == (name in ("broadcast", "scatter")) else Transfer(name, 0, moved)
+
+
+def transfer(op: dispatch.Overload, args: tuple[Any, ...]) -> Transfer | None:
+    """What this rank moves in a collective, by the usual algorithms. None for any other op."""
+    namespace, _, name = dispatch.op_name(op).partition("::")
+    if namespace == "c10d" and name in _DIRECT:
+        return _direct(name, args)
+    is_collective = name.startswith(("all_", "reduce_", "shard_", "broadcast"))
+    if namespace not in ("_c10d_functional", "_dtensor") or not is_collective:
+        return None
+    group = args[-1]
+    group = group if isinstance(group, dist.ProcessGroup) else dist.distributed_c10d._resolve_process_group(group)
+    if name == "all_to_all_single":
+        return _uneven(args[0], args[1], args[2], group.rank())
+    name = name.partition("_into")[0].partition("_tensor")[0].removesuffix("_")
+    return _by_ring("all_to_all" if name == "shard_dim_alltoall" else name, _nbytes(args[0]), group.size())

@@ -27,6 +27,15 @@ def unhooked() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def is_installed() -> bool:
+    return bool(_replaced)
+
+
+def is_heard() -> bool:
+    """False inside `unhooked`."""
+    return torch._C._is_torch_function_enabled()
+
+
 def install(
     handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTensor], watch: Watch, watched: Sized
 ) -> None:

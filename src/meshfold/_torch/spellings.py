@@ -35,6 +35,13 @@ def spellings(name: str) -> Iterator[Callable[..., Any]]:
         yield from (each for each in overloads if torch._C._dispatch_has_kernel(each.name()))
 
 
+def out_of_place(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """The op `name`, in a spelling that takes the arguments of its in-place form `function`."""
+    is_aten = isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    found: Callable[..., Any] = getattr(torch.ops.aten if is_aten else torch.Tensor, name)
+    return found
+
+
 def overload_of(op: object) -> dispatch.Overload:
     """From whatever `torch.library` gives users for an op, or from its name."""
     if isinstance(op, str):

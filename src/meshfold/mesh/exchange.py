@@ -72,12 +72,14 @@ def _segments(spans: Sequence[Span], tensors: Sequence[Tensor], dim: int) -> lis
 def _assembled(span: Span, segments: Sequence[_Segment], dim: int, like: Tensor) -> Tensor:
     """A new tensor for `span`, with sums where segments overlap and zeros where there is none."""
     found: list[tuple[int, Tensor]] = []
-    for start, run in zip(itertools.accumulate(map(len, span.runs), initial=0), span.runs, strict=False):
-        for indices, x in segments:
-            if common := range(max(run.start, indices.start), min(run.stop, indices.stop)):
-                found.append(
-                    (start + common.start - run.start, x.narrow(dim, common.start - indices.start, len(common)))
-                )
+    starts = list(itertools.accumulate(map(len, span.runs), initial=0))
+    for indices, x in segments:
+        for n in span.overlapping(indices):
+            run = span.runs[n]
+            common = range(max(run.start, indices.start), min(run.stop, indices.stop))
+            found.append(
+                (starts[n] + common.start - run.start, x.narrow(dim, common.start - indices.start, len(common)))
+            )
     tiles, overlaps, end = [], [], 0
     for start, x in sorted(found, key=lambda each: each[0]):
         if start > end:

@@ -21,29 +21,35 @@ _MESSAGE_BYTES = 1024
 
 
 class BadValues:
-    """News of bad values in an operand, which rides on the op's own merges where it can."""
+    """News of bad values in operands, which rides on the op's own merges where it can."""
 
-    def __init__(
-        self, values: Tensor, bad: Tensor, mesh_dims: set[int], make_error: Callable[[int], Exception]
-    ) -> None:
+    def __init__(self) -> None:
+        self._worst: list[Tensor] = []
+        self._errors: list[Callable[[int], Exception]] = []
+        self._untold: set[int] = set()
+
+    def note(self, values: Tensor, bad: Tensor, mesh_dims: set[int], make_error: Callable[[int], Exception]) -> None:
         flagged = torch.where(bad, values.long().clamp(min=_NONE + 1), _NONE)
-        self._worst = flagged.amax() if flagged.numel() else flagged.new_full((), _NONE)
-        self._untold, self._make_error = mesh_dims, make_error
+        self._worst.append(flagged.amax() if flagged.numel() else flagged.new_full((), _NONE))
+        self._errors.append(make_error)
+        self._untold |= mesh_dims
 
     def merge_with(self, folded: Sequence[Folded], mesh: DeviceMesh, mesh_dim: int) -> Sequence[Folded]:
         if mesh_dim not in self._untold:
             return merge_across(folded, mesh, mesh_dim)
         self._untold.remove(mesh_dim)
-        *folded, (_, (self._worst,)) = merge_across([*folded, (_WORST, (self._worst,))], mesh, mesh_dim)
-        return folded
+        merged = merge_across([*folded, *((_WORST, (each,)) for each in self._worst)], mesh, mesh_dim)
+        self._worst = [worst for _, (worst,) in merged[len(folded) :]]
+        return merged[: len(folded)]
 
     def raise_if_any(self, mesh: DeviceMesh) -> None:
         for mesh_dim in sorted(self._untold):
             self.merge_with([], mesh, mesh_dim)
-        if not self._worst.is_cpu or dispatch.is_recording():
-            dispatch.assert_on_device(self._worst == _NONE, "meshfold: an index or label is out of bounds")
-        elif (value := int(self._worst)) != _NONE:
-            raise self._make_error(value)
+        for worst, make_error in zip(self._worst, self._errors, strict=True):
+            if not worst.is_cpu or dispatch.is_recording():
+                dispatch.assert_on_device(worst == _NONE, "meshfold: an index, label or probability is out of bounds")
+            elif (value := int(worst)) != _NONE:
+                raise make_error(value)
 
 
 def fail_together(work: Callable[[], Result], mesh: DeviceMesh, mesh_dims: Iterable[int]) -> Result:

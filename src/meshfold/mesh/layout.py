@@ -67,6 +67,11 @@ class Layout:
             )
         return Layout(tuple(mesh_shape), (Replicate(),) * len(mesh_shape), tuple(x.shape), x.dtype)
 
+    @staticmethod
+    def of_spec(spec: dtensor.Spec) -> "Layout":
+        assert spec.tensor_meta
+        return Layout(tuple(spec.mesh.shape), spec.placements, tuple(map(int, spec.shape)), spec.tensor_meta.dtype)
+
     @cached_property
     def cuts(self) -> tuple[tuple[Cut, ...], ...]:
         """For each tensor dim, the mesh dims that divide it. Those with one rank divide nothing."""
@@ -111,6 +116,9 @@ class Layout:
     def settled(self) -> "Layout":
         """This layout once its pending reductions are carried out."""
         return self.placed([Replicate() if placement.is_partial() else placement for placement in self.placements])
+
+    def replicated(self) -> "Layout":
+        return self.placed([Replicate()] * len(self.placements))
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"

@@ -22,7 +22,7 @@ from meshfold.mesh.rule import BoundRule, Labels
 from meshfold.mesh.wire import COLLECTIVE_BYTES
 
 # Finishing a pending sum, or merging a state as large as the shard, is routine for small tensors.
-_NOTABLE_BYTES = 1 << 20
+NOTABLE_BYTES = 1 << 20
 
 
 class Split(NamedTuple):
@@ -162,14 +162,14 @@ class Plan:
         for operand, step in self.moves():
             sent = step.received * ranks
             if isinstance(step, move.Settle):
-                if self.sources[operand].nbytes >= _NOTABLE_BYTES:
+                if self.sources[operand].nbytes >= NOTABLE_BYTES:
                     yield Gather(operand, step.mesh_dim, sent, "its pending reduction carried out")
             elif step.undone:
                 dim, cuts = step.undone
                 label, rule = self.rule.inputs[operand][dim], self.rule.rule
                 if label in rule.becomes or (step.made and step.made[0] == dim):
                     continue
-                if label in rule.whole:
+                if label in rule.whole - rule.fetched:
                     yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} whole")
                 elif sizes[operand] == max(sizes):  # moving labels or weights to the data is no gather
                     yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} sharded like its other operands")
@@ -177,13 +177,13 @@ class Plan:
         if not self.merged:
             return
         outputs = max(self.output(n, self.sources[0].dtype).largest_shard for n in range(len(self.rule.outputs)))
-        if 2 * outputs > sizes[0] > self.inputs[0].largest_shard < outputs and self.sources[0].nbytes >= _NOTABLE_BYTES:
+        if 2 * outputs > sizes[0] > self.inputs[0].largest_shard < outputs and self.sources[0].nbytes >= NOTABLE_BYTES:
             yield Gather(0, self.merged[0], self.state_bytes * ranks, "most of it on every rank")
 
     def gathers_for(self, reason: str | None) -> tuple[Gather, ...]:
         """What to report if the op's own exchange brings most of the first operand to one rank."""
         mesh_dims = [m for m, label in self.splits.items() if label in self.rule.rule.exchanged]
-        notable = self.sources[0].nbytes >= _NOTABLE_BYTES
+        notable = self.sources[0].nbytes >= NOTABLE_BYTES
         return (Gather(0, mesh_dims[0], self.sources[0].nbytes, reason),) if reason and notable else ()
 
 

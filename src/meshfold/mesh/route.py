@@ -27,11 +27,20 @@ class Route:
         destinations = destinations.to(torch.uint8 if group.size < 256 else torch.int32)
         for mesh_dim in reversed(group.mesh_dims):
             ranks = group.mesh.size(mesh_dim)
-            sent = torch.bincount(step := destinations % ranks, minlength=ranks)
-            (received,) = wire.transpose([sent], group.mesh, mesh_dim)
-            self._hops.append(hop := _Hop(mesh_dim, step.argsort(stable=True), sent.tolist(), received.tolist()))
+            step = destinations % ranks
+            self._hops.append(hop := _Hop(mesh_dim, step.argsort(stable=True), *self._counts(step, mesh_dim)))
             if mesh_dim != group.mesh_dims[0]:
                 (destinations,) = self._cross(hop, [destinations // ranks], back=False)
+
+    def _counts(self, step: Tensor, mesh_dim: int) -> tuple[list[int], list[int]]:
+        """How many go to each rank, and come from it. Without data, they are taken to spread evenly."""
+        ranks = self._mesh.size(mesh_dim)
+        sent = step.new_empty(ranks, dtype=torch.int64) if step.is_meta else torch.bincount(step, minlength=ranks)
+        (received,) = wire.transpose([sent], self._mesh, mesh_dim)
+        if step.is_meta:
+            even = [(len(step) + rank) // ranks for rank in range(ranks)]
+            return even, even
+        return sent.tolist(), received.tolist()
 
     def _cross(self, hop: _Hop, columns: Sequence[Tensor], back: bool) -> list[Tensor]:
         if not back:
@@ -47,6 +56,10 @@ class Route:
     def send(self, *columns: Tensor) -> Sequence[Tensor]:
         """Send lists of one length together. The first is differentiable: its gradient goes back the same way."""
         return self._group.apply(partial(_Sent.apply, self, False), *columns)
+
+    def reply(self, answers: Tensor) -> Tensor:
+        """Send an answer for each element that arrived back to where it came from."""
+        return self._group.apply(partial(_Sent.apply, self, True), answers)[0]
 
 
 class _Sent(dispatch.AutogradFunction):

@@ -26,11 +26,10 @@ class Rule:
     folded: frozenset[str] = frozenset()  # may be split, if the ranks then merge states
     indexed: frozenset[str] = frozenset()  # may be split for free, but the op must know the global indices
     whole: frozenset[str] = frozenset()  # must not be split
+    fetched: frozenset[str] = frozenset()  # of `whole`: bringing these of a smaller operand together is no gather
     ordered: frozenset[str] = frozenset()  # each rank must hold one run of it, in rank order
     becomes: Mapping[str, str] = field(default_factory=dict)  # a small operand's shards split this output dim instead
-    follows: Mapping[str, str] = field(
-        default_factory=dict
-    )  # split with a dim of another length, so elements must move
+    follows: Mapping[str, str] = field(default_factory=dict)  # split with a dim of another length: elements move
     additive: bool = False  # a pending sum may pass through if all operands have it
     linear: frozenset[int] = frozenset()  # operands whose pending sum may pass through to the outputs
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the names that only outputs have

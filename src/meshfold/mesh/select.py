@@ -79,3 +79,14 @@ def select(group: Group, keys: Tensor, places: Tensor, length: int, presorted: b
         places = places - (ends - counts).gather(-1, digit).squeeze(-1)
         found = (found << bits) + digit.squeeze(-1) - (1 << bits - 1) * (shift + bits == width)
     return found.to(keys.dtype), places
+
+
+def locate(group: Group, keys: Tensor, places: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """The column of `keys` that stands at each of `places`, and whether it is this rank's. Where not, it is 0."""
+    keys, order = keys.contiguous().sort(dim=1, stable=True)
+    found, earlier = select(group, keys, places, length, presorted=True)
+    less = torch.searchsorted(keys, found)
+    equal = torch.searchsorted(keys, found, right=True) - less
+    earlier = earlier - group.gather(equal)[: group.rank].sum(0)
+    owned = (earlier >= 0) & (earlier < equal)
+    return order.gather(1, torch.where(owned, less + earlier, 0)) * owned if order.shape[1] else less, owned

@@ -75,7 +75,8 @@ class Site:
 
     def note_faults(self, values: Tensor, bad: Tensor, layout: Layout, make_error: Callable[[int], Exception]) -> None:
         """Have all ranks raise `make_error(value)` if one finds a bad value."""
-        self._bad_values = BadValues(values, bad, layout.sharding_mesh_dims, make_error)
+        self._bad_values = self._bad_values or BadValues()
+        self._bad_values.note(values, bad, layout.sharding_mesh_dims, make_error)
 
     def raise_faults(self) -> None:
         bad_values, self._bad_values = self._bad_values, None

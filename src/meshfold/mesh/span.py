@@ -1,5 +1,6 @@
 """The indices that one rank holds of one dim."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,7 +37,13 @@ class Span:
         return Span(tuple(joined))
 
     def __and__(self, other: "Span") -> "Span":
-        return Span.of(range(max(a.start, b.start), min(a.stop, b.stop)) for a in self.runs for b in other.runs)
+        pairs = ((a, other.runs[n]) for a in self.runs for n in other.overlapping(a))
+        return Span.of(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+
+    def overlapping(self, run: range) -> range:
+        """The positions of the runs that share an index with `run`."""
+        first = bisect_right(self.runs, run.start, key=lambda each: each.stop)
+        return range(first, bisect_left(self.runs, run.stop, key=lambda each: each.start))
 
     def shifted(self, offset: int) -> "Span":
         return Span(tuple(range(run.start + offset, run.stop + offset) for run in self.runs))

@@ -62,6 +62,6 @@ def send_rows(
     columns: Sequence[Tensor], sent: list[int], received: list[int], mesh: DeviceMesh, mesh_dim: int
 ) -> list[Tensor]:
     """Send the next `sent[i]` elements of each list to rank i."""
-    rows = torch.cat([_as_bytes(x).view(len(x), x.element_size()) for x in columns], dim=1)
+    rows = torch.cat([_as_bytes(x).view(len(x), math.prod(x.shape[1:]) * x.element_size()) for x in columns], dim=1)
     arrived = dtensor.all_to_all(rows, received, sent, mesh, mesh_dim)
     return _unpack(arrived, columns, skip=1)

@@ -15,8 +15,8 @@ from meshfold.ops import arguments
 from meshfold.ops.arguments import Args, Kwargs, tensors_in
 from meshfold.ops.executor import Executor
 from meshfold.ops.op import Declaration, Operand
+from meshfold.ops.pending import assign
 from meshfold.ops.rehearsal import rehearse
-from meshfold.ops.writes import assign
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _write_out(name: str, results: Sequence[DTensor], outs: Sequence[Tensor]) ->
                 f"{name} needs out= to be a DTensor of shape {list(result.shape)}, since it cannot be resized; "
                 f"got a {type(out).__name__} of shape {list(out.shape)}"
             )
-        assign(out, result)
+        assign(name, out, result)
 
 
 def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
@@ -110,6 +110,8 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
                 return NotImplemented
             _calls.store(tuple(key), prepared)
 
+        if prepared.executor.op.looks_at_values and torch.compiler.is_compiling():
+            compiling.admit(declaration.name, (), eager=True)
         outs: Sequence[Tensor] = ()
         if prepared.out_keywords:
             outs = tensors_in(*(kwargs[name] for name in prepared.out_keywords))

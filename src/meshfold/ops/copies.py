@@ -30,19 +30,27 @@ class _Origin:
     read: Callable[[DTensor], Tensor]  # from the base to the copy
     scatter: Callable[[DTensor, DTensor], Tensor]  # from the base and the copy to a new base
     copy: "weakref.ref[DTensor]"
+    storage: "weakref.ref[torch.UntypedStorage]"
+    rebuild: Callable[[torch.UntypedStorage], DTensor]
     base_stamp: Hashable = None
     own_version: int = 0
 
-    def live_copy(self) -> DTensor:
-        if (copy := self.copy()) is None:
-            raise RuntimeError(
-                "a detached piece or diagonal of a sharded dim cannot follow its base, so a write would be lost; "
-                "keep the tensor that it was detached from, or clone() it"
-            )
-        return copy
+    def _carry(self, work: Callable[[DTensor], None]) -> None:
+        """If the copy is gone, only detached views of it are left, which autograd need not follow."""
+        if (copy := self.copy()) is not None:
+            return work(copy)
+        with torch.no_grad():
+            return work(self.rebuild(cast(torch.UntypedStorage, self.storage())))
+
+    def read_again(self) -> None:
+        self._carry(lambda copy: _overwrite(copy, self.read(self.base)))
+
+    def write_back(self) -> None:
+        self._carry(lambda copy: _overwrite(self.base, self.scatter(self.base, copy)))
 
     def mark_current(self) -> None:
-        self.base_stamp, self.own_version = _stamp(self.base), dtensor.version(self.live_copy())
+        self.base_stamp = _stamp(self.base)
+        self.own_version = 0 if (copy := self.copy()) is None else dtensor.version(copy)
 
 
 alive: dict[int, _Origin] = {}  # by the id of the copy's storage, which its views share
@@ -68,8 +76,9 @@ def admit(name: str) -> None:
 def remember(
     copy: Tensor, base: DTensor, read: Callable[[DTensor], Tensor], scatter: Callable[[DTensor, DTensor], Tensor]
 ) -> None:
-    storage = dtensor.local_of(cast(DTensor, copy)).untyped_storage()
-    origin = _Origin(base, read, scatter, weakref.ref(cast(DTensor, copy)))
+    assert isinstance(copy, DTensor)
+    storage = dtensor.local_of(copy).untyped_storage()
+    origin = _Origin(base, read, scatter, weakref.ref(copy), weakref.ref(storage), dtensor.rebuilder(copy))
     origin.mark_current()
     alive[id(storage)] = origin
     weakref.finalize(storage, alive.pop, id(storage))
@@ -82,7 +91,7 @@ def _overwrite(target: DTensor, value: Tensor) -> None:
 
 def _refresh(origin: _Origin) -> None:
     if origin.base_stamp != _stamp(origin.base):
-        _overwrite(origin.live_copy(), origin.read(origin.base))
+        origin.read_again()
         origin.mark_current()
 
 
@@ -90,9 +99,8 @@ def _was_written(x: DTensor) -> None:
     if (storage := dtensor.local_of(x).untyped_storage()) in _writes:
         _writes[storage] += 1
     if origin := _origin(x):
-        copy = origin.live_copy()
         origin.mark_current()  # or using the copy below would refresh it
-        _overwrite(origin.base, origin.scatter(origin.base, copy))
+        origin.write_back()
         _was_written(origin.base)
         origin.mark_current()
 

@@ -75,6 +75,7 @@ class Op(ABC):
     native_when_empty = True  # False if PyTorch's op objects to an empty shard
     keeps_channels_last = False
     moves_most: str | None = None  # `prepare` may say here why one rank gets most of the first operand
+    looks_at_values = False  # True if this call, unlike others of the op, cannot be traced by torch.compile
     may_fail = False  # True if the data can make it raise, after its last collective
 
     @abstractmethod

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from meshfold._torch import dispatch, dtensor, hook
+from meshfold.mesh import gathers
 from meshfold.mesh.boundary import Entry, Exit, enter, leave, relayout
 from meshfold.mesh.layout import Layout
 from meshfold.ops.arguments import Args, Kwargs
@@ -65,6 +66,14 @@ def overwrite(target: DTensor, value: DTensor) -> None:
     else:
         dtensor.local_of(target).copy_(local)
         torch.autograd.graph.increment_version(target)
+
+
+def assign(op: str, target: DTensor, value: Tensor) -> None:
+    """`overwrite` for a result of `op`, which may be sharded where the target is not."""
+    with hook.unhooked():
+        mesh = target.device_mesh
+        gathers.report_move(f"the result of {op}", Layout.of(value, mesh.shape), Layout.of(target, mesh.shape), mesh)
+        overwrite(target, cast(DTensor, value))
 
 
 def _read(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:

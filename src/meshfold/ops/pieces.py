@@ -64,7 +64,7 @@ class Split(Rearrangement):
         return [self.owed(site, coordinate, n).shifted(start) for n, start in enumerate(starts)]
 
 
-def _as_views(name: str) -> dict[str, Any]:
+def as_views(name: str) -> dict[str, Any]:
     """Rehearse a copying op as its view, which costs no memory at the real size."""
 
     def rehearsal(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -74,12 +74,12 @@ def _as_views(name: str) -> dict[str, Any]:
     return {"shapes": real_shapes, "rehearsal": rehearsal}
 
 
-@owns("split_with_sizes_copy", along=None, **_as_views("split_with_sizes"))
+@owns("split_with_sizes_copy", along=None, **as_views("split_with_sizes"))
 def _split_with_sizes(input: Operand, split_sizes: Sequence[int], dim: int = 0) -> Op:
     return Split([input], input.dim(dim), split_sizes)
 
 
-@owns("split_copy", along=None, **_as_views("split"))
+@owns("split_copy", along=None, **as_views("split"))
 def _split(input: Operand, split_size: int, dim: int = 0) -> Op:
     indices = range(input.shape[dim])
     lengths = [len(indices[start : start + split_size]) for start in indices[:: split_size or 1]]
@@ -90,7 +90,7 @@ def _picked(input: Operand, dim: int, start: int | None, end: int | None, step: 
     return range(input.shape[dim])[start:end:step]
 
 
-@owns("slice_copy", along=None, **_as_views("slice"))
+@owns("slice_copy", along=None, **as_views("slice"))
 class Slice(Rearrangement):
     def __init__(
         self, input: Operand, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
@@ -107,42 +107,10 @@ class Slice(Rearrangement):
         return [torch.ops.aten.slice(super().forward(site, *inputs)[0], self.dim, None, None, self.picked.step)]
 
 
-def _rehearse_scatter(input: Tensor, src: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Tensor:
-    if (shape := torch.ops.aten.slice(input, *args, **kwargs).shape) != src.shape:
-        raise RuntimeError(f"slice_scatter needs src of shape {list(shape)}, got {list(src.shape)}")
-    return input.new_zeros(()) + (input[..., :0].sum() + src[..., :0].sum()).to(input.dtype)
-
-
-@owns("slice_scatter", along=ALONG, shapes=real_shapes, rehearsal=_rehearse_scatter)
-class SliceScatter(Rearrangement):
-    def __init__(
-        self,
-        input: Operand,
-        src: Operand,
-        dim: int = 0,
-        start: int | None = None,
-        end: int | None = None,
-        step: int = 1,
-    ) -> None:
-        super().__init__([input, src], input.dim(dim), [input.shape[dim]])
-        self.picked = _picked(input, dim, start, end, step)
-
-    def rule(self, dtype: torch.dtype) -> Rule:
-        return replace(super().rule(dtype), ordered=frozenset({self.name}))
-
-    def held(self, site: Site, coordinate: Coordinate) -> Sequence[Span]:
-        return [site.plan.inputs[1].span(self.dim, coordinate)]
-
-    def wanted(self, site: Site, coordinate: Coordinate) -> Sequence[Span]:
-        run, picked = self.owed(site, coordinate).run, self.picked
-        first, stop = (len(range(picked.start, min(edge, picked.stop), picked.step)) for edge in (run.start, run.stop))
-        return [Span.of([range(first, stop)])]
-
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
-        (src,), run = self.exchange(site.group(), inputs[1]), self.exchange.wanted[0].run
-        own, offset = self.picked[run.start : run.stop], site.span(self.dim).run.start
-        start, stop = (own[0] - offset, own[-1] + 1 - offset) if own else (0, 0)
-        return [torch.slice_scatter(inputs[0], src, self.dim, start, stop, own.step)]
+@owns("narrow_copy", along=None, **as_views("narrow"))
+def _narrow(input: Operand, dim: int, start: int, length: int) -> Op:
+    first = start + input.shape[dim] * (start < 0)
+    return Slice(input, dim, first, first + length)
 
 
 class Cat(Rearrangement):

@@ -1,13 +1,14 @@
 """Losses that compare two tensors element by element. A mean divides by the global count."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from meshfold.folds import state_dtype
+from meshfold.mesh.layout import Layout
 from meshfold.mesh.rule import Rule
 from meshfold.mesh.site import Site
 from meshfold.ops.losses import REDUCTIONS
@@ -40,3 +41,64 @@ class PointwiseLoss(Op):
 @owns("kl_div", along=_ALONG)
 def _kl_div(input: Operand, target: Operand, reduction: int = _MEAN, log_target: bool = False) -> Op:
     return PointwiseLoss(partial(torch.kl_div, reduction=_NONE, log_target=log_target), (input, target), reduction)
+
+
+def _pairwise(name: str, *extra: str) -> None:
+    """`extra` names the options that follow the reduction."""
+    function = getattr(torch.ops.aten, name).default
+
+    def parse(input: Operand, target: Operand, reduction: int = _MEAN, *values: float, **named: float) -> Op:
+        options = dict(zip(extra, values, strict=False)) | named
+        return PointwiseLoss(partial(function, reduction=_NONE, **options), (input, target), reduction)
+
+    owns(name, along=_ALONG)(parse)
+
+
+_pairwise("mse_loss")
+_pairwise("l1_loss")
+_pairwise("smooth_l1_loss", "beta")
+_pairwise("huber_loss", "delta")
+
+
+class BinaryCrossEntropy(PointwiseLoss):
+    def validate(self, site: Site, inputs: Sequence[tuple[Tensor, Layout]]) -> None:
+        for name, (x, layout) in zip(("input", "target"), inputs, strict=False):
+            bad, message = ~((x >= 0) & (x <= 1)).all(), f"all elements of {name} should be between 0 and 1"
+            site.note_faults(bad, bad, layout, partial(_out_of_range, message))
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        site.raise_faults()  # or PyTorch's op would, on one rank
+        return super().forward(site, *inputs)
+
+
+def _out_of_range(message: str, value: int) -> Exception:
+    return RuntimeError(message)
+
+
+def _with_weights(name: str, **weights: Operand | None) -> tuple[Callable[..., Tensor], list[Operand]]:
+    given = {key: each for key, each in weights.items() if each}
+
+    def losses(input: Tensor, target: Tensor, *values: Tensor) -> Tensor:
+        named = dict(zip(given, values, strict=True))
+        result: Tensor = getattr(torch.ops.aten, name)(input, target, **named, reduction=_NONE)
+        return result
+
+    return losses, list(given.values())
+
+
+@owns("binary_cross_entropy", along=_ALONG)
+def _binary_cross_entropy(input: Operand, target: Operand, weight: Operand | None = None, reduction: int = _MEAN) -> Op:
+    losses, weights = _with_weights("binary_cross_entropy", weight=weight)
+    return BinaryCrossEntropy(losses, (input, target, *weights), reduction)
+
+
+@owns("binary_cross_entropy_with_logits", along=_ALONG)
+def _with_logits(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    pos_weight: Operand | None = None,
+    reduction: int = _MEAN,
+) -> Op:
+    losses, weights = _with_weights("binary_cross_entropy_with_logits", weight=weight, pos_weight=pos_weight)
+    return PointwiseLoss(losses, (input, target, *weights), reduction)

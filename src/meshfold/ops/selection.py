@@ -20,7 +20,7 @@ from meshfold.ops.extremes import BestOp, ExtremeOp
 from meshfold.ops.lookup import read_owned
 from meshfold.ops.op import Op, Operand, Tensors, owns
 
-_ALONG = "exact selection in a few rounds of histograms"
+ALONG = "exact selection in a few rounds of histograms"
 
 
 def _as_rows(x: Tensor, dim: int) -> Tensor:
@@ -36,7 +36,7 @@ def _median_place(site: Site, rows: Tensor, length: int, skip_nan: bool) -> Tens
     return (numbers - 1).clamp(min=0) // 2 if skip_nan else torch.where(missing > 0, numbers, (length - 1) // 2)
 
 
-def _with_histograms(rule: Rule, dtype: torch.dtype) -> Rule:
+def with_histograms(rule: Rule, dtype: torch.dtype) -> Rule:
     return replace(rule, state_bytes=key_bits(dtype) // 8 * 256 * 4)
 
 
@@ -69,7 +69,7 @@ class OrderStatistic(_Selection):
         self.k, self.skip_nan = k, skip_nan
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        return _with_histograms(super().rule(dtype), dtype)
+        return with_histograms(super().rule(dtype), dtype)
 
     def choose(self, site: Site, x: Tensor) -> Tensor:
         rows, keys, shape = _as_rows(x, self.dim), sort_keys(x), kept_shape(x.shape, self.dims)
@@ -110,11 +110,11 @@ def _median(skip_nan: bool, input: Operand, dim: int | None = None, keepdim: boo
     return WholeMedian(input, skip_nan) if dim is None else OrderStatistic(input, dim, keepdim, skip_nan=skip_nan)
 
 
-owns("median", along=_ALONG)(partial(_median, False))
-owns("nanmedian", along=_ALONG)(partial(_median, True))
+owns("median", along=ALONG)(partial(_median, False))
+owns("nanmedian", along=ALONG)(partial(_median, True))
 
 
-@owns("kthvalue", along=_ALONG, shrink={"k": lambda k, _: min(k, 1)})
+@owns("kthvalue", along=ALONG, shrink={"k": lambda k, _: min(k, 1)})
 def _kthvalue(input: Operand, k: int, dim: int = -1, keepdim: bool = False) -> Op:
     op = OrderStatistic(input, dim, keepdim, k=operator.index(k))
     if k > op.count:

@@ -6,25 +6,33 @@ from types import ModuleType
 from meshfold._torch import hook, spellings
 from meshfold.ops import (
     adaptive_pooling,
+    assignment,
     batch_norms,
     calls,
     convolution,
     diagonals,
     extremes,
     feature_norms,
+    gather,
     histogram,
     linalg,
     lists,
-    lookup,
     losses,
     pending,
+    picking,
     pieces,
     pointwise_losses,
     pooling,
+    quantiles,
+    remapping,
+    reshaping,
+    sampling,
     scans,
+    scattering,
     selection,
     softmax,
     sorting,
+    subscripts,
     sums,
     tall,
     topk,
@@ -39,22 +47,22 @@ from meshfold.ops.op import REGISTRY
 
 # Importing a family fills the registry. This is the order in which the docs list them.
 FAMILIES: tuple[ModuleType, ...] = (
-    *(sums, variance, extremes, softmax, topk, lookup, losses, vector_norms, scans, selection, sorting, histogram),
+    *(sums, variance, extremes, softmax, topk, losses, pointwise_losses, vector_norms, scans),
+    *(selection, quantiles, sorting, histogram, sampling, gather, picking, scattering),
     *(feature_norms, batch_norms, diagonals, tall, linalg),
-    *(pointwise_losses, pieces, convolution, pooling, adaptive_pooling, upsampling),
+    *(pieces, assignment, remapping, convolution, pooling, adaptive_pooling, upsampling),
 )
 
 
 @cache
 def handlers() -> dict[hook.Function, hook.Handler]:
     """The hook reads this very dictionary, so an entry added later takes effect at once."""
-    table = (
-        dict([*pending.handlers(), *writes.handlers(list(REGISTRY)), *lists.handlers(), *views.handlers()])
-        | library.HANDLERS
-    )
+    table = dict([*pending.handlers(), *writes.handlers(REGISTRY)]) | library.HANDLERS
+    for family in (lists, views, reshaping, gather, histogram):
+        table.update(family.handlers())
     for name, declaration in REGISTRY.items():
         table.update(dict.fromkeys(spellings.spellings(name), partial(calls.call, declaration)))
-    return table
+    return table | dict(subscripts.handlers(table))
 
 
 def documented() -> dict[str, str]:
@@ -62,5 +70,6 @@ def documented() -> dict[str, str]:
     order = [family.__name__ for family in FAMILIES]
     listed = sorted((each for each in REGISTRY.values() if each.along), key=lambda each: order.index(each.family))
     names = {each.name: each.along or "" for each in listed}
-    names |= {**views.ALONG, **dict.fromkeys(lists.LIST_OPS, lists.ALONG)}
+    names |= {"take_along_dim": "as gather", "bincount": histogram.BINCOUNT_ALONG, **views.ALONG}
+    names |= dict.fromkeys(reshaping.NAMES, reshaping.ALONG) | dict.fromkeys(lists.LIST_OPS, lists.ALONG)
     return {spellings.public_name(name): along for name, along in names.items()}

@@ -1,5 +1,6 @@
-"""Calls for which PyTorch promises views: chunk, split and diagonal. Along a sharded dim they give `copies`."""
+"""Calls for which PyTorch promises views: slices, chunks and diagonals. Along a sharded dim they give `copies`."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
@@ -21,6 +22,8 @@ _UNSAFE_SPLITS = ("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes")
 
 ALONG = {
     **dict.fromkeys(_SPLITS, "the elements that change hands, in one exchange. On other dims the pieces are views"),
+    "narrow": "the elements that change hands, in one exchange. So does a slice in `x[...]`",
+    **dict.fromkeys(["select", "unbind"], "the rank that has the elements sends them. So does a number in `x[...]`"),
     "diagonal": "as diagonal_copy",
 }
 
@@ -30,11 +33,11 @@ def _ours(name: str, *args: Any) -> Any:
     return calls.call(REGISTRY[name], getattr(torch, name), args, {})
 
 
-def _shards(x: DTensor, dim: int) -> bool:
+def shards(x: DTensor, dim: int) -> bool:
     return any(sharding and sharding[0] == dim for sharding in map(dtensor.sharding, x.placements))
 
 
-def _is_ours(x: object) -> bool:
+def is_ours(x: object) -> bool:
     return isinstance(x, DTensor) and x.device_mesh.get_coordinate() is not None
 
 
@@ -70,37 +73,77 @@ def slices(x: DTensor, dim: int, runs: Sequence[range]) -> Sequence[Tensor]:
     lengths = [len(run) for run in runs]
     partition = [range(a, b) for a, b in zip(accumulate(lengths, initial=0), accumulate(lengths), strict=False)]
     is_partition = list(runs) == partition and sum(lengths) == x.shape[dim]
-    if not _shards(x, dim):
+    if not shards(x, dim):
         with hook.unhooked():
             if not is_partition:
                 return [x.narrow(dim, run.start, len(run)) for run in runs]
             recorded = x.requires_grad and torch.is_grad_enabled()
             return _Views.apply(x, lengths, dim) if recorded else x.split_with_sizes(lengths, dim)
+    if not is_partition:
+        return [piece(x, dim, run) for run in runs]
     copies.admit("split")
-    places = [(dim, run.start, run.stop, run.step) for run in runs]
-    pieces = _ours("split_with_sizes_copy", x, lengths, dim) if is_partition else [_read(each, x) for each in places]
-    for piece, place in zip(pieces, places, strict=True):
-        copies.remember(piece, x, partial(_read, place), partial(_scatter, place))
-    return cast(Sequence[Tensor], pieces)
+    pieces: Sequence[Tensor] = _ours("split_with_sizes_copy", x, lengths, dim)
+    for each, run in zip(pieces, runs, strict=True):
+        copies.remember(each, x, partial(_read, dim, run), partial(_scatter, dim, run))
+    return pieces
 
 
-def _read(place: tuple[int, ...], base: Tensor) -> Tensor:
-    return torch.slice_copy(base, *place)
+def piece(x: DTensor, dim: int, place: int | range) -> Tensor:
+    """One index or a run of a sharded dim, as a copy that acts like a view."""
+    copies.admit("a slice")
+    copy = _read(dim, place, x)
+    copies.remember(copy, x, partial(_read, dim, place), partial(_scatter, dim, place))
+    return copy
 
 
-def _scatter(place: tuple[int, ...], base: Tensor, piece: Tensor) -> Tensor:
-    return torch.slice_scatter(base, piece, *place)
+def _read(dim: int, place: int | range, base: Tensor) -> Tensor:
+    if isinstance(place, int):
+        return torch.select_copy(base, dim, place)
+    return torch.slice_copy(base, dim, place.start, place.stop, place.step)
+
+
+def _scatter(dim: int, place: int | range, base: Tensor, new: Tensor) -> Tensor:
+    if isinstance(place, int):
+        return torch.select_scatter(base, new, dim, place)
+    return torch.slice_scatter(base, new, dim, place.start, place.stop, place.step)
+
+
+def _plain(numbers: Tensor) -> Tensor:
+    return numbers.full_tensor().cpu() if isinstance(numbers, DTensor) else numbers
+
+
+def _cut(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """narrow, slice, select and unbind, all of which take the dim second."""
+    given = dict(zip(("input", "dim"), args, strict=False)) | arguments.canonical(kwargs)
+    x, dim = given["input"], given.get("dim", 0)
+    others = [each for each in arguments.tensors_in(*args, *kwargs.values()) if each is not x]
+    if not is_ours(x):
+        return NotImplemented
+    ndim, dim = dtensor.ndim(x), operator.index(dim)
+    if -ndim <= dim < ndim and not shards(x, dim := dim % ndim) and not others:
+        return NotImplemented
+    with hook.unhooked():
+        # With these strides, the offset of a view is the first index that it has of `dim`.
+        whole = torch.empty_strided(x.shape, [int(d == dim) for d in range(ndim)], device="meta")
+        args, kwargs = arguments.replaced(args, kwargs, [whole, *map(_plain, others)])
+    found = function(*args, **kwargs)
+    if name == "unbind":
+        return type(found)(piece(x, dim, index) for index in range(len(found)))
+    start = found.storage_offset()
+    if name == "select":
+        return piece(x, dim, start)
+    run = range(start, start + found.shape[dim] * found.stride(dim), found.stride(dim))
+    return torch.ops.aten.alias(x) if run == range(whole.shape[dim]) else slices(x, dim, [run])[0]
 
 
 def _split(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     """PyTorch's own function, run on a tensor without data, says where the pieces lie, or raises."""
     x, *others = arguments.tensors_in(*args, *kwargs.values())
-    if not _is_ours(x):
+    if not is_ours(x):
         return NotImplemented
     with hook.unhooked():
         whole = torch.empty(x.shape, dtype=x.dtype, device="meta")
-        plain = [each.full_tensor().cpu() if isinstance(each, DTensor) else each for each in others]
-        args, kwargs = arguments.replaced(args, kwargs, [whole, *plain])
+        args, kwargs = arguments.replaced(args, kwargs, [whole, *map(_plain, others)])
         found = function(*args, **kwargs)
         dim = next((d for each in found for d in range(x.ndim) if each.shape[d] != x.shape[d]), None)
         if dim is None:
@@ -113,7 +156,7 @@ def _split(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
 def _diagonal(defaults: tuple[int, int], function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     given = dict(zip(("input", "offset", "dim1", "dim2"), args, strict=False)) | arguments.canonical(kwargs)
     base = given.get("input", given.get("A"))
-    if not isinstance(base, DTensor) or not _is_ours(base) or all(each.is_replicate() for each in base.placements):
+    if not isinstance(base, DTensor) or not is_ours(base) or all(each.is_replicate() for each in base.placements):
         return NotImplemented
     place = given.get("offset", 0), given.get("dim1", defaults[0]), given.get("dim2", defaults[1])
     copies.admit("diagonal")
@@ -127,6 +170,8 @@ def _diagonal(defaults: tuple[int, int], function: hook.Function, args: Args, kw
 def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:
     for name in (*_SPLITS, *_UNSAFE_SPLITS):
         yield from ((function, _split) for function in spellings.spellings(name))
+    for name in ("narrow", "slice", "select", "unbind"):
+        yield from ((function, partial(_cut, name)) for function in spellings.spellings(name))
     yield Tensor.split, _split  # written in Python, unlike the others
     for name, defaults in (("diagonal", (0, 1)), ("linalg_diagonal", (-2, -1))):
         yield from ((function, partial(_diagonal, defaults)) for function in spellings.spellings(name))

@@ -1,35 +1,43 @@
 """In-place calls on DTensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import hook, spellings
-from meshfold.ops import pending
+from meshfold._torch import dispatch, hook, spellings
+from meshfold.ops import arguments, calls, pending
 from meshfold.ops.arguments import Args, Kwargs
+from meshfold.ops.op import Declaration
 
 
-def assign(target: DTensor, value: Tensor) -> None:
-    with hook.unhooked():
-        pending.overwrite(target, cast(DTensor, value))
+def is_recorded(*tensors: Tensor) -> bool:
+    """Whether autograd or a tracer must see a write, so that it cannot go straight to the local tensor."""
+    return dispatch.is_recording() or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
-def _through_copy(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    """The in-place form of one of our ops."""
+def _in_place(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """The in-place form of one of our ops. Where PyTorch's own op runs on the shards, it writes to them."""
+    name = declaration.name
     if not (args and isinstance(target := args[0], DTensor)):
         return NotImplemented
     if kwargs.get("dtype") not in (None, target.dtype):
         raise RuntimeError(f"{name}_ needs dtype to be that of the tensor, {target.dtype}; got {kwargs['dtype']}")
-    source = target.clone() if target.requires_grad else target  # the backward may need the old values
-    assign(target, getattr(torch, name)(source, *args[1:], **kwargs))
+    if is_recorded(*arguments.tensors_in(*args, *kwargs.values())):
+        source = target.clone()  # the backward may need the old values
+        result = calls.call(declaration, spellings.out_of_place(function, name), (source, *args[1:]), kwargs)
+    else:
+        result = calls.call(declaration, function, args, kwargs)
+    if result is NotImplemented:
+        return pending.write(function, args, kwargs)
+    pending.assign(f"{name}_", target, result)
     return target
 
 
-def handlers(owned: list[str]) -> Iterator[tuple[hook.Function, hook.Handler]]:
+def handlers(owned: Mapping[str, Declaration]) -> Iterator[tuple[hook.Function, hook.Handler]]:
     yield from ((function, pending.write) for function in spellings.in_place_functions())
-    for name in owned:
-        yield from ((function, partial(_through_copy, name)) for function in spellings.spellings(f"{name}_"))
+    for name, declaration in owned.items():
+        yield from ((function, partial(_in_place, declaration)) for function in spellings.spellings(f"{name}_"))

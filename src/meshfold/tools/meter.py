@@ -9,25 +9,42 @@ from torch.distributed.tensor import DTensor
 from meshfold._torch import dispatch, groups
 
 
-class Meter(dispatch.TorchDispatchMode):
-    """A context manager. It slows ops down, so time them outside it."""
+class Listener(dispatch.TorchDispatchMode):
+    """A context manager that hears of each op on local tensors. It slows ops down, so time them outside it."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would step aside
+
+    def heard(self, transfer: groups.Transfer | None) -> None:
+        """Called before each op, with what it sends if it is a collective."""
+
+    def __torch_dispatch__(self, func: dispatch.Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.heard(groups.transfer(func, args))
+        if any(issubclass(each, DTensor) for each in types):
+            return NotImplemented  # DTensor goes first, and its local ops come back here
+        return func(*args, **(kwargs or {}))
+
+
+class Meter(Listener):
+    def __init__(self) -> None:
+        super().__init__()
         self.transfers: list[groups.Transfer] = []
         self.peak_bytes = 0  # the most that tensors made inside held at once
         self._live: dict[int, int] = {}
+
+    def heard(self, transfer: groups.Transfer | None) -> None:
+        self.transfers += [transfer] if transfer else []
 
     @property
     def sent(self) -> int:
         return sum(transfer.sent for transfer in self.transfers)
 
     def __torch_dispatch__(self, func: dispatch.Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(each, DTensor) for each in types):
-            return NotImplemented  # DTensor goes first, and its local ops come back here
-        if transfer := groups.transfer(func, args):
-            self.transfers.append(transfer)
-        result = func(*args, **(kwargs or {}))
+        result = super().__torch_dispatch__(func, types, args, kwargs)
         given = {id(x.untyped_storage()) for x in _stored((args, kwargs))}
         for x in _stored(result):
             storage = x.untyped_storage()

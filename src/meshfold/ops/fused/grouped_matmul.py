@@ -20,9 +20,8 @@ from meshfold.mesh.span import Span
 from meshfold.ops import copies
 from meshfold.ops.fused.library import call_anywhere, require, require_tensors
 from meshfold.ops.op import Declaration, Op, Operand, Tensors
-from meshfold.ops.pending import settled
+from meshfold.ops.pending import assign, settled
 from meshfold.ops.rehearsal import real_shapes
-from meshfold.ops.writes import assign
 
 _NAME = "grouped_matmul_add_"
 
@@ -140,7 +139,7 @@ def _add_on_mesh(y: DTensor, x: Tensor, w: Tensor, group_ends: Tensor) -> None:
         elif not layout.is_pending:
             y.add_(relayout(products, layout))
         else:
-            assign(y, settled(y) + relayout(products, layout.settled()))
+            assign("grouped_matmul_add_", y, settled(y) + relayout(products, layout.settled()))
 
 
 def grouped_matmul_add_(y: Tensor, x: Tensor, w: Tensor, group_ends: Tensor | Sequence[int]) -> Tensor:

@@ -127,7 +127,7 @@ def define(
 
 
 def call_anywhere(declaration: Declaration, function: hook.Function, *args: Any) -> Any:
-    if not any(isinstance(x, DTensor) for x in args):
+    if hook.is_installed() or not any(isinstance(x, DTensor) for x in args):
         return function(*args)
     result = copies.watch(function, args, {}, partial(calls.call, declaration, function, args, {}))
     if result is NotImplemented:
