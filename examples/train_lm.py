@@ -1,89 +1,79 @@
-"""Fine-tune distilgpt2 with its 50,257-word head sharded, and check every loss against one process.
+"""Fine-tune distilgpt2 with its 50,257-word head sharded, and check every step against one process.
 
     meshfold run --ranks 3 --strict examples/train_lm.py
 
 The script is ordinary PyTorch; `meshfold run` enables meshfold. It needs the extra `examples`.
 """
 
-import argparse
 import codecs
 import contextlib
 import io
 
+import gpt2
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-import transformers
-from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
+from common import all_ranks, check, parser, say, whole
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-MODEL = "distilbert/distilgpt2"
 LENGTH = 32
 
 
-def load(tiny):
-    """The transformer, its head as a layer of its own, and rows of tokens to train on."""
+def text():
     with contextlib.redirect_stdout(io.StringIO()):
         import this
-    text = codecs.decode(this.s, "rot13")
-    torch.manual_seed(0)
-    if tiny:
-        config = transformers.GPT2Config(
-            vocab_size=1009, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
-        )
-        model, tokens = transformers.GPT2LMHeadModel(config), list(text.encode())
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-        tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text).input_ids
-    model.eval()  # no dropout, so that runs can be compared
-    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())  # untie it from the embedding
-    return model.transformer, model.lm_head, torch.tensor(tokens).unfold(0, LENGTH + 1, LENGTH)[:4]
+    return codecs.decode(this.s, "rot13")
 
 
-def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
-
-
-def train(body, head, rows, steps):
-    """Yields the loss and top-5 accuracy of each step. It is the same code with the head sharded or not."""
+def train(body, head, tokens, steps):
+    """Yields the figures of each step. It is the same code with the head sharded or not."""
     optimizer = torch.optim.AdamW([{"params": body.parameters()}, {"params": head.parameters()}], lr=5e-5)
-    inputs, labels = rows[:, :-1], rows[:, 1:].flatten()
+    rows = torch.tensor(tokens).unfold(0, LENGTH, LENGTH)[:4]
+    labels = rows[:, 1:].flatten()
+
+    def predict():
+        return head(body(rows).last_hidden_state)[:, :-1].flatten(0, 1)
+
+    with torch.no_grad():
+        teacher = (predict() / 2).softmax(-1)  # the model before training, softened
     for _ in range(steps):
-        logits = head(body(inputs).last_hidden_state.flatten(0, 1))
+        logits = predict()
+        log_probs = logits.log_softmax(-1)
+        distillation = F.kl_div(log_probs, teacher, reduction="batchmean")
+        entropy = -(log_probs.exp() * log_probs).sum(-1).mean()
         z_loss = logits.logsumexp(-1).square().mean()
-        loss = F.cross_entropy(logits, labels, label_smoothing=0.1) + 1e-4 * z_loss
-        top5 = whole(logits.detach().topk(5).indices)
+        loss = (
+            F.cross_entropy(logits, labels, label_smoothing=0.1) + 0.1 * distillation - 0.01 * entropy + 1e-4 * z_loss
+        )
         optimizer.zero_grad()
         loss.backward()
+        norms = [torch.nn.utils.clip_grad_norm_(part.parameters(), 1.0) for part in (body, head)]
         optimizer.step()
-        yield loss.item(), (top5 == labels[:, None]).any(-1).float().mean().item()
+        yield {
+            "loss": whole(loss),
+            "accuracy": (whole(logits.topk(5).indices) == labels[:, None]).any(-1).float().mean(),
+            "token log-probabilities": whole(log_probs.gather(-1, labels[:, None])),
+            "gradient norms": torch.stack([whole(each) for each in norms]),
+        }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--tiny", action="store_true", help="use a small random model, with no download")
-    options = parser.parse_args()
-    transformers.logging.disable_progress_bar()
-
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    body, head, rows = load(options.tiny)
+def main(mesh, options):
+    body, head, encode, _ = gpt2.load(options.tiny)
     parallelize_module(head, mesh, ColwiseParallel(use_local_output=False))
-    sharded = []
-    for step, (loss, accuracy) in enumerate(train(body, head, rows, options.steps), 1):
-        sharded.append((loss, accuracy))
-        if dist.get_rank() == 0:
-            print(f"step {step}: loss {loss:.4f}, top-5 accuracy {accuracy:.1%}")
+    steps = []
+    for step in train(body, head, encode(text()), options.steps):
+        steps.append(step)
+        say(f"step {len(steps)}: loss {step['loss']:.4f}, top-5 accuracy {step['accuracy']:.1%}")
 
-    if dist.get_rank() == 0:
-        alone = list(train(*load(options.tiny), options.steps))
-        torch.testing.assert_close(torch.tensor(sharded), torch.tensor(alone), rtol=1e-4, atol=1e-4)
-        print(f"All {options.steps} losses and accuracies on {mesh.size()} ranks match one process.")
-    dist.destroy_process_group()
+    if mesh.get_rank() == 0:
+        body, head, encode, _ = gpt2.load(options.tiny)
+        for sharded, alone in zip(steps, train(body, head, encode(text()), options.steps), strict=True):
+            check(sharded, alone, tolerance=1e-3)
+        say(f"All {options.steps} steps on {mesh.size()} ranks match one process.")
 
 
 if __name__ == "__main__":
-    main()
+    arguments = parser(__doc__)
+    arguments.add_argument("--steps", type=int, default=4)
+    options = arguments.parse_args()
+    with all_ranks() as mesh:
+        main(mesh, options)

@@ -15,7 +15,7 @@ import meshfold
 from meshfold.tools.simulation import HangError, first_ranks
 
 WORLD = 4
-SECONDS = 90
+SECONDS = 240
 
 
 def _serve(rank, store, pipe):

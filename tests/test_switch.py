@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from support import R, S, on
+from support import P, R, S, on
 from torch.distributed.tensor import DTensor
 
 import meshfold
@@ -29,14 +29,14 @@ assert state() == before
 
 
 def test_enable_is_idempotent_and_reversible():
-    before = dict(vars(DTensor))
+    before, dispatcher = dict(vars(DTensor)), dict(vars(DTensor._op_dispatcher))
     meshfold.enable()
     meshfold.enable()
     assert dict(vars(DTensor)) != before
     meshfold.disable()
     assert dict(vars(DTensor)) == before
     meshfold.disable()
-    assert dict(vars(DTensor)) == before
+    assert (dict(vars(DTensor)), dict(vars(DTensor._op_dispatcher))) == (before, dispatcher)
 
 
 def test_enabled_restores_the_state_after_an_error():
@@ -75,38 +75,36 @@ def test_backward_stays_ours_after_disable(gloo):
         torch.testing.assert_close(gradient, expected)
 
 
-def permute_rows(mesh, rows):
-    """Needs the whole of an operand: both are sharded along the one dim that they have."""
-    return distribute(torch.arange(float(rows)), mesh, [S(0)]).gather(
-        0, distribute(torch.arange(rows).flip(0), mesh, [S(0)])
-    )
+def invert(mesh, rows):
+    """Needs the whole of its operand."""
+    return torch.linalg.inv(distribute(torch.eye(rows), mesh, [S(0)]))
 
 
 def test_a_gather_warns_once_at_the_users_line(gloo):
     def job(mesh):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            results = [permute_rows(mesh, 100).full_tensor() for _ in range(2)]
+            results = [invert(mesh, 10).full_tensor() for _ in range(2)]
         return [(each.category, each.filename, str(each.message)) for each in caught], results[1]
 
     for ((category, filename, message),), result in on(gloo, (2,), job):
         assert (category, filename) == (meshfold.GatherWarning, __file__)
-        assert all(fact in message for fact in ("gather", "float32[100]", "Shard(dim=0)", "400 bytes"))
-        assert torch.equal(result, torch.arange(100.0).flip(0))
+        assert all(fact in message for fact in ("linalg.inv", "float32[10, 10]", "Shard(dim=0)", "400 bytes"))
+        assert torch.equal(result, torch.eye(10))
 
 
 def test_strict_raises_before_sending_and_allows_explicit_moves(gloo):
     def job(mesh):
         with meshfold.enabled(strict=True):
-            with Meter() as meter, pytest.raises(meshfold.GatherError, match=r"float32\[50\].*strict=True"):
-                permute_rows(mesh, 50)
+            with Meter() as meter, pytest.raises(meshfold.GatherError, match=r"float32\[5, 5\].*strict=True"):
+                invert(mesh, 5)
             x = distribute(torch.ones(2, 200_000), mesh, [S(1)])
             with pytest.raises(meshfold.GatherError, match="topk"):
                 x.topk(200_000)
             explicit = x.redistribute(placements=[R]).to_local().shape, x.full_tensor().shape
             small_pending = x.sum(1).amax().item()
         with pytest.warns(meshfold.GatherWarning):
-            permute_rows(mesh, 50)
+            invert(mesh, 5)
         return meter.sent, explicit, small_pending
 
     assert on(gloo, (2,), job) == [(0, ((2, 200_000),) * 2, 200_000)] * 2
@@ -122,3 +120,17 @@ def test_other_subclasses_keep_their_say(ranks):
         return torch.add(distribute(torch.ones(4), mesh, [S(0)]), torch.ones(4).as_subclass(Counted))
 
     assert on(ranks, (2,), job) == [("add", (Counted,))] * 2
+
+
+def test_strict_catches_the_gathers_of_other_ops_above_the_limit(ranks):
+    def job(mesh):
+        small, large = (distribute(torch.ones(rows, 2), mesh, [S(0)]) for rows in (125, 126))
+        with Meter() as meter, pytest.raises(meshfold.GatherError, match=r"repeat, which is DTensor's.*\[126, 2\]"):
+            large.repeat(2, 2)
+        distribute(torch.ones(999), mesh, [P]).sin()  # finishing a sum is no gather
+        return meter.sent, small.repeat(2, 2).shape
+
+    with meshfold.enabled(strict=True, gather_limit=1000):
+        assert on(ranks, (2,), job) == [(0, (250, 4))] * 2
+    with pytest.raises(ValueError, match="gather_limit"):
+        meshfold.enable(gather_limit=-1)

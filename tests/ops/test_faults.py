@@ -42,6 +42,8 @@ FAULTS = {
     "uneven_repeat": (lambda x: x.repeat_interleave(2, 0), [(torch.arange(6.0), S(0))]),
     "unused_chunk": (lambda x: (x.chunk(2, 0)[0], x.chunk(2, 1)[1]), [(LOGITS, S(1))]),
     "kl_div_of_unequal_parts": (lambda x, y: F.kl_div(x, y, reduction="batchmean"), [(LOGITS, S(1)), (WEIGHTS, R)]),
+    "write_to_a_slice": (lambda x: x[:, 10:].fill_(7), [(torch.zeros(2, 16), S(1))]),
+    "mse_of_unequal_parts": (F.mse_loss, [(LOGITS, S(1)), (LOGITS.detach().cos(), S(1))]),
     "tie_order": (torch.argmax, [(TIE, S(1))]),
     "strided_layout": (lambda x: x.flatten().argmax(0), [(TIE, S(1))]),
     "nan_on_one_rank": (torch.amax, [(torch.tensor([1, 2, 3, 4, 5, NAN, 7, 8]), S(0))]),

@@ -1,16 +1,16 @@
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from meshfold.cli import main
 
 MESHFOLD = [sys.executable, "-m", "meshfold"]
-EXAMPLES = Path(__file__).parents[2] / "examples"
 PRELUDE = """
 import os, sys, time, torch, torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -48,10 +48,10 @@ def test_run_under_torchrun(script):
 
 
 def test_a_failing_rank_ends_all_with_its_traceback(script):
-    body = "if dist.get_rank() == 0: time.sleep(600)\nx.gather(0, x.long())"
-    done = run(*MESHFOLD, "run", "--strict", script(body))
+    body = "if dist.get_rank() == 0: time.sleep(600)\nx.repeat(2)"
+    done = run(*MESHFOLD, "run", "--strict", "--gather-limit=4B", script(body))
     assert done.returncode == 1
-    assert "x.gather(0, x.long())" in done.stderr
+    assert "x.repeat(2)" in done.stderr
     assert "rank 1 failed first: GatherError" in done.stderr.splitlines()[-1]
 
 
@@ -78,7 +78,16 @@ def test_ctrl_c_ends_all_ranks(script, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
-    [(["run", "missing.py"], "no such script"), (["run", "--ranks", "0", "x.py"], "at least 1"), ([], "required")],
+    [
+        (["run", "missing.py"], "no such script"),
+        (["run", "--ranks", "0", "x.py"], "at least 1"),
+        ([], "required"),
+        (["run", "--gather-limit", "lots", "x.py"], "such as 4096"),
+        (["explain", "sofmax", "--shape", "4x4", "--mesh", "2", "--shard", "0"], "softmax"),
+        (["explain", "softmax", "--shape", "4x4", "--mesh", "2,2", "--shard", "0"], "needs 2 entries"),
+        (["explain", "softmax", "--shape", "4x4", "--mesh", "2", "--shard", "2"], "cannot shard dim 2"),
+        (["explain", "x.mode()", "--shape", "4x4", "--mesh", "2", "--shard", "1"], "depends on values"),
+    ],
 )
 def test_usage_errors(capsys, arguments, complaint):
     with pytest.raises(SystemExit, match="2"):
@@ -94,12 +103,16 @@ def test_demo():
     assert (stock[2], ours[2]) == ("MB", "kB")
 
 
-@pytest.mark.parametrize(
-    "options", [["--tiny"], pytest.param([], marks=pytest.mark.exhaustive)], ids=["tiny", "distilgpt2"]
-)
-def test_train_lm(options):
-    done = run(
-        *MESHFOLD, "run", "--ranks", 3 - len(options), "--strict", EXAMPLES / "train_lm.py", *options, seconds=800
-    )
+def test_report(script, tmp_path):
+    body = "x.argmax()\nx.repeat(2)\ndist.destroy_process_group()"
+    done = run(*MESHFOLD, "run", "--report", "--report-json", tmp_path / "{rank}.json", script(body))
     assert done.returncode == 0, done.stderr
-    assert "match one process" in done.stdout
+    assert re.search(r"12 bytes +12 bytes +1  argmax +\S*job.py:6\n.*repeat \(implicit\) +\S*job.py:7", done.stderr)
+    assert [json.loads((tmp_path / f"{rank}.json").read_text())["sent"] for rank in (0, 1)] == [20, 16]
+
+
+def test_explain_from_shapes_alone(capsys):
+    assert main(["explain", "cross_entropy", "--shape", "8192x262144", "--mesh", "dp=128,tp=8", "--shard", "0,1"]) == 0
+    text = capsys.readouterr().out
+    assert re.search(r"cross_entropy +fold \(LogSumExp.* 10.2 kB +2 all_gather +[\d.]+ MB", text)
+    assert "[8192,262144] S(0),S(1); [8192] S(0),R -> [] R,R" in text

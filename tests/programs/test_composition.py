@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from support import R, S, agree, leaf, on
+from support import R, S, on
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -48,26 +48,3 @@ def test_tensor_methods_written_in_python_still_work(gloo):
         return [each.full_tensor().tolist() for each in copies]
 
     assert on(gloo, (2,), job) == [[torch.arange(24.0).view(4, 6).tolist()] * 4] * 2
-
-
-def loss(x, labels):
-    return F.cross_entropy(x * 2, labels, label_smoothing=0.1) + x.softmax(1).var(1).mean() + x.amax(1).mean()
-
-
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
-def test_torch_compile(gloo, backend):
-    def compiled(x, labels):
-        return (loss if type(x) is torch.Tensor else torch.compile(loss, backend=backend))(x, labels)
-
-    for _ in range(2):  # each job enables anew, so the second finds its graphs on disk
-        placed = (leaf(4, 1001, dtype=torch.float32), S(1)), (torch.tensor([1, 1000, -100, 5]), R)
-        agree(gloo, compiled, *placed, mesh=(2,), metered=False)
-
-
-def test_torch_compile_with_changing_shapes(gloo):
-    def compiled(labels, *logits):
-        function = loss if type(labels) is torch.Tensor else torch.compile(loss, backend="aot_eager")
-        return [function(x, labels) for x in logits]
-
-    logits = [(leaf(3, n, dtype=torch.float32), S(1)) for n in (100, 99, 60, 59, 31)]
-    agree(gloo, compiled, (torch.tensor([1, 30, 5]), R), *logits, mesh=(2,), metered=False)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
+from meshfold._torch import dispatch
 from meshfold._version import __version__
 
 
@@ -39,15 +40,39 @@ def _guard_global_shapes() -> None:
                 dynamo.guards.install_guard(shape.make_guard(dynamo.guards.GuardBuilder.EQUALS_MATCH))
 
 
-def admit(op: str, key: Sequence[Hashable], eager: bool) -> None:
-    """Call before an op is traced into a graph, with all that decides its plan."""
-    if eager:
-        raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} outside the graph")
+def _static(x: Any) -> Any:
+    if isinstance(x, torch.SymInt | torch.SymFloat):
+        return int(x) if isinstance(x, torch.SymInt) else float(x)
+    if not isinstance(x, torch.Tensor):
+        return x
+    shape = torch.Size(map(int, x.shape))
+    if not isinstance(x, DTensor):
+        return x.expand(shape)
+    settled = [Replicate() if each.is_partial() else each for each in x.placements]
+    local, strides = _static(x.to_local(grad_placements=settled)), tuple(map(int, x.stride()))
+    return DTensor.from_local(local, x.device_mesh, x.placements, shape=shape, stride=strides)
+
+
+def with_static_sizes(op: str, key: Sequence[Hashable], call: Any) -> Any | None:
+    """A plan needs numbers. None if `key` has only those. Otherwise the graph breaks, or else is fixed to them."""
     try:
         hash(tuple(key))
     except TypeError:
-        # A plan needs numbers. Breaking the graph lets the rest of it stay dynamic.
-        raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} outside the graph when sizes are dynamic") from None
+        if not getattr(getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None), "one_graph", False):
+            raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} outside a graph of dynamic sizes") from None
+        return dispatch.tree_map_only(object, _static, call)
+    return None
+
+
+def leave_frame(op: str) -> None:
+    """Run the whole function that calls `op` uncompiled. After a graph break, writes to its result would be lost."""
+    raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} along a sharded dim outside the graph", skip_frame=True)
+
+
+def admit(op: str, eager: bool) -> None:
+    """Call before an op is traced into a graph."""
+    if eager:
+        raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} outside the graph")
     _guard_global_shapes()
     # A graph holds its rank's offsets, and all ranks share the cache on disk.
     _set_cache_tag(f"<meshfold {__version__} rank {dist.get_rank()}>")

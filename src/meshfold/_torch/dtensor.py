@@ -124,19 +124,23 @@ def without_data(x: DTensor) -> DTensor:
     return wrap(torch.empty_like(x._local_tensor, device="meta"), x._spec)
 
 
+def _viewed(spec: Spec, shape: Sequence[int]) -> Spec:
+    assert spec.tensor_meta
+    dense = torch.empty(spec.shape, dtype=spec.tensor_meta.dtype, device="meta")
+    as_order, dispatcher = bool(spec.use_strided_shard_as_shard_order), DTensor._op_dispatcher
+    probe = wrap(dense, make_spec(spec.mesh, spec.placements, spec.shape, dense.stride(), dense.dtype, as_order))
+    call = dispatcher.unwrap_to_op_info(torch.ops.aten.view.default, (probe, list(shape)), {})
+    dispatcher.sharding_propagator.propagate(call)
+    return call.output_sharding.output_spec  # type: ignore[union-attr, return-value]
+
+
 def stock_view(x: DTensor, shape: Sequence[int]) -> tuple[Placement, ...] | None:
-    """The placements that DTensor's own view gives; None if it refuses."""
-    spec, strides = x._spec, torch.empty(x.shape, device="meta").stride()
-    dense = make_spec(spec.mesh, spec.placements, x.shape, strides, x.dtype, strided_means_order(x))
-    probe = wrap(torch.empty(x._local_tensor.shape, dtype=x.dtype, device="meta"), dense)
-    dispatcher = DTensor._op_dispatcher
+    """The placements that DTensor's own view gives; None if it refuses, or its backward would."""
     try:
-        call = dispatcher.unwrap_to_op_info(torch.ops.aten.view.default, (probe, list(shape)), {})
-        dispatcher.sharding_propagator.propagate(call)
+        there = _viewed(x._spec, shape)
+        return there.placements if _viewed(there, x.shape).placements == x.placements else None
     except (RuntimeError, AssertionError, LookupError):
         return None
-    placements: tuple[Placement, ...] = call.output_sharding.output_spec.placements  # type: ignore[union-attr]
-    return placements
 
 
 def rebuilder(x: DTensor) -> Callable[[torch.UntypedStorage], DTensor]:

@@ -100,7 +100,9 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
         if kwargs:
             arguments.scan(kwargs.values(), key, tensors)
         if torch.compiler.is_compiling():
-            compiling.admit(declaration.name, key, declaration.eager)
+            compiling.admit(declaration.name, declaration.eager)
+            if static := compiling.with_static_sizes(declaration.name, key, (args, kwargs)):
+                return call(declaration, function, *static)
         prepared = _calls.get(tuple(key))
         if prepared is None:
             if as_numbers := arguments.with_numbers(declaration.parameters, args, kwargs):
@@ -111,7 +113,7 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
             _calls.store(tuple(key), prepared)
 
         if prepared.executor.op.looks_at_values and torch.compiler.is_compiling():
-            compiling.admit(declaration.name, (), eager=True)
+            compiling.admit(declaration.name, eager=True)
         outs: Sequence[Tensor] = ()
         if prepared.out_keywords:
             outs = tensors_in(*(kwargs[name] for name in prepared.out_keywords))

@@ -70,7 +70,7 @@ def _stamp(x: DTensor) -> Hashable:
 def admit(name: str) -> None:
     """Call before making a copy: a compiled graph would not carry writes back."""
     if torch.compiler.is_compiling():
-        compiling.admit(name, (), eager=True)
+        compiling.leave_frame(name)
 
 
 def remember(

@@ -97,6 +97,12 @@ def _gather(input: Operand, dim: int, index: Operand, sparse_grad: bool = False)
     return RoutedGather(input, [*[None] * op.dim, index]) if routed else op
 
 
+def _expanded(x: Tensor, shape: Sequence[int]) -> Tensor:
+    for dim, size in enumerate(shape):
+        x = x if x.shape[dim] == size else x.select(dim, 0).unsqueeze(dim)  # DTensor cannot expand a sharded dim
+    return x.expand(shape)
+
+
 def _take_along_dim(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     given = dict(zip(("input", "indices", "dim"), args, strict=False)) | arguments.canonical(kwargs)
     x, index, dim = given["input"], given["indices"], given.get("dim")
@@ -107,8 +113,8 @@ def _take_along_dim(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         shape = list(torch.take_along_dim(metas[0], metas[1], dim).shape)
     if dim is None:
         return torch.gather(x.flatten(), 0, index.flatten())
-    index, shape[dim] = index.expand(shape), x.shape[dim]
-    return torch.gather(x.expand(shape), dim, index % max(shape[dim], 1))
+    index, shape[dim] = _expanded(index, shape), x.shape[dim]
+    return torch.gather(_expanded(x, shape), dim, index % max(shape[dim], 1))
 
 
 def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:

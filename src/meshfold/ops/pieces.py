@@ -107,12 +107,6 @@ class Slice(Rearrangement):
         return [torch.ops.aten.slice(super().forward(site, *inputs)[0], self.dim, None, None, self.picked.step)]
 
 
-@owns("narrow_copy", along=None, **as_views("narrow"))
-def _narrow(input: Operand, dim: int, start: int, length: int) -> Op:
-    first = start + input.shape[dim] * (start < 0)
-    return Slice(input, dim, first, first + length)
-
-
 class Cat(Rearrangement):
     """`ignored` are tensors of shape `[0]`, which PyTorch takes beside any others."""
 

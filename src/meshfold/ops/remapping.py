@@ -10,7 +10,7 @@ from torch import Tensor
 
 from meshfold.mesh.exchange import Coordinate, Exchange
 from meshfold.mesh.move import resized
-from meshfold.mesh.rule import Rule, dim_name, term
+from meshfold.mesh.rule import Rule, dim_name, dim_names, term
 from meshfold.mesh.site import Site
 from meshfold.mesh.span import Span
 from meshfold.ops.assignment import result_like
@@ -102,11 +102,19 @@ owns("flipud", along=None)(partial(_flip, dims=0))
 owns("fliplr", along=None)(partial(_flip, dims=1))
 
 
-@owns("roll", along=ALONG)
-def _roll(input: Operand, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Op | None:
+class FlatRoll(Op):
+    def __init__(self, input: Operand) -> None:
+        self.operands, self.ndim = (input,), input.ndim
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        return Rule(f"{term(self.ndim)} -> {term(self.ndim)}", whole=dim_names(range(self.ndim)))
+
+
+@owns("roll", along=f"with dims: {ALONG}")
+def _roll(input: Operand, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Op:
     along = _listed([dims]) or [0] * (input.ndim == 1)
     if not along or 0 in input.shape:
-        return None  # it rolls the flattened tensor, or nothing
+        return FlatRoll(input)
     firsts = dict.fromkeys(map(input.dim, along), 0)
     for shift, dim in zip(_listed([shifts]), map(input.dim, along), strict=True):
         firsts[dim] = (firsts[dim] - shift) % input.shape[dim]
@@ -144,7 +152,8 @@ def _pad(input: Operand, pad: Sequence[int], mode: str = "constant", value: floa
 
 
 def _rehearse_constant_pad(input: Tensor, pad: Sequence[int], value: Any = 0, out: Any = None) -> Tensor:
-    return _rehearse_pad(input, pad, "constant", value)
+    input.new_full((), value)
+    return _rehearse_pad(input, pad)
 
 
 @owns("constant_pad_nd", along=None, shapes=real_shapes, rehearsal=_rehearse_constant_pad)

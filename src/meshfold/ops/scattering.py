@@ -183,11 +183,11 @@ def _scatter_reduce(
     return _scatter(write, reduce == "sum" and include_self, input, dim, index, src)
 
 
-def _by_rows(write: Write, adds: bool, input: Operand, dim: int, index: Operand, source: Operand | None) -> Op:
-    if not input.ndim or (source and source.ndim != input.ndim):
+def _by_rows(write: Write, adds: bool, input: Operand, dim: int, index: Operand, source: Operand) -> Op:
+    if not input.ndim or source.ndim != input.ndim:
         return Degenerate(input, index, source)
     op = Put(write, adds, input, [*[None] * input.dim(dim), index], source)
-    op.wraps = source is None
+    op.wraps = False
     if not index.ndim:
         op.names = ["1"]
     return op
@@ -203,12 +203,20 @@ def _index_copy(input: Operand, dim: int, index: Operand, source: Operand) -> Op
     return _by_rows(torch.index_copy, False, input, dim, index, source)
 
 
-@owns("index_fill", along=_ALONG)
+class Fill(Put):
+    """The value's gradient counts each place once, however often the index names it."""
+
+    def list_dim(self) -> int | None:
+        return None
+
+
+@owns("index_fill", along="nothing, but the index must be whole")
 def _index_fill(input: Operand, dim: int, index: Operand, value: float | Operand) -> Op:
-    if isinstance(value, Operand):
-        indices = [*[None] * input.dim(dim), index]
-        return IndexPut(input, indices, value, False) if input.ndim else Degenerate(input, index, value)
-    return _by_rows(_with(torch.index_fill, value), False, input, dim, index, None)
+    tensor = value if isinstance(value, Operand) else None
+    if not input.ndim:
+        return Degenerate(input, index, tensor)
+    write = torch.index_fill if tensor else _with(torch.index_fill, value)
+    return Fill(write, False, input, [*[None] * input.dim(dim), index], tensor)
 
 
 class IndexPut(Put):

@@ -13,7 +13,7 @@ from meshfold._torch import dtensor, hook, spellings
 from meshfold.mesh import gathers
 from meshfold.mesh.layout import Layout
 from meshfold.ops import calls, copies, pending, views, writes
-from meshfold.ops.arguments import Args, Kwargs, tensors_in
+from meshfold.ops.arguments import Args, Kwargs
 from meshfold.ops.assignment import Assignment, Box, result_like
 from meshfold.ops.op import Declaration, Operand
 from meshfold.ops.rehearsal import real_shapes

@@ -120,18 +120,20 @@ def _cut(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if not is_ours(x):
         return NotImplemented
     ndim, dim = dtensor.ndim(x), operator.index(dim)
-    if -ndim <= dim < ndim and not shards(x, dim := dim % ndim) and not others:
+    if 0 <= dim < ndim and not shards(x, dim) and not others:  # DTensor's backward mistakes a negative dim
         return NotImplemented
+    dim %= max(ndim, 1)
     with hook.unhooked():
         # With these strides, the offset of a view is the first index that it has of `dim`.
         whole = torch.empty_strided(x.shape, [int(d == dim) for d in range(ndim)], device="meta")
         args, kwargs = arguments.replaced(args, kwargs, [whole, *map(_plain, others)])
     found = function(*args, **kwargs)
+    one = partial(piece if shards(x, dim) else torch.select, x, dim)
     if name == "unbind":
-        return type(found)(piece(x, dim, index) for index in range(len(found)))
+        return type(found)(map(one, range(len(found))))
     start = found.storage_offset()
     if name == "select":
-        return piece(x, dim, start)
+        return one(start)
     run = range(start, start + found.shape[dim] * found.stride(dim), found.stride(dim))
     return torch.ops.aten.alias(x) if run == range(whole.shape[dim]) else slices(x, dim, [run])[0]
 

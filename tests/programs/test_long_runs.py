@@ -1,0 +1,50 @@
+"""Calls with ever-changing shapes leave caches and memory bounded."""
+
+import gc
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import S, on
+
+from meshfold._cache import BoundedCache
+from meshfold.ops import copies
+from meshfold.tools.pieces import distribute
+
+
+def caches():
+    found = [each for each in gc.get_objects() if type(each) is BoundedCache]
+    modules = [module for name, module in sys.modules.items() if name.startswith("meshfold")]
+    functions = [each for module in modules for each in vars(module).values() if hasattr(each, "cache_info")]
+    return [(len(each), each.capacity) for each in found], [each.cache_info() for each in functions]
+
+
+def work(mesh, lengths):
+    for length in lengths:
+        x = distribute(torch.ones(2, length), mesh, [S(1)]).requires_grad_()
+        F.cross_entropy(x[:, 1:], torch.tensor([0, 1])).backward()
+        x.detach().var(1), x.detach().flatten()
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
+def test_a_full_cache_drops_its_oldest_entry():
+    cache = BoundedCache(3)
+    for n in range(10):
+        cache.store(n, n)
+    assert list(cache) == [7, 8, 9]
+
+
+@pytest.mark.exhaustive
+def test_ten_thousand_calls(gloo):
+    def job(mesh):
+        lengths = range(16_000, 19_000)  # four calls each, large enough for kernels
+        start, filled, later = (work(mesh, part) for part in (lengths[:10], lengths[10:2200], lengths[2200:]))
+        return (filled - start) / 2190, (later - filled) / 800, len(copies.alive), caches()
+
+    for while_filling, afterwards, live_copies, (bounded, functions) in on(gloo, (2,), job):
+        assert afterwards < while_filling / 4, (while_filling, afterwards)
+        assert live_copies == 0
+        assert all(size <= capacity for size, capacity in bounded)
+        assert all(each.maxsize or each.currsize < 100 for each in functions)
