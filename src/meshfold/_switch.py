@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from meshfold._torch import compat, hook, implicit, sharded
 from meshfold.mesh import gathers
 from meshfold.mesh.planner import NOTABLE_BYTES
-from meshfold.ops import calls, copies, legacy, pending, reshaping, table
+from meshfold.ops import calls, copies, legacy, pending, table
 
 _switching = threading.Lock()
 _enabled = False
@@ -38,8 +38,7 @@ def disable() -> None:
         hook.uninstall()
         implicit.uninstall()
         sharded.uninstall()
-        calls.clear_cache()
-        reshaping.clear_cache()
+        calls.clear_caches()
         _enabled = gathers.strict = False
 
 

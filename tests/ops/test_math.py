@@ -193,12 +193,8 @@ def test_writes_land(ranks, name, placement):
     agree(ranks, lambda x: (y := x.clone(), WRITES[name](y))[0], (leaf(2, 5, 5), placement))
 
 
-def test_a_write_that_cannot_land_raises(ranks):
-    def job(mesh):
-        with torch.inference_mode(), pytest.raises(RuntimeError, match="would be lost"):
-            distribute(torch.ones(4, 4), mesh, [S(0)]).diagonal().unsqueeze(0).add_(1)
-
-    on(ranks, (2,), job)
+def test_a_write_to_a_view_of_a_diagonal_lands_in_inference_mode(ranks):
+    agree(ranks, torch.inference_mode()(lambda x: x.diagonal().unsqueeze(0).add_(1) + 0), (torch.ones(4, 4), S(0)))
 
 
 def test_an_offset_diagonal_matrix_is_sharded(ranks):

@@ -107,9 +107,12 @@ def is_dense(x: torch.Tensor) -> bool:
 
 def is_recording() -> bool:
     """Whether a tracer is watching ops, and so would miss what a kernel does behind PyTorch's back."""
+    if torch._C._get_tracing_state() is not None:
+        return True
+    if not torch._C._len_torch_dispatch_stack():
+        return False
     keys = torch._C._TorchDispatchModeKey
-    modes = (torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
-    return torch._C._get_tracing_state() is not None or any(mode is not None for mode in modes)
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
 
 
 def without_saved_tensor_hooks() -> AbstractContextManager[object]:

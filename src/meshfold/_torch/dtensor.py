@@ -150,6 +150,22 @@ def rebuilder(x: DTensor) -> Callable[[torch.UntypedStorage], DTensor]:
     return lambda storage: wrap(torch.empty(0, dtype=options[0], device=options[1]).set_(storage, *place), spec)
 
 
+def spec_of(x: DTensor) -> Spec:
+    return x._spec
+
+
+def shape(x: DTensor) -> torch.Size:
+    """Without a call through the hook."""
+    return x._spec.shape
+
+
 def ndim(x: DTensor) -> int:
     """Without a call through the hook."""
     return x._local_tensor.ndim
+
+
+def shards(x: DTensor, dim: int) -> bool:
+    for placement in x._spec.placements:  # noqa: SIM110 (a generator would take longer than the test)
+        if getattr(placement, "dim", None) == dim:
+            return True
+    return False

@@ -22,9 +22,10 @@ _ABSENT = object()
 _replaced: dict[str, object] = {}
 
 
-def unhooked() -> Any:
-    """A context in which calls on DTensors go straight to PyTorch."""
-    return torch._C.DisableTorchFunctionSubclass()
+unhooked: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass  # a context in which calls go straight to PyTorch
+
+# Out of place, these call none of our ops.
+_POINTWISE = frozenset(getattr(torch.nn.functional, name) for name in ("relu", "silu", "leaky_relu", "elu", "dropout"))
 
 
 def is_installed() -> bool:
@@ -61,9 +62,10 @@ def install(
             return result
         # Stay hooked inside Python functions: they may call our ops, as `F.softmin` or a recomputing backward do.
         # Most of Tensor's own methods are left out, because some call a base method that reports their name again.
-        if type(func) is FunctionType and (func.__module__ != "torch._tensor" or func in methods_to_enter):
-            return step_into(func, types, args, kwargs or {})
-        return pass_on(func, types, args, kwargs or {})
+        if type(func) is FunctionType and (func.__module__ != "torch._tensor" or func in methods_to_enter):  # noqa: SIM102
+            if func not in _POINTWISE or not kwargs or kwargs.get("inplace", True):
+                return step_into(func, types, args, kwargs or {})
+        return pass_on(func, types, args, kwargs) if kwargs else pass_on(func, types, args)
 
     def watching(method: Function) -> Function:
         """For DTensor's own methods that read data, which `__torch_function__` does not see."""

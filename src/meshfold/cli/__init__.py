@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from meshfold._version import __version__
-from meshfold.cli import demo, explain, run, verify
+from meshfold.cli import bench, demo, explain, run, verify
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"meshfold {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (demo, run, explain, verify):
+    for command in (demo, run, explain, verify, bench):
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
         )

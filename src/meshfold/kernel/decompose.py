@@ -77,7 +77,7 @@ def _std_mean(*args: Any, **kwargs: Any) -> Results:
 def _softmax(log: bool, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
     fold = LogSumExp(x.dtype)
     peak, total = fold.softmax_terms(fold_state(fold, _dims(x, dim), x))
-    return _wide(x) - peak - total.log() if log else torch.exp(_wide(x) - peak) / total
+    return _wide(x) - peak - total.log() if log else torch.exp(_wide(x) - peak) * total.reciprocal()
 
 
 def _vector_norm(

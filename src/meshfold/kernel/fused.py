@@ -5,13 +5,14 @@ import os
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch
+from meshfold.folds import Fold
 from meshfold.kernel import listing
 from meshfold.kernel.backend import Backend, Differentiable
 from meshfold.kernel.cpu.launch import Cpu
@@ -29,6 +30,8 @@ Returned = TypeVar("Returned")
 TARGETS: dict[str, Target] = {"cpu": Cpu(), "cuda": Cuda(), "cuda-emulator": Emulator()}
 SMALLEST_FOR_KERNEL = 1 << 14  # elements; below this, a compile never pays for itself
 
+_LEAVES = (Tensor, int, float, str, type(None), torch.dtype, Fold)
+
 _warned_of_compiler = False
 
 
@@ -40,10 +43,22 @@ def _tensors(leaves: Sequence[Any]) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-def _with_tensors(leaves: Sequence[Any], tensors: Sequence[Tensor], tree: dispatch.TreeSpec) -> Any:
+def _flattened(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dispatch.TreeSpec | None]:
+    """No tree if the arguments are leaves or tuples of dims, as they mostly are: a tree costs more than a launch."""
+    for each in args:
+        if not (isinstance(each, _LEAVES) or (type(each) is tuple and all(type(n) is int for n in each))):
+            break
+    else:
+        if not kwargs:
+            return args, None
+    return dispatch.tree_flatten((args, kwargs))
+
+
+def _with_tensors(leaves: Sequence[Any], tensors: Sequence[Tensor], tree: dispatch.TreeSpec | None) -> Any:
     """Rebuild `tree`, with `tensors` where `leaves` has the class `Tensor`."""
     remaining = iter(tensors)
-    return dispatch.tree_unflatten([next(remaining) if leaf is Tensor else leaf for leaf in leaves], tree)
+    filled = [next(remaining) if leaf is Tensor else leaf for leaf in leaves]
+    return (filled, {}) if tree is None else dispatch.tree_unflatten(filled, tree)
 
 
 def _without_tensors(leaves: Sequence[Any]) -> list[Any]:
@@ -61,7 +76,7 @@ class _Trace:
         self,
         function: Callable[..., Any],
         leaves: Sequence[Any],
-        tree: dispatch.TreeSpec,
+        tree: dispatch.TreeSpec | None,
         backend: Backend,
         recorded: bool,
     ) -> None:
@@ -78,7 +93,12 @@ class _Trace:
         self.graph, self.captured = trace(flat_function, _tensors(leaves), backend.describe, recorded)
         self.captured_layouts = list(map(backend.describe, self.captured))
 
+    def is_stale(self, backend: Backend) -> bool:
+        return list(map(backend.describe, self.captured)) != self.captured_layouts
+
     def result(self, outputs: Sequence[Tensor]) -> Any:
+        if self._places and self._tree.is_leaf():
+            return outputs[0]
         return _with_tensors(self._leaves, [outputs[n] for n in self._places], self._tree)
 
 
@@ -99,11 +119,12 @@ class Fused(Generic[Arguments, Returned]):
             raise ValueError(f"fuse needs target to be one of {', '.join(map(repr, TARGETS))}; got {target!r}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._target, self._scheduler = function, TARGETS[target], scheduler
+        self._on_cpu = Backend(self._target, torch.device("cpu"))
         self._compiled: BoundedCache[_Compiled | None] = BoundedCache(256)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         if not (torch.compiler.is_compiling() or dispatch.is_recording()):
-            leaves, tree = dispatch.tree_flatten((args, kwargs))
+            leaves, tree = _flattened(args, kwargs)
             if (backend := self._backend(_tensors(leaves))) and (result := self._run(leaves, tree, backend)):
                 returned: Returned = result[0]
                 return returned
@@ -130,10 +151,9 @@ class Fused(Generic[Arguments, Returned]):
         return Pipeline(found.graph, self._target, self._scheduler)
 
     def _backend(self, tensors: Sequence[Tensor]) -> Backend | None:
-        kind = self._target.device_type
+        if (kind := self._target.device_type) == "cpu":
+            return self._on_cpu
         device = next((x.device for x in tensors if x.device.type == kind), None)
-        if kind == "cpu":
-            return Backend(self._target, torch.device(kind))
         if device is None and (tensors or not torch.cuda.is_available()):
             raise ValueError(
                 f"a function fused for 'cuda' needs CUDA tensors, got {[str(x.device) for x in tensors]}; "
@@ -146,17 +166,28 @@ class Fused(Generic[Arguments, Returned]):
             else Backend(self._target, device or torch.empty(0, device=kind).device)
         )
 
-    def _run(self, leaves: Sequence[Any], tree: dispatch.TreeSpec, backend: Backend) -> tuple[Any] | None:
+    def _run(self, leaves: Sequence[Any], tree: dispatch.TreeSpec | None, backend: Backend) -> tuple[Any] | None:
         inputs = _tensors(leaves)
-        if None in map(backend.describe, inputs):
+        if None in (layouts := tuple(map(backend.describe, inputs))):
             return None
-        recorded = _needs_gradient(inputs)
-        inputs = [backend.admitted(x, recorded and x.requires_grad) for x in inputs]
-        remaining = iter(inputs)
-        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        compiled = self._find(leaves, tree, backend, recorded)
+        if recorded := _needs_gradient(inputs):
+            inputs = [backend.admitted(x, x.requires_grad) for x in inputs]
+            layouts = tuple(map(backend.describe, inputs))
+        else:
+            inputs = [backend.admitted(x, False) for x in inputs]
+        key = (tree, backend, torch.get_default_dtype(), dispatch.autocast_dtypes(), layouts, *map(_signature, leaves))
+
+        def find(recorded: bool) -> _Compiled | None:
+            compiled = self._compiled.get((recorded, key), False)
+            if compiled is False or (isinstance(compiled, tuple) and compiled[0].is_stale(backend)):
+                remaining = iter(inputs)
+                given = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+                compiled = self._compiled.store((recorded, key), self._compile(given, tree, backend, recorded))
+            return cast(_Compiled | None, compiled)
+
+        compiled = find(recorded)
         if compiled and not recorded and _needs_gradient(compiled[0].captured):
-            compiled = self._find(leaves, tree, backend, True)
+            compiled = find(True)
         if compiled is None:
             return None
         found, function = compiled
@@ -165,19 +196,8 @@ class Fused(Generic[Arguments, Returned]):
             return None
         return (found.result(function(inputs, backend.seed() if found.graph.is_random else 0)),)
 
-    def _find(
-        self, leaves: Sequence[Any], tree: dispatch.TreeSpec, backend: Backend, recorded: bool
-    ) -> _Compiled | None:
-        modes = recorded, torch.get_default_dtype(), dispatch.autocast_dtypes()
-        key = (tree, backend, modes, *map(_signature, leaves), *map(backend.describe, _tensors(leaves)))
-        compiled = self._compiled.get(key)
-        stale = compiled and list(map(backend.describe, compiled[0].captured)) != compiled[0].captured_layouts
-        if stale or key not in self._compiled:
-            compiled = self._compiled.store(key, self._compile(leaves, tree, backend, recorded))
-        return compiled
-
     def _compile(
-        self, leaves: Sequence[Any], tree: dispatch.TreeSpec, backend: Backend, recorded: bool
+        self, leaves: Sequence[Any], tree: dispatch.TreeSpec | None, backend: Backend, recorded: bool
     ) -> _Compiled | None:
         global _warned_of_compiler
         try:

@@ -225,7 +225,7 @@ class Lowering:
             for counter in counters.values():
                 self._combine(counter, "add", live)
             if statement.prefetch and not masked:
-                self._prefetch(sources, statement.prefetch, inner)
+                self._prefetch(sources, statement.prefetch, inner, emitted % copies * self.lanes)
             emitted += 1
 
         point.each(statement.tile, accumulate)
@@ -242,8 +242,10 @@ class Lowering:
         combined = self.build.pinned(kind, accumulator.dtype, accumulator, value, vector=accumulator.vector)
         self.build.do("assign", accumulator, combined)
 
-    def _prefetch(self, sources: Sequence[Node], distance: int, point: Point) -> None:
+    def _prefetch(self, sources: Sequence[Node], distance: int, point: Point, unrolled: int) -> None:
+        """Once for each cache line. `unrolled` elements come before this one in the loop's body."""
         for each in walk(sources):
-            if each.op == "load" and self._lane_layout(each.attr, point)[:1] == (1,):
+            stored = self.stage.accesses[each.attr].dtype if each.op == "load" else None
+            if stored and self._lane_layout(each.attr, point)[:1] == (1,) and unrolled * stored.itemsize % 64 == 0:
                 ahead = self.build.index("add", self.offset(each.attr, point), distance)
                 self.build.do("prefetch", self.bases[each.attr], ahead)

@@ -69,6 +69,8 @@ class Entry:
     def unwrap(self, x: Tensor) -> Tensor:
         local = dtensor.local_of(x) if isinstance(x, DTensor) else x
         local = local.detach() if local.requires_grad else local
+        if isinstance(x, DTensor) and x.placements == self.layout.placements:
+            return local
         return move(local, Layout.of(x, self.layout.mesh_shape), self.layout, self.reverse.mesh)
 
 

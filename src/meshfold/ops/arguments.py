@@ -1,9 +1,10 @@
 """Find and replace the tensors among a call's arguments."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -23,20 +24,36 @@ _ALIASES = {
 }
 
 
-def scan(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
-    """Append what decides a plan to `key`, and the tensors to `tensors`. Types count, as 1 == 1.0 == True."""
+_SCALARS = frozenset({bool, float, str, type(None), torch.dtype})
+
+
+def _scan(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
+    """Types count, as 1 == 1.0 == True. Those of the commonest values are tested first."""
     for value in values:
-        if isinstance(value, DTensor):
+        kind = type(value)
+        if kind is int:
+            key.append(value)
+        elif kind is DTensor or (kind not in _SCALARS and isinstance(value, DTensor)):
             tensors.append(value)
             key.append(dtensor.cache_key(value))
+        elif kind in _SCALARS:
+            key += (kind, value)
+        elif isinstance(value, list | tuple):
+            key += (list, len(value))
+            _scan(value, key, tensors)
         elif isinstance(value, Tensor):
             tensors.append(value)
             key.append((value.shape, value.dtype, value.device, value.requires_grad))
-        elif isinstance(value, list | tuple):
-            key += (list, len(value))
-            scan(value, key, tensors)
         else:
-            key += (type(value), value)
+            key += (kind, value)
+
+
+def described(head: Hashable, args: Args, kwargs: Kwargs) -> tuple[tuple[Any, ...], list[Tensor]]:
+    """A key for all that decides a call's plan, and the call's tensors."""
+    key: list[Any] = [head, *kwargs]
+    tensors: list[Tensor] = []
+    _scan((*args, *kwargs.values()) if kwargs else args, key, tensors)
+    return tuple(key), tensors
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
@@ -58,7 +75,7 @@ def _replace(value: Any, replace: Callable[[Tensor], Any]) -> Any:
 
 
 def replaced(args: Args, kwargs: Kwargs, tensors: Iterable[Any]) -> tuple[Args, Kwargs]:
-    """The arguments with `tensors` in place of theirs, in the order of `scan`."""
+    """The arguments with `tensors` in place of theirs, in the order of `described`."""
     remaining = iter(tensors)
 
     def replace(_: Tensor) -> Any:

@@ -1,6 +1,6 @@
 """From a Python call on DTensors to a cached executor, and from its results to what PyTorch returns."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,14 +25,24 @@ class _Call:
     positions: Sequence[int]  # of the op's operands among the call's tensors
     out_keywords: Sequence[str]
     packed: Callable[[Sequence[Tensor]], Any] | None  # makes PyTorch's tuple type; None for a single result
+    is_one_shard: bool  # the call as it is, on the shard of its first argument, gives the one result
 
 
-_calls: BoundedCache[_Call] = BoundedCache(2048)
+_plan_caches: list[BoundedCache[Any]] = []
 
 
-def clear_cache() -> None:
-    """Cached plans keep their meshes alive."""
-    _calls.clear()
+def plan_cache(capacity: int) -> BoundedCache[Any]:
+    """A cache that `disable()` clears, because plans and their keys keep meshes alive."""
+    _plan_caches.append(BoundedCache(capacity))
+    return _plan_caches[-1]
+
+
+def clear_caches() -> None:
+    for cache in _plan_caches:
+        cache.clear()
+
+
+_calls: BoundedCache[_Call] = plan_cache(2048)
 
 
 def _without(kwargs: Kwargs, names: Sequence[str]) -> Kwargs:
@@ -73,7 +83,10 @@ def _prepare(declaration: Declaration, function: hook.Function, args: Args, kwar
             raise ValueError(f"{declaration.name} needs all tensors on one mesh, got {mesh} and {x.device_mesh}")
     executor = Executor(spellings.public_name(declaration.name), op, operands, tensors_in(result), mesh)
     packed = None if isinstance(result, Tensor) else type(result) if result is not None else lambda _: None
-    return _Call(executor, [operand.position for operand in op.operands], out_keywords, packed)
+    is_one_shard = (
+        executor.is_plain and len(tensors) == 1 and not (outs or packed) and any(x is tensors[0] for x in args[:1])
+    )
+    return _Call(executor, [operand.position for operand in op.operands], out_keywords, packed, is_one_shard)
 
 
 def _write_out(name: str, results: Sequence[DTensor], outs: Sequence[Tensor]) -> None:
@@ -88,30 +101,23 @@ def _write_out(name: str, results: Sequence[DTensor], outs: Sequence[Tensor]) ->
 
 def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     with hook.unhooked():
-        key: list[Hashable] = [
-            function,
-            torch.is_grad_enabled(),
-            torch.get_default_dtype(),
-            dispatch.autocast_dtypes(),
-            *kwargs,
-        ]
-        tensors: list[Tensor] = []
-        arguments.scan(args, key, tensors)
-        if kwargs:
-            arguments.scan(kwargs.values(), key, tensors)
+        modes = function, torch.is_grad_enabled(), torch.get_default_dtype(), dispatch.autocast_dtypes()
+        key, tensors = arguments.described(modes, args, kwargs)
         if torch.compiler.is_compiling():
             compiling.admit(declaration.name, declaration.eager)
             if static := compiling.with_static_sizes(declaration.name, key, (args, kwargs)):
                 return call(declaration, function, *static)
-        prepared = _calls.get(tuple(key))
+        prepared = _calls.get(key)
         if prepared is None:
             if as_numbers := arguments.with_numbers(declaration.parameters, args, kwargs):
                 return call(declaration, function, *as_numbers)
             prepared = _prepare(declaration, function, args, kwargs)
             if prepared is None:
                 return NotImplemented
-            _calls.store(tuple(key), prepared)
+            _calls.store(key, prepared)
 
+        if prepared.is_one_shard:
+            return prepared.executor.run_on_shard(function, args, kwargs)
         if prepared.executor.op.looks_at_values and torch.compiler.is_compiling():
             compiling.admit(declaration.name, eager=True)
         outs: Sequence[Tensor] = ()

@@ -113,4 +113,4 @@ def rule(
         aliases=False,
     )
     table.handlers().update(dict.fromkeys(spellings.of_overload(overload), partial(calls.call, declaration)))
-    calls.clear_cache()
+    calls.clear_caches()

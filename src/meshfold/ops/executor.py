@@ -1,6 +1,6 @@
 """Run a planned op: bring the operands in, compute on this rank, and hand the results out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -62,6 +62,14 @@ class Executor:
         self._needs_tether = self._records and (followed or any(x.has_empty_shard for x in self.plan.inputs))
         in_place = all(old.placements == new.placements for old, new in zip(sources, self.plan.inputs, strict=True))
         self._direct = in_place and not self._records and all(isinstance(x, DTensor) for x in operands)
+
+        is_bare = type(op).native is Op.native and not (op.writes or op.may_fail or self._validates or self._gather)
+        self.is_plain = self._direct and self._native and is_bare
+
+    def run_on_shard(self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> DTensor:
+        """A short way for a plain call of one operand: small ops should cost no more than in stock DTensor."""
+        local = dtensor.local_of(args[0])
+        return self._exits[0].wrap(function(local.detach() if local.requires_grad else local, *args[1:], **kwargs))
 
     @cached_property
     def _entries(self) -> list[Entry]:

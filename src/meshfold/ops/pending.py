@@ -18,11 +18,11 @@ _READS = ("item", "__float__", "__int__", "__index__", "__complex__", "__bool__"
 
 
 def _is_pending(x: object) -> bool:
-    return (
-        isinstance(x, DTensor)
-        and any(isinstance(p, Partial) for p in x.placements)
-        and x.device_mesh.get_coordinate() is not None
-    )
+    if isinstance(x, DTensor):
+        for placement in x.placements:
+            if placement.is_partial():
+                return x.device_mesh.get_coordinate() is not None
+    return False
 
 
 def settled(x: DTensor) -> DTensor:
@@ -64,7 +64,9 @@ def overwrite(target: DTensor, value: DTensor) -> None:
         pending = frozenset(m for m, placement in enumerate(layout.placements) if placement.is_partial())
         target.copy_(leave([local], [Exit(mesh, layout, layout, passed_through=pending)])[0])
     else:
-        dtensor.local_of(target).copy_(local)
+        own = dtensor.local_of(target)
+        if own.data_ptr() != local.data_ptr() or not (own.is_contiguous() and local.is_contiguous()):
+            own.copy_(local.clone() if own.untyped_storage() is local.untyped_storage() else local)
         torch.autograd.graph.increment_version(target)
 
 

@@ -1,7 +1,7 @@
 """view, reshape, flatten and unflatten, where DTensor's own would raise or gather: shards that do not line up."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple, cast
@@ -18,7 +18,7 @@ from meshfold.mesh.collective import Group
 from meshfold.mesh.exchange import Coordinate, Exchange
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.span import Span
-from meshfold.ops import arguments, copies, views
+from meshfold.ops import arguments, calls, copies, views
 from meshfold.ops.arguments import Args, Kwargs
 
 NAMES = ("view", "reshape", "flatten", "unflatten")
@@ -103,13 +103,9 @@ class _Reshape:
         return leave([(local if self._exchanges else local.clone()).view(self._shape)], [self._exit])[0]
 
 
-_plans: BoundedCache[_Reshape] = BoundedCache(256)
-_verdicts: BoundedCache[tuple[tuple[int, ...], bool] | None] = BoundedCache(2048)
-
-
-def clear_cache() -> None:
-    _plans.clear()
-    _verdicts.clear()
+_plans: BoundedCache[_Reshape] = calls.plan_cache(256)
+_verdicts: BoundedCache[tuple[tuple[int, ...], bool] | None] = calls.plan_cache(2048)
+_left_to_stock: BoundedCache[bool] = calls.plan_cache(2048)
 
 
 def _reshaped(shape: tuple[int, ...], x: Tensor) -> Tensor:
@@ -159,17 +155,28 @@ def _verdict(function: hook.Function, args: Args, kwargs: Kwargs) -> tuple[tuple
         return shape, result.untyped_storage() is metas[0].untyped_storage()
 
 
+def _quick_key(function: hook.Function, args: Args, kwargs: Kwargs) -> Hashable:
+    """For `x.view(2, -1)` and its like, which programs call all the time; None for any other call."""
+    if kwargs or type(args[0]) is not DTensor or torch.compiler.is_compiling():
+        return None
+    sizes = args[1:] if len(args) != 2 or type(args[1]) not in (tuple, list, torch.Size) else tuple(args[1])
+    return (function, dtensor.spec_of(args[0]), sizes) if {*map(type, sizes)} <= {int} else None
+
+
 def _reshape(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    key, tensors = [function, *kwargs], list[Tensor]()
+    if (quick := _quick_key(function, args, kwargs)) in _left_to_stock:
+        return NotImplemented
     with hook.unhooked():
-        arguments.scan((*args, *kwargs.values()), key, tensors)
+        key, tensors = arguments.described(function, args, kwargs)
         try:
-            verdict = _verdicts.get(tuple(key), False)
+            verdict = _verdicts.get(key, False)
         except TypeError:
             return NotImplemented  # sizes that torch.compile keeps symbolic
         if verdict is False:
-            verdict = _verdicts.store(tuple(key), _verdict(function, args, kwargs))
+            verdict = _verdicts.store(key, _verdict(function, args, kwargs))
     if not isinstance(verdict, tuple):
+        if quick:
+            _left_to_stock.store(quick, True)
         return NotImplemented
     x, (shape, is_view) = cast(DTensor, tensors[0]), verdict
     if is_view:

@@ -37,7 +37,7 @@ class LogSumExpOp(Reduction):
 
 @local_kernel
 def _softmax(x: Tensor, peak: Tensor, total: Tensor, dtype: torch.dtype) -> Tensor:
-    return (torch.exp(widened(x.to(dtype)) - peak) / total).to(dtype)
+    return (torch.exp(widened(x.to(dtype)) - peak) * total.reciprocal()).to(dtype)
 
 
 @local_kernel

@@ -98,7 +98,7 @@ def _indices(viewed: Tensor, entries: Sequence[Entry]) -> list[Tensor | None]:
 
 def _viewed(x: DTensor, places: Sequence[int | range | None]) -> DTensor:
     """True views come first: they leave less to send."""
-    sizes, is_sharded = iter(x.shape), (views.shards(x, dim) for dim in range(x.ndim))
+    sizes, is_sharded = iter(x.shape), (dtensor.shards(x, dim) for dim in range(x.ndim))
     free: list[int | slice | None] = []
     due: list[tuple[int, int | range]] = []
     for place in places:
@@ -118,20 +118,22 @@ def _viewed(x: DTensor, places: Sequence[int | range | None]) -> DTensor:
 
 def _leaves_shards_alone(x: DTensor, subscript: Any) -> bool:
     """A quick test for the commonest calls, which DTensor's own views serve."""
-    entries = [each for each in (subscript if type(subscript) is tuple else (subscript,)) if each is not None]
-    dim, ndim = 0, dtensor.ndim(x)
+    entries, dim = subscript if type(subscript) is tuple else (subscript,), 0
     for n, entry in enumerate(entries):
-        if entry is ...:
-            dim = ndim - len(entries) + n
-        elif type(entry) not in (int, slice) or (entry != _EVERYTHING and views.shards(x, dim)):
+        if type(entry) is slice or type(entry) is int:
+            if entry != _EVERYTHING and dtensor.shards(x, dim):
+                return False
+            dim += 1
+        elif entry is ...:
+            dim = dtensor.ndim(x) - sum(each is not None for each in entries[n + 1 :])
+        elif entry is not None:
             return False
-        dim += 1
     return True
 
 
 def _get(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     x, subscript = args
-    if not views.is_ours(x) or _leaves_shards_alone(x, subscript):
+    if not isinstance(x, DTensor) or _leaves_shards_alone(x, subscript) or not views.is_ours(x):
         return NotImplemented
     entries = _entries(x, subscript)
     viewed = _viewed(x, _by_dim(x, entries))

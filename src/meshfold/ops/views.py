@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch, dtensor, hook, spellings
+from meshfold._torch.dtensor import shards
 from meshfold.mesh.boundary import Exit
 from meshfold.mesh.layout import Layout
 from meshfold.ops import arguments, calls, copies
@@ -27,14 +29,13 @@ ALONG = {
     "diagonal": "as diagonal_copy",
 }
 
+_Pieces = tuple[type, int | None, list[range]]  # the type of the list, the dim that is cut if any is, and where
+_pieces: BoundedCache[_Pieces] = calls.plan_cache(512)
+
 
 def _ours(name: str, *args: Any) -> Any:
     """Straight to the op, so that this also works after `disable()`."""
     return calls.call(REGISTRY[name], getattr(torch, name), args, {})
-
-
-def shards(x: DTensor, dim: int) -> bool:
-    return any(sharding and sharding[0] == dim for sharding in map(dtensor.sharding, x.placements))
 
 
 def is_ours(x: object) -> bool:
@@ -71,12 +72,11 @@ def _zeros(like: DTensor, dim: int, length: int) -> DTensor:
 def slices(x: DTensor, dim: int, runs: Sequence[range]) -> Sequence[Tensor]:
     """The elements at each of `runs`, as views or as copies that act like views."""
     lengths = [len(run) for run in runs]
-    partition = [range(a, b) for a, b in zip(accumulate(lengths, initial=0), accumulate(lengths), strict=False)]
-    is_partition = list(runs) == partition and sum(lengths) == x.shape[dim]
+    is_partition = [*(run.start for run in runs), dtensor.shape(x)[dim]] == [*accumulate(lengths, initial=0)]
     if not shards(x, dim):
         with hook.unhooked():
             if not is_partition:
-                return [x.narrow(dim, run.start, len(run)) for run in runs]
+                return [torch.ops.aten.slice(x, dim, run.start, run.stop, run.step) for run in runs]
             recorded = x.requires_grad and torch.is_grad_enabled()
             return _Views.apply(x, lengths, dim) if recorded else x.split_with_sizes(lengths, dim)
     if not is_partition:
@@ -112,17 +112,22 @@ def _plain(numbers: Tensor) -> Tensor:
     return numbers.full_tensor().cpu() if isinstance(numbers, DTensor) else numbers
 
 
+def _is_another_dim(x: object, dim: object, index: object) -> bool:
+    """Then DTensor's own view serves, unless the dim is negative: its backward mistakes those."""
+    plain = isinstance(x, DTensor) and type(dim) is int and type(index) is int
+    return plain and 0 <= dim < dtensor.ndim(x) and not shards(x, dim)  # type: ignore[arg-type, operator]
+
+
 def _cut(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     """narrow, slice, select and unbind, all of which take the dim second."""
+    if len(args) > 2 and _is_another_dim(*args[:3]):
+        return NotImplemented
     given = dict(zip(("input", "dim"), args, strict=False)) | arguments.canonical(kwargs)
     x, dim = given["input"], given.get("dim", 0)
-    others = [each for each in arguments.tensors_in(*args, *kwargs.values()) if each is not x]
     if not is_ours(x):
         return NotImplemented
-    ndim, dim = dtensor.ndim(x), operator.index(dim)
-    if 0 <= dim < ndim and not shards(x, dim) and not others:  # DTensor's backward mistakes a negative dim
-        return NotImplemented
-    dim %= max(ndim, 1)
+    others = [each for each in arguments.tensors_in(*args, *kwargs.values()) if each is not x]
+    ndim, dim = dtensor.ndim(x), operator.index(dim) % max(dtensor.ndim(x), 1)
     with hook.unhooked():
         # With these strides, the offset of a view is the first index that it has of `dim`.
         whole = torch.empty_strided(x.shape, [int(d == dim) for d in range(ndim)], device="meta")
@@ -130,6 +135,11 @@ def _cut(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     found = function(*args, **kwargs)
     one = partial(piece if shards(x, dim) else torch.select, x, dim)
     if name == "unbind":
+        if not shards(x, dim):
+            with hook.unhooked():
+                if not (x.requires_grad and torch.is_grad_enabled()):
+                    return type(found)(x.unbind(dim))
+            return type(found)(each.squeeze(dim) for each in x.split(1, dim)[: len(found)])
         return type(found)(map(one, range(len(found))))
     start = found.storage_offset()
     if name == "select":
@@ -138,21 +148,30 @@ def _cut(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     return torch.ops.aten.alias(x) if run == range(whole.shape[dim]) else slices(x, dim, [run])[0]
 
 
-def _split(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+def _runs(function: hook.Function, x: Tensor, args: Args, kwargs: Kwargs) -> _Pieces:
     """PyTorch's own function, run on a tensor without data, says where the pieces lie, or raises."""
-    x, *others = arguments.tensors_in(*args, *kwargs.values())
-    if not is_ours(x):
-        return NotImplemented
+    whole = torch.empty(x.shape, dtype=x.dtype, device="meta")
+    others = arguments.tensors_in(*args, *kwargs.values())[1:]
+    args, kwargs = arguments.replaced(args, kwargs, [whole, *map(_plain, others)])
+    found = function(*args, **kwargs)
+    dim = next((d for each in found for d in range(x.ndim) if each.shape[d] != x.shape[d]), None)
+    starts = [0 if dim is None else each.storage_offset() // whole.stride(dim) for each in found]
+    runs = [range(start, start + each.shape[dim or 0]) for start, each in zip(starts, found, strict=True)]
+    return type(found), dim, runs
+
+
+def _split(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     with hook.unhooked():
-        whole = torch.empty(x.shape, dtype=x.dtype, device="meta")
-        args, kwargs = arguments.replaced(args, kwargs, [whole, *map(_plain, others)])
-        found = function(*args, **kwargs)
-        dim = next((d for each in found for d in range(x.ndim) if each.shape[d] != x.shape[d]), None)
+        key, tensors = arguments.described(function, args, kwargs)
+        if not is_ours(x := tensors[0]):
+            return NotImplemented
+        if len(tensors) > 1 or torch.compiler.is_compiling():
+            kind, dim, runs = _runs(function, x, args, kwargs)
+        else:
+            kind, dim, runs = _pieces.get(key) or _pieces.store(key, _runs(function, x, args, kwargs))
         if dim is None:
-            return type(found)(torch.ops.aten.alias(x) for _ in found)
-    starts = [each.storage_offset() // whole.stride(dim) for each in found]
-    runs = [range(start, start + each.shape[dim]) for start, each in zip(starts, found, strict=True)]
-    return type(found)(slices(cast(DTensor, x), dim, runs))
+            return kind(torch.ops.aten.alias(x) for _ in runs)
+    return kind(slices(cast(DTensor, x), dim, runs))
 
 
 def _diagonal(defaults: tuple[int, int], function: hook.Function, args: Args, kwargs: Kwargs) -> Any:

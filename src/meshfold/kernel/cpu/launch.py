@@ -11,7 +11,7 @@ from torch import Tensor
 
 from meshfold._torch import dispatch
 from meshfold.kernel.cpu.printer import print_cpp
-from meshfold.kernel.cpu.scheduler import element_bytes, schedule_for_cpu, vector_bytes
+from meshfold.kernel.cpu.scheduler import element_bytes, has_short_rows, schedule_for_cpu, vector_bytes
 from meshfold.kernel.cpu.toolchain import Compiler, find_compiler
 from meshfold.kernel.indexing import Lowering
 from meshfold.kernel.nest import build_nest
@@ -35,8 +35,8 @@ def _generate(stage: Stage, schedule: Schedule) -> Kernel:
 
 
 @lru_cache(maxsize=1024)
-def _automatic(stage: Stage, width: int) -> Kernel:
-    return _generate(stage, schedule_for_cpu(stage, lanes=width // element_bytes(stage)))
+def _automatic(stage: Stage, width: int, short_rows: bool) -> Kernel:
+    return _generate(stage, schedule_for_cpu(stage, width // element_bytes(stage), short_rows))
 
 
 @lru_cache(maxsize=1024)
@@ -69,7 +69,9 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 class Cpu(Target):
     def generate(self, stage: Stage, sizes: tuple[int, ...], schedule: Schedule | None) -> Kernel:
-        return _generate(stage, schedule) if schedule else _automatic(stage, vector_bytes())
+        return (
+            _generate(stage, schedule) if schedule else _automatic(stage, vector_bytes(), has_short_rows(stage, sizes))
+        )
 
     def load(self, kernel: Kernel, binding: Binding, device: torch.device) -> Launch:
         return CpuLaunch(kernel, binding)

@@ -22,10 +22,10 @@ template <class V> INLINE V chain(V a, V b) { return (a == 0) | (b == 0) ? V{} :
 // The compiler may not contract on its own, or one expression could round differently in two passes.
 template <class V> INLINE V multiply_add(V a, V b, V c) {
   [[maybe_unused]] constexpr bool single = sizeof(Element<V>) == 4;
-#if defined(__FMA__) && defined(__x86_64__)
-  if constexpr (sizeof(V) == 16 || sizeof(V) == 32) {
-    if constexpr (single) asm("vfmadd213ps %2, %1, %0" : "+x"(a) : "x"(b), "xm"(c));
-    else asm("vfmadd213pd %2, %1, %0" : "+x"(a) : "x"(b), "xm"(c));
+#if defined(__x86_64__)
+  if constexpr (in_x86_register<V>) {
+    if constexpr (single) asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+    else asm("vfmadd213pd %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
     return a;
   }
 #elif defined(__aarch64__)
@@ -60,7 +60,7 @@ template <int n, class V> INLINE V exp_series(V r) {
 // x = n ln 2 + r, for x above -exp_limit.
 // 2^n comes as two factors, so that subnormal and infinite results come out by rounding.
 template <class V> struct Exponential {
-  V r, first_factor, second_factor;
+  V r, n, first_factor, second_factor;
   __attribute__((always_inline)) explicit Exponential(V x) {
     using T = Element<V>;
     using F = Format<T>;
@@ -69,11 +69,21 @@ template <class V> struct Exponential {
     // Adding this leaves n + 2 * bias in the low bits.
     constexpr T shifter = T(3LL << (F::mantissa - 1)) + 2 * F::bias;
     const V shifted = multiply_add(x, filled<V>(T(1.4426950408889634)), filled<V>(shifter));
-    const V n = shifted - shifter;
+    n = shifted - shifter;
     r = multiply_add(n, filled<V>(-F::ln2_low), multiply_add(n, filled<V>(-F::ln2_high), x));
     const U both = reinterpret<U>(shifted), half = both >> 1;
     first_factor = reinterpret<V>(half << F::mantissa);
     second_factor = reinterpret<V>((both - half) << F::mantissa);
+  }
+  __attribute__((always_inline)) V scaled(V x) const {
+#if defined(__AVX512VL__)
+    if constexpr (in_x86_register<V>) {
+      if constexpr (sizeof(Element<V>) == 4) asm("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+      else asm("vscalefpd %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+      return x;
+    }
+#endif
+    return x * first_factor * second_factor;
   }
 };
 
@@ -81,7 +91,7 @@ template <class V> INLINE V exp(V x) {
   // Processors take long to round a product to zero, and masked logits ask for little else.
   const auto vanishes = x < -Format<Element<V>>::exp_limit;
   const Exponential<V> e(vanishes ? V{} : x);
-  return vanishes ? V{} : exp_series<0>(e.r) * e.first_factor * e.second_factor;
+  return vanishes ? V{} : e.scaled(exp_series<0>(e.r));
 }
 
 template <class V> INLINE V expm1(V x) {

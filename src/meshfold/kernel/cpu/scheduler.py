@@ -1,4 +1,7 @@
-"""Choose a CPU schedule from a stage's structure alone, so that one kernel serves every size."""
+"""Choose a CPU schedule from a stage's structure, so that one kernel serves every size but that of many short rows."""
+
+import math
+from collections.abc import Sequence
 
 import torch
 
@@ -15,10 +18,13 @@ _POINTWISE_BLOCK = 16384
 _ACCUMULATORS = 4  # enough to hide the latency of a vector add
 _MOST_CHUNKS = 64  # a fixed cut of long reductions keeps results independent of the thread count
 _LEAST_TILES_PER_CHUNK = 16
+_SHORT_ROW = 32  # elements; up to here, finishing a row costs more than reading it
+_MANY_ROWS = 4096  # enough to pay for a kernel of their own
+_SHORT_ROW_BLOCK = 16  # vectors of rows that a thread takes at once
 
 
 def vector_bytes() -> int:
-    return 32 if torch.backends.cpu.get_cpu_capability().startswith("AVX") else 16
+    return {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
 
 
 def element_bytes(stage: Stage) -> int:
@@ -37,11 +43,20 @@ def element_bytes(stage: Stage) -> int:
     return max([4, *(each.dtype.itemsize for each in per_element)])
 
 
-def schedule_for_cpu(stage: Stage, lanes: int) -> Schedule:
+def has_short_rows(stage: Stage, sizes: Sequence[int]) -> bool:
+    rows, length = (
+        math.prod(n for n, r in zip(sizes, stage.reduced, strict=True) if r == each) for each in (False, True)
+    )
+    return stage.reduced[-1] and length <= _SHORT_ROW and rows >= _MANY_ROWS
+
+
+def schedule_for_cpu(stage: Stage, lanes: int, short_rows: bool = False) -> Schedule:
     schedule = Schedule(stage)
     kept = [dim for dim in schedule.axes if not dim.reduced]
     reduced = [dim for dim in schedule.axes if dim.reduced]
-    if stage.reduced[-1]:
+    if short_rows:
+        _row_per_lane(schedule, kept, reduced, lanes)
+    elif stage.reduced[-1]:
         _along_rows(schedule, kept, reduced, lanes)
     else:
         _across_columns(schedule, kept, reduced, lanes)
@@ -80,5 +95,15 @@ def _across_columns(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lan
         chunks, tiles, rows = _tiles(schedule, reduced, _COLUMN_TILE)
         schedule.reorder(blocks, chunks, tiles, steps, rows, vector)
         schedule.rfactor(rows)
+    schedule.bind(blocks, "parallel")
+    schedule.bind(vector, "vector")
+
+
+def _row_per_lane(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: int) -> None:
+    """Loads are strided, but all that is done once a row is done for a vector of rows."""
+    blocks, block = schedule.split(kept[-1], _SHORT_ROW_BLOCK * lanes)
+    blocks = schedule.merge(*kept[:-1], blocks)
+    steps, vector = schedule.split(block, lanes)
+    schedule.reorder(blocks, steps, *reduced, vector)
     schedule.bind(blocks, "parallel")
     schedule.bind(vector, "vector")

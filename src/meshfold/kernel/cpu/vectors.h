@@ -34,7 +34,28 @@ template <class To, class From> INLINE To reinterpret(From x) {
   return y;
 }
 
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+// Whether V fills one x86 register, for which an instruction can then be named.
+#if defined(__AVX512F__) && defined(__AVX512VL__) && defined(__AVX512BW__)
+template <class V> constexpr bool in_x86_register = sizeof(V) == 16 || sizeof(V) == 32 || sizeof(V) == 64;
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+template <class V> constexpr bool in_x86_register = sizeof(V) == 16 || sizeof(V) == 32;
+#else
+template <class V> constexpr bool in_x86_register = false;
+#endif
+
 template <class T, class V> INLINE Like<T, V> convert(V x) {
+#if defined(__x86_64__) && !defined(__clang__)
+  // g++ would widen each half by itself, and join them.
+  if constexpr (in_x86_register<V> && in_x86_register<Like<T, V>>) {
+    Like<T, V> y;
+    if constexpr (same<Element<V>, f32> && same<T, f64>) return ({ asm("vcvtps2pd %1, %0" : "=v"(y) : "vm"(x)); y; });
+    if constexpr (same<Element<V>, u16> && same<T, u32>) return ({ asm("vpmovzxwd %1, %0" : "=v"(y) : "vm"(x)); y; });
+    if constexpr (same<Element<V>, i32> && same<T, i64>) return ({ asm("vpmovsxdq %1, %0" : "=v"(y) : "vm"(x)); y; });
+  }
+#endif
   if constexpr (is_vector<V>) return __builtin_convertvector(x, Like<T, V>);
   else return T(x);
 }
@@ -135,12 +156,21 @@ template <class T> struct Unaligned { typedef T type __attribute__((vector_size(
 template <class S> INLINE auto load(const S* at) { return Storage<S>::decode(*reinterpret_cast<const Raw<S>*>(at)); }
 template <class S, class T> INLINE void store(S* at, T x) { *reinterpret_cast<Raw<S>*>(at) = Storage<S>::encode(x); }
 
+INLINE u64 low_bits(i64 count) { return count <= 0 ? 0 : ~0ULL >> (64 - count); }
+
 // Only the first `count` lanes touch memory; the others load as zero.
 template <class S> INLINE auto load(const S* at, i64 stride, i64 count) {
   const Raw<S>* raw = reinterpret_cast<const Raw<S>*>(at);
   Vector<Raw<S>> lanes{};
   if (stride == 1 && count == LANES) {
     lanes = *reinterpret_cast<const typename Unaligned<Raw<S>>::type*>(raw);
+#if defined(__AVX512VL__) && defined(__AVX512BW__)
+  } else if (stride == 1 && in_x86_register<Vector<Raw<S>>>) {
+    if constexpr (in_x86_register<Vector<Raw<S>>>)
+      asm("vmovdqu8 %1, %0%{%2%}%{z%}"
+          : "=v"(lanes)
+          : "m"(*reinterpret_cast<const typename Unaligned<Raw<S>>::type*>(raw)), "Yk"(low_bits(count * sizeof(S))));
+#endif
   } else {
 #pragma GCC unroll 16
     for (int lane = 0; lane < LANES; ++lane)
@@ -154,6 +184,13 @@ template <class S, class V> INLINE void store(S* at, V x, i64 stride, i64 count)
   const Vector<Raw<S>> lanes = Storage<S>::encode(x);
   if (stride == 1 && count == LANES) {
     *reinterpret_cast<typename Unaligned<Raw<S>>::type*>(raw) = lanes;
+#if defined(__AVX512VL__) && defined(__AVX512BW__)
+  } else if (stride == 1 && in_x86_register<Vector<Raw<S>>>) {
+    if constexpr (in_x86_register<Vector<Raw<S>>>)
+      asm("vmovdqu8 %1, %0%{%2%}"
+          : "+m"(*reinterpret_cast<typename Unaligned<Raw<S>>::type*>(raw))
+          : "v"(lanes), "Yk"(low_bits(count * sizeof(S))));
+#endif
   } else {
     for (i64 lane = 0; lane < count; ++lane) raw[lane * stride] = lanes[lane];
   }

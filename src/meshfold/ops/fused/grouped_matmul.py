@@ -18,7 +18,7 @@ from meshfold.mesh.rule import Rule
 from meshfold.mesh.site import Site
 from meshfold.mesh.span import Span
 from meshfold.ops import copies
-from meshfold.ops.fused.library import call_anywhere, require, require_tensors
+from meshfold.ops.fused.library import call_on_mesh, require, require_tensors
 from meshfold.ops.op import Declaration, Op, Operand, Tensors
 from meshfold.ops.pending import assign, settled
 from meshfold.ops.rehearsal import real_shapes
@@ -132,7 +132,7 @@ def _add_on_mesh(y: DTensor, x: Tensor, w: Tensor, group_ends: Tensor) -> None:
     mesh = y.device_mesh
     layout = Layout.of(y, mesh.shape)
     x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
-    products = call_anywhere(_DECLARATION, _rehearsal, x, w, group_ends, y.detach(), not layout.is_pending)
+    products = call_on_mesh(_DECLARATION, _rehearsal, x, w, group_ends, y.detach(), not layout.is_pending)
     with hook.unhooked():
         if products.placements == y.placements:  # a pending y takes pending products, and nothing is sent
             y.add_(products)

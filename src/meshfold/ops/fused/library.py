@@ -129,6 +129,10 @@ def define(
 def call_anywhere(declaration: Declaration, function: hook.Function, *args: Any) -> Any:
     if hook.is_installed() or not any(isinstance(x, DTensor) for x in args):
         return function(*args)
+    return call_on_mesh(declaration, function, *args)
+
+
+def call_on_mesh(declaration: Declaration, function: hook.Function, *args: Any) -> Any:
     result = copies.watch(function, args, {}, partial(calls.call, declaration, function, args, {}))
     if result is NotImplemented:
         raise RuntimeError(f"{declaration.name} was called on a rank that is not in the mesh of its arguments")

@@ -1,0 +1,1 @@
+"""The benchmark: contenders take turns in one run, and must agree."""
