@@ -94,7 +94,8 @@ def gradients(block):
     return {name: parameter.grad for name, parameter in block.named_parameters()}
 
 
-def main(ranks, options):
+def main(everyone, options):
+    ranks = everyone.size()
     replicas = 2 if ranks >= 4 and ranks % 2 == 0 else 1
     if HEADS % (ranks // replicas):
         raise SystemExit(f"{HEADS} heads do not divide among {ranks // replicas} ranks")
@@ -118,4 +119,4 @@ def main(ranks, options):
 if __name__ == "__main__":
     options = parser(__doc__).parse_args()
     with all_ranks() as mesh:
-        main(mesh.size(), options)
+        main(mesh, options)

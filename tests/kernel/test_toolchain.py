@@ -119,7 +119,7 @@ def test_arm_under_emulation(tmp_path, monkeypatch):
           void* places[] = {{{", ".join(places)}}};
           const long long integers[] = {{{", ".join(map(str, integers))}}};
           const double reals[] = {{{", ".join(map(str, [*reals, 0]))}}};
-          meshfold::kernel(places, integers, reals, 1, nullptr);
+          meshfold::kernel(places, integers, reals, 1, nullptr, false);
           for (int n = 0; n < {len(tensors)}; ++n) fwrite(data[n], 1, sizes[n], stdout);
         }}"""
         flags = [flag for flag in toolchain.FLAGS if flag != "-shared"]

@@ -31,7 +31,7 @@ def test_traffic_of_quantiles_and_counts_does_not_grow(gloo):
     def call(x):
         return x.quantile(0.9, 1), x[0].abs().clamp(max=2).long().bincount(x[1], minlength=5)
 
-    short, long = (sent(agree(gloo, call, (torch.randn(2, n), S(1)))) for n in (1001, 40_001))
+    short, long = (sent(agree(gloo, call, (torch.randn(2, n), S(1)))) for n in (10_001, 80_001))
     assert short == long
 
 
@@ -100,3 +100,31 @@ def test_multinomial_follows_its_generator_and_sends_little(gloo):
     for size, (first, again, other) in on(gloo, (3,), job):
         assert size < 1000
         assert first == again != other
+
+
+def long_rows():
+    n = 9001
+    x = torch.stack([torch.randn(n), torch.arange(n) - 77.0, torch.randn(n).sign(), torch.randn(n).mul(30).exp()])
+    odd = torch.stack([torch.zeros(n), torch.arange(n) % 35 == 0, torch.randn(n), torch.randn(n) / 0, torch.randn(n)])
+    odd[2, ::3], odd[4, : n // 2] = NAN, NAN
+    return torch.cat([x, odd])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8], ids=str)
+@pytest.mark.parametrize("placement", [S(1), Strided(1, 2)], ids=str)
+def test_narrowing_long_rows_is_exact_for_any_distribution(ranks, dtype, placement):
+    def call(x):
+        ranked = x.sort(dim=1, stable=True) if type(x) is torch.Tensor else None
+        places = (0, 4500, 8999)
+        found = [[each[:, k] for each in ranked] if ranked else list(x.kthvalue(k + 1, 1)) for k in places]
+        top = [each[:, :3] for each in ranked] if ranked else list(x.topk(3, 1, largest=False))
+        return found, top, x.nanmedian(1).values, x[0].median(), x.double().nanquantile(0.3, 1), x.topk(2).values
+
+    x = long_rows()
+    agree(
+        ranks,
+        call,
+        ((x if dtype.is_floating_point else x.nan_to_num().clamp(-1e18, 1e18).long()).to(dtype), placement),
+        mesh=(2,),
+        slack=0,
+    )

@@ -116,3 +116,15 @@ def test_explain_from_shapes_alone(capsys):
     text = capsys.readouterr().out
     assert re.search(r"cross_entropy +fold \(LogSumExp.* 10.2 kB +2 all_gather +[\d.]+ MB", text)
     assert "[8192,262144] S(0),S(1); [8192] S(0),R -> [] R,R" in text
+
+
+@pytest.mark.parametrize(
+    "suites", [["memory", "model"], pytest.param([], marks=pytest.mark.exhaustive)], ids=["some", "all"]
+)
+def test_bench(suites):
+    done = run(*MESHFOLD, "bench", *suites, "--shrink=64", "--rounds=1", "--json", seconds=850)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)["suites"]
+    stock, _, ours = (row["of shard and gradient ratio"] for row in found["memory"])
+    assert ours < 1.1 < stock
+    assert all(row["softmax: meshfold bytes"] < row["softmax: stock bytes"] / 10 for row in found["model"])

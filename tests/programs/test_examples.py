@@ -1,29 +1,36 @@
 """Each example checks itself against one process."""
 
+import argparse
+import importlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support import on
+
+import meshfold
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-QUICK = {"train_lm": 2, "generate": 2, "llama_block": 4, "resnet": 2, "table_stats": 3}
+RANKS = {"train_lm": 2, "generate": 2, "llama_block": 4, "resnet": 2, "table_stats": 3}
 
 
-def run(name, ranks, *options):
-    command = [sys.executable, "-m", "meshfold", "run", f"--ranks={ranks}", "--strict", "--gather-limit=0"]
-    done = subprocess.run([*command, EXAMPLES / f"{name}.py", *options], capture_output=True, text=True, timeout=800)
-    assert done.returncode == 0, done.stderr
-    assert "match one process" in done.stdout
+@pytest.mark.parametrize("name", RANKS)
+def test_tiny(gloo, name):
+    def job(mesh):
+        sys.path.append(str(EXAMPLES))
+        with meshfold.enabled(strict=True, gather_limit=0), meshfold.traffic() as found:
+            importlib.import_module(name).main(mesh, argparse.Namespace(tiny=True, steps=2))
+        return found.sent
 
-
-@pytest.mark.parametrize("name", QUICK)
-def test_tiny(name):
-    run(name, QUICK[name], "--tiny")
+    assert all(0 < sent < 5e6 for sent in on(gloo, (RANKS[name],), job))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("ranks", [2, 3, 4])
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", RANKS)
 def test_full_size(name, ranks):
-    run(name, ranks)
+    command = [sys.executable, "-m", "meshfold", "run", f"--ranks={ranks}", "--strict", EXAMPLES / f"{name}.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=800)
+    assert done.returncode == 0, done.stderr
+    assert "match one process" in done.stdout

@@ -21,6 +21,14 @@ LinAlgError: type[Exception] = torch.linalg.LinAlgError
 without_dispatch_modes = _disable_current_modes
 
 
+class EagerMode(TorchDispatchMode):
+    """For a mode that never runs under torch.compile. Shielding it would import Dynamo, which takes a second."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 class StoragelessTensor(torch.Tensor):
     """A tensor that has a shape, strides and a dtype, but no data."""
 

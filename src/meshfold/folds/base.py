@@ -22,6 +22,7 @@ class Block(Protocol):
     def max(self, x: Tensor) -> Tensor: ...
     def min(self, x: Tensor) -> Tensor: ...
     def count(self, x: Tensor) -> Tensor: ...
+    def first(self, x: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ class TensorBlock:
 
     def count(self, x: Tensor) -> Tensor:
         return x.new_full(kept_shape(x.shape, self.dims), math.prod(x.shape[d] for d in self.dims), dtype=torch.int64)
+
+    def first(self, x: Tensor) -> Tensor:
+        return self.sum(x[tuple(slice(1 if dim in self.dims else None) for dim in range(x.ndim))].detach())
 
 
 def merge_stacked(fold: Fold, stacked: State) -> State:

@@ -59,14 +59,16 @@ class Welford(Fold):
         x = inputs[0].to(state_dtype(self.dtype))
         count = block.count(x).to(x.dtype.to_real())
         divisor = count.clamp(min=1)
-        mean = block.sum(x) / divisor
-        deviation = x - mean
-        squares = block.sum(_squared(deviation))
-        if x.dtype != compute_dtype(self.dtype):
-            return count, mean, squares
-        # With no bits to spare the mean is off by its rounding, and a constant row would get a variance.
+        # Deviations are taken from a value near the mean. With bits to spare any element is near enough, which saves
+        # a pass: its square deviation is at most `count` variances. The drift corrects for the rest.
+        if x.dtype == compute_dtype(self.dtype):
+            centre = block.sum(x) / divisor
+        else:
+            centre = block.first(x)
+            centre = torch.where(centre - centre == 0, centre, 0)
+        deviation = x - centre
         drift = block.sum(deviation) / divisor
-        return count, mean + drift, (squares - _squared(drift) * count).clamp(min=0)
+        return count, centre + drift, (block.sum(_squared(deviation)) - _squared(drift) * count).clamp(min=0)
 
     def merge(self, left: State, right: State) -> State:
         (left_count, left_mean, left_squares), (right_count, right_mean, right_squares) = left, right

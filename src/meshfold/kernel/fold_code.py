@@ -35,6 +35,9 @@ class _Tile:
     def min(self, x: Tensor) -> Tensor:
         return self._reduce("min", x)
 
+    def first(self, x: Tensor) -> Tensor:
+        return self._reduce("first", x)
+
     def count(self, x: Tensor) -> Tensor:
         return traced(node("reduce", torch.int64, attr="count"))
 

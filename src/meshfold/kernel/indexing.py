@@ -8,7 +8,7 @@ import torch
 from meshfold.kernel.code import Allocate, Builder, Operand, Program, Value
 from meshfold.kernel.ir import Node, walk
 from meshfold.kernel.iteration import Point
-from meshfold.kernel.loops import Mode, fixed_extent
+from meshfold.kernel.loops import Dim, Mode, fixed_extent
 from meshfold.kernel.schedule import Loops
 from meshfold.kernel.statements import Body, Declare, Loop, Reduce, Slot, Statement, Update, Write, contains
 
@@ -203,7 +203,12 @@ class Lowering:
         copies = math.prod(fixed_extent(dim) or 1 for dim in statement.tile if dim.mode is Mode.UNROLL)
         results = list(zip(statement.slots, statement.values, strict=True))
         counters = {slot: self.variable(0, torch.int64, False) for slot, each in results if not each.args}
-        reductions = [(slot, each.attr, each.args[0]) for slot, each in results if each.args]
+        reductions = [(slot, each.attr, each.args[0]) for slot, each in results if each.args and each.attr != "first"]
+        for slot, each in results:
+            if each.attr == "first":
+                self._first(slot, each.args[0], statement.tile, point)
+        if not reductions and not counters:
+            return
         accumulators = {
             slot: [self.variable(_neutral(kind, slot.dtype), slot.dtype, bool(self.vector)) for _ in range(copies)]
             for slot, kind, _ in reductions
@@ -237,6 +242,19 @@ class Lowering:
             self.storage[slot] = (
                 self.build.pure("across_lanes", slot.dtype, total, attr=kind, vector=False) if across_lanes else total
             )
+
+    def _first(self, slot: Slot, source: Node, tile: Sequence[Dim], point: Point) -> None:
+        """The first element of a tile, or zero for a GPU thread that has none."""
+        across_lanes = self.vector in tile
+        self.storage[slot] = self.variable(0, slot.dtype, bool(self.vector) and not across_lanes)
+
+        def read(inner: Point) -> None:
+            (value,) = self.evaluate([source], inner)
+            self.build.do("assign", self.storage[slot], self.spread(value) if self.storage[slot].vector else value)
+
+        point.visit(
+            [(dim, point.hardware(dim.mode) if dim.mode.is_hardware else 0) for dim in tile], read, across_lanes
+        )
 
     def _combine(self, accumulator: Value, kind: str, value: Operand) -> None:
         combined = self.build.pinned(kind, accumulator.dtype, accumulator, value, vector=accumulator.vector)

@@ -89,6 +89,9 @@ class _Round:
         pairs = zip(self.folds, self.inputs, strict=True)
         lifted = [part for fold, args in pairs for part in fold_code.lift(fold, args)]
         rounds = in_rounds(lifted, "reduce")
+        counts = [each for each in rounds[0] if each.attr == "count"] if len(rounds) > 1 else []
+        if counts and all(each.attr in ("count", "first") for each in rounds[0]):  # counting is not worth a pass
+            rounds = [[each for each in rounds[0] if each not in counts], [*rounds[1], *counts], *rounds[2:]]
         done: dict[Node, Node] = {}
         passes = []
         for reductions in rounds:

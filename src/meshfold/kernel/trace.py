@@ -36,7 +36,7 @@ def _rehearse(op: dispatch.Overload, args: Any, kwargs: Any) -> Any:
     return op(*small, **small_kwargs)
 
 
-class Tracer(dispatch.TorchDispatchMode):
+class Tracer(dispatch.EagerMode):
     """Without a graph, numbers go into the code; otherwise they are passed at run time, so sizes may be among them.
 
     With `recorded`, the graph is to be differentiated.

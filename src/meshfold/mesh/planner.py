@@ -172,7 +172,8 @@ class Plan:
                 if label in rule.whole - rule.fetched:
                     yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} whole")
                 elif sizes[operand] == max(sizes):  # moving labels or weights to the data is no gather
-                    yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} sharded like its other operands")
+                    wanted = "sharded like its other operands" if sizes[1:] else "whole"
+                    yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} {wanted}")
         # A result that is no smaller than the data: top-k of nearly everything, or a gather of it.
         if not self.merged:
             return

@@ -44,9 +44,11 @@ class Route:
 
     def _cross(self, hop: _Hop, columns: Sequence[Tensor], back: bool) -> list[Tensor]:
         if not back:
-            return wire.send_rows([x[hop.order] for x in columns], hop.sent, hop.received, self._mesh, hop.mesh_dim)
+            return wire.send_rows(
+                [x.index_select(0, hop.order) for x in columns], hop.sent, hop.received, self._mesh, hop.mesh_dim
+            )
         returned = wire.send_rows(columns, hop.received, hop.sent, self._mesh, hop.mesh_dim)
-        return [torch.empty_like(x).index_put_((hop.order,), x) for x in returned]
+        return [torch.empty_like(x).index_copy_(0, hop.order, x) for x in returned]
 
     def carry(self, columns: Sequence[Tensor], back: bool) -> Sequence[Tensor]:
         for hop in reversed(self._hops) if back else self._hops:

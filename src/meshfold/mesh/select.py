@@ -4,52 +4,42 @@ Values become integer keys that sort alike. Each round counts the next digit of 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from meshfold.folds import Extreme, State
 from meshfold.kernel.fused import local_kernel
+from meshfold.kernel.ordering import as_bits, count_true, keys_between, keys_of, may_filter, sort_keys, sorted_rows
 from meshfold.mesh.collective import Group
-from meshfold.mesh.merge import merge_cost
+from meshfold.mesh.merge import Folded, merge_across, merge_cost
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SHORTEST_TO_NARROW = 2048  # elements of a row on each rank
+_SAMPLE = 256  # elements of a row
+_MARGIN = 3 * 8  # places in that sample: three standard deviations
+_PIVOTS, _PASSES = 8, 2
 
 # From the digits so far [rows, targets], and the shift and bits of the next one, to [rows, targets, 2**bits].
 Histogram = Callable[[Tensor, int, int], Tensor]
 
 
-def key_bits(dtype: torch.dtype) -> int:
-    return 16 if dtype.itemsize == 1 else 8 * dtype.itemsize
-
-
-def nan_key(dtype: torch.dtype) -> int:
-    return (1 << key_bits(dtype) - 1) - 1
-
-
 @local_kernel
-def _float_keys(bits: Tensor, x: Tensor) -> Tensor:
-    size = bits & torch.iinfo(bits.dtype).max
-    return torch.where(x != x, torch.iinfo(bits.dtype).max, torch.where(bits < 0, -size, size))
-
-
-def sort_keys(x: Tensor) -> Tensor:
-    """Signed integers in the order of `x`, in which the two zeros are equal and NaN is largest."""
-    x, dtype = x.detach(), _INTEGERS[key_bits(x.dtype) // 8]
-    if x.is_floating_point():
-        return _float_keys(x.view(dtype), x)
-    return x.to(dtype) if x.dtype.is_signed or x.element_size() == 1 else x.view(dtype) ^ torch.iinfo(dtype).min
+def _bins(shifted: Tensor, first: Tensor, bits: int) -> Tensor:
+    """One bin for each next digit, and a last one for the keys that no longer match."""
+    return torch.where((shifted >= first) & (shifted <= first + ((1 << bits) - 1)), shifted - first, 1 << bits).long()
 
 
 def _counting(keys: Tensor, found: Tensor, shift: int, bits: int) -> Tensor:
     first = (found << bits).to(keys.dtype)
     if shift + bits == 8 * keys.element_size():
         first = first - (1 << bits - 1)
-    shifted = keys >> shift
-    bins = torch.where((shifted >= first) & (shifted <= first + ((1 << bits) - 1)), shifted - first, 1 << bits)
     counts = keys.new_zeros((len(keys), (1 << bits) + 1), dtype=torch.int64)
-    return counts.scatter_add_(1, bins.long(), counts.new_ones(()).expand(keys.shape))[:, None, :-1]
+    return counts.scatter_add_(1, _bins(keys >> shift, first, bits), counts.new_ones(()).expand(keys.shape))[
+        :, None, :-1
+    ]
 
 
 def _searching(keys: Tensor, found: Tensor, shift: int, bits: int) -> Tensor:
@@ -81,12 +71,74 @@ def select(group: Group, keys: Tensor, places: Tensor, length: int, presorted: b
     return found.to(keys.dtype), places
 
 
-def locate(group: Group, keys: Tensor, places: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """The column of `keys` that stands at each of `places`, and whether it is this rank's. Where not, it is 0."""
-    keys, order = keys.contiguous().sort(dim=1, stable=True)
+class Candidates(NamedTuple):
+    """Those of a rank's keys among which some places lie, in order. Short rows are padded with the largest key."""
+
+    keys: Tensor
+    columns: Tensor  # where each was, or -1 for padding
+    places: Tensor  # among the candidates of all ranks
+
+
+def _guess(group: Group, x: Tensor, shares: Tensor) -> list[Tensor]:
+    """Values between which these shares of each row most likely lie: on every rank they do in a sample."""
+    folds = [Extreme(torch.float64, largest) for largest in (False, True)]
+    if x.shape[1]:
+        sample = x[:, torch.linspace(0, x.shape[1] - 1, _SAMPLE, dtype=torch.float64).long()].double().sort(1).values
+        ends = shares.amin(1, keepdim=True) * _SAMPLE - _MARGIN, shares.amax(1, keepdim=True) * _SAMPLE + _MARGIN
+        states: list[State] = [(sample.gather(1, end.long().clamp(0, _SAMPLE - 1)),) for end in ends]
+    else:
+        states = [fold.empty((len(x), 1), x.device) for fold in folds]
+    folded: Sequence[Folded] = list(zip(folds, states, strict=True))
+    for mesh_dim in group.mesh_dims:
+        folded = merge_across(folded, group.mesh, mesh_dim)
+    return [state[0] for _, state in folded]
+
+
+@local_kernel
+def _counts_below(bits: Tensor, x: Tensor, pivots: Tensor) -> list[Tensor]:
+    keys = keys_of(bits, x)
+    return [count_true(keys < pivots[:, n : n + 1]) for n in range(pivots.shape[1])]
+
+
+def _bounds(group: Group, x: Tensor, places: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Two keys that enclose the places, and how many keys lie below the first. Counts decide; a guess only aims."""
+    bits, (start, stop) = as_bits(x), _guess(group, x, places / length)
+    limits, (first, last) = torch.iinfo(bits.dtype), places.aminmax(dim=1, keepdim=True)
+    low, high, below = (*(bits.new_full(first.shape, each) for each in (limits.min, limits.max)), first * 0)
+    for _ in range(_PASSES):
+        values = torch.lerp(start, stop, torch.linspace(0, 1, _PIVOTS, dtype=start.dtype)).nan_to_num(math.inf)
+        pivots = sort_keys(values.to(x.dtype))
+        pivots[:, -1] += pivots[:, -1] < limits.max  # so that a row of equal values lies below it
+        pivots = pivots.sort(1).values
+        (counts,) = group.sum(torch.cat(_counts_below(bits, x, pivots), 1))
+        under, over = (counts <= first).sum(1, keepdim=True) - 1, (counts <= last).sum(1, keepdim=True)
+        left, right = under.clamp(min=0), over.clamp(max=_PIVOTS - 1)
+        rises = (under >= 0) & (pivots.gather(1, left) > low)
+        low, below = torch.where(rises, pivots.gather(1, left), low), torch.where(rises, counts.gather(1, left), below)
+        high = torch.where(over < _PIVOTS, torch.minimum(high, pivots.gather(1, right) - 1), high)
+        start, stop = values.gather(1, left), values.gather(1, right)
+    return low, high, below
+
+
+def candidates(group: Group, x: Tensor, places: Tensor, length: int) -> Candidates:
+    """Narrow long rows down in a few reads, which are much quicker than histograms."""
+    x = x.detach()
+    if length < _SHORTEST_TO_NARROW * group.size or not may_filter(x):
+        return Candidates(sort_keys(x), torch.arange(x.shape[1], device=x.device).expand(x.shape), places)
+    low, high, below = _bounds(group, x, places, length)
+    keys, columns = keys_between(x, low, high)
+    return Candidates(keys.masked_fill(columns < 0, torch.iinfo(keys.dtype).max), columns, places - below)
+
+
+def locate(group: Group, x: Tensor, places: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """The column of `x` that stands at each of `places`, and whether it is this rank's. Where not, it is 0."""
+    keys, columns, places = candidates(group, x, places, length)
+    keys, order = sorted_rows(keys)
     found, earlier = select(group, keys, places, length, presorted=True)
-    less = torch.searchsorted(keys, found)
-    equal = torch.searchsorted(keys, found, right=True) - less
+    less, real = torch.searchsorted(keys, found), (columns >= 0).sum(1, keepdim=True)
+    equal = torch.searchsorted(keys, found, right=True).minimum(real) - less
     earlier = earlier - group.gather(equal)[: group.rank].sum(0)
     owned = (earlier >= 0) & (earlier < equal)
-    return order.gather(1, torch.where(owned, less + earlier, 0)) * owned if order.shape[1] else less, owned
+    if not order.shape[1]:
+        return less, owned
+    return columns.gather(1, order.gather(1, torch.where(owned, less + earlier, 0))) * owned, owned

@@ -62,6 +62,16 @@ def send_rows(
     columns: Sequence[Tensor], sent: list[int], received: list[int], mesh: DeviceMesh, mesh_dim: int
 ) -> list[Tensor]:
     """Send the next `sent[i]` elements of each list to rank i."""
-    rows = torch.cat([_as_bytes(x).view(len(x), math.prod(x.shape[1:]) * x.element_size()) for x in columns], dim=1)
-    arrived = dtensor.all_to_all(rows, received, sent, mesh, mesh_dim)
-    return _unpack(arrived, columns, skip=1)
+    widths = [math.prod(x.shape[1:]) * x.element_size() for x in columns]
+    pieces = zip(
+        *(_as_bytes(x).split([n * width for n in sent]) for x, width in zip(columns, widths, strict=True)), strict=True
+    )
+    lengths = [[n * sum(widths) for n in counts] for counts in (received, sent)]
+    arrived = dtensor.all_to_all(
+        torch.cat([each for own in pieces for each in own]), lengths[0], lengths[1], mesh, mesh_dim
+    )
+    parts = arrived.split([n * width for n in received for width in widths])
+    return [
+        _from_bytes(torch.cat(parts[n :: len(columns)]), (sum(received), *x.shape[1:]), x.dtype)
+        for n, x in enumerate(columns)
+    ]

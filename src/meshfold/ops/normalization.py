@@ -57,7 +57,7 @@ def _input_gradient(
     slope: Tensor,
     shift: Tensor | None,
 ) -> Tensor:
-    result = _weighted(gradient, weight) * rstd - _standardized(x, mean, rstd) * slope
+    result = _standardized(x, mean, rstd) * -slope + _weighted(gradient, weight) * rstd  # `x` first, for its layout
     return (result if shift is None else result - shift).to(x.dtype)
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from meshfold.mesh.rule import Rule, dim_names, term
-from meshfold.mesh.select import locate, sort_keys
+from meshfold.mesh.select import locate
 from meshfold.mesh.site import Site
 from meshfold.ops.lookup import with_spare
 from meshfold.ops.op import Op, Operand, Tensors, owns
-from meshfold.ops.selection import ALONG, with_histograms
+from meshfold.ops.selection import ALONG, count_missing, with_histograms
 
 _ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
 
@@ -44,7 +44,7 @@ class Quantile(Op):
 
     def _places(self, site: Site, rows: Tensor, q: Tensor) -> Tensor:
         """Where each quantile stands in each sorted row, rounded as in PyTorch while the dtype can count that far."""
-        (missing,) = site.group().sum(rows.isnan().sum(1, keepdim=True))
+        (missing,) = site.group().sum(count_missing(rows.detach()))
         q = q.double() if self.count > 2**24 else q
         if self.skip_nan:
             return (q * (self.count - missing - 1)).clamp(min=0)
@@ -60,7 +60,7 @@ class Quantile(Op):
         places = self._places(site, rows, q)
         rounding = _ROUNDINGS.get(self.interpolation)
         wanted = rounding(places) if rounding else torch.cat([places.floor(), places.ceil()], 1)
-        column, owned = locate(group, sort_keys(rows), wanted.detach().long(), self.count)
+        column, owned = locate(group, rows, wanted.detach().long(), self.count)
         values = group.owned((rows if rows.shape[1] else with_spare(rows, 1)).gather(1, column).masked_fill(~owned, 0))
         if not rounding:
             weights = (

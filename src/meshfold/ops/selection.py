@@ -4,17 +4,20 @@ import math
 import operator
 from abc import abstractmethod
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from meshfold.folds import Best, Extreme, Fold, Owned, kept_shape
 from meshfold.kernel.folding import fold_state
-from meshfold.mesh.carry import counts_before, local_runs
+from meshfold.kernel.fused import local_kernel
+from meshfold.kernel.ordering import count_true, key_bits, nan_key, sort_keys
+from meshfold.mesh.carry import counts_before
 from meshfold.mesh.route import Route
 from meshfold.mesh.rule import Rule
-from meshfold.mesh.select import key_bits, nan_key, select, sort_keys
+from meshfold.mesh.select import candidates, select
 from meshfold.mesh.site import Site
 from meshfold.ops.extremes import BestOp, ExtremeOp
 from meshfold.ops.lookup import read_owned
@@ -27,9 +30,14 @@ def _as_rows(x: Tensor, dim: int) -> Tensor:
     return x.movedim(dim, -1).reshape(math.prod(kept_shape(x.shape, (dim,))), x.shape[dim])
 
 
+@local_kernel
+def count_missing(rows: Tensor) -> Tensor:
+    return count_true(rows != rows)
+
+
 def _median_place(site: Site, rows: Tensor, length: int, skip_nan: bool) -> Tensor:
     """Where the median stands in each sorted row. NaNs come last, and without `skip_nan` the first of them wins."""
-    missing = (rows != rows).sum(1, keepdim=True)
+    missing = count_missing(rows.detach())
     if rows.is_floating_point():
         (missing,) = site.group().sum(missing)
     numbers = length - missing
@@ -48,17 +56,16 @@ class _Selection(BestOp):
         self.dim = input.dim(dim)
 
     @abstractmethod
-    def choose(self, site: Site, x: Tensor) -> Tensor:
-        """Which of this rank's elements are chosen. Of several in a row, the last counts."""
+    def choose(self, site: Site, rows: Tensor, /) -> tuple[Tensor, Tensor]:
+        """Some columns of each row, and which of them are chosen. Of several, the last counts."""
 
     def forward(self, site: Site, *inputs: Tensor) -> Tensors:
-        x, span = inputs[0], site.span(self.dim)
-        index = span.indices(x.device).view(-1, *[1] * (x.ndim - self.dim - 1))
-        latest = Extreme(torch.int64, largest=True)
-        (position,) = fold_state(latest, self.dims, torch.where(self.choose(site, x), index, -1))
-        position = position.clamp(min=-1)
-        value = read_owned(x, self.dim, span, position)
-        return [state[0] for state in site.merge_all([(Owned(x.dtype), (value,)), (latest, (position,))])]
+        rows, span = _as_rows(inputs[0], self.dim), site.span(self.dim)
+        latest, (columns, chosen) = Extreme(torch.int64, largest=True), self.choose(site, rows)
+        (column,) = fold_state(latest, (1,), torch.where(chosen, columns, -1))
+        position = torch.where(column < 0, -1, span.to_global(column.clamp(min=0)))
+        states = [(Owned(rows.dtype), (read_owned(rows, 1, span, position),)), (latest, (position,))]
+        return [state[0].view(kept_shape(inputs[0].shape, self.dims)) for state in site.merge_all(states)]
 
 
 class OrderStatistic(_Selection):
@@ -71,17 +78,19 @@ class OrderStatistic(_Selection):
     def rule(self, dtype: torch.dtype) -> Rule:
         return with_histograms(super().rule(dtype), dtype)
 
-    def choose(self, site: Site, x: Tensor) -> Tensor:
-        rows, keys, shape = _as_rows(x, self.dim), sort_keys(x), kept_shape(x.shape, self.dims)
+    def choose(self, site: Site, rows: Tensor) -> tuple[Tensor, Tensor]:
         if self.k is None:
             place = _median_place(site, rows, self.count, self.skip_nan)
         else:
             place = rows.new_full((len(rows), 1), self.k - 1, dtype=torch.int64)
-        key, earlier = select(site.group(), _as_rows(keys, self.dim), place, self.count)
-        runs = local_runs(site, keys == key.view(shape), self.dim)
-        before = counts_before(site, [run.sum(self.dim, keepdim=True) for run in runs], self.dim)
-        wanted = [earlier.view(shape) - count + 1 for count in before]
-        return torch.cat([run & (run.cumsum(self.dim) == n) for run, n in zip(runs, wanted, strict=True)], self.dim)
+        keys, columns, place = candidates(site.group(), rows, place, self.count)
+        key, earlier = select(site.group(), keys, place, self.count)
+        edges = [0, *accumulate(len(run) for run in site.span(self.dim).runs or [range(0)])]
+        runs = [(keys == key) & (columns >= start) & (columns < stop) for start, stop in pairwise(edges)]
+        counts = [run.sum(1).view(*[1] * (self.dim + 1), len(rows)) for run in runs]
+        before = [each.reshape(-1, 1) for each in counts_before(site, counts, self.dim)]
+        chosen = (run & (run.cumsum(1) == earlier - count + 1) for run, count in zip(runs, before, strict=True))
+        return columns, reduce(torch.logical_or, chosen)
 
 
 class WholeMedian(ExtremeOp):
@@ -95,15 +104,12 @@ class WholeMedian(ExtremeOp):
         x, fold = inputs[0], self.fold(self.input.dtype)
         if self.count == 0:
             return [x.median()]
-        keys = sort_keys(x)
-        key, _ = select(
-            site.group(),
-            keys.reshape(1, -1),
-            _median_place(site, x.reshape(1, -1), self.count, self.skip_nan),
-            self.count,
-        )
+        row, group = x.reshape(1, -1), site.group()
+        keys, columns, place = candidates(group, row, _median_place(site, row, self.count, self.skip_nan), self.count)
+        key, _ = select(group, keys, place, self.count)
         ((worst, dtype),) = fold.identity()
-        return site.merge(fold, fold_state(fold, self.dims, torch.where(keys == key.view(()), x.to(dtype), worst)))
+        found = torch.where((keys == key) & (columns >= 0), row.gather(1, columns.clamp(min=0)).to(dtype), worst)
+        return [site.merge(fold, fold_state(fold, (0, 1), found))[0].view(kept_shape(x.shape, self.dims))]
 
 
 def _median(skip_nan: bool, input: Operand, dim: int | None = None, keepdim: bool = False) -> Op:
@@ -144,9 +150,8 @@ class Mode(_Selection):
     def __init__(self, input: Operand, dim: int = -1, keepdim: bool = False) -> None:
         super().__init__(input, dim, keepdim)
 
-    def choose(self, site: Site, x: Tensor) -> Tensor:
-        keys, group = sort_keys(x), site.group()
-        rows = _as_rows(keys, self.dim)
+    def choose(self, site: Site, x: Tensor) -> tuple[Tensor, Tensor]:
+        rows, group = sort_keys(x), site.group()
         integer = torch.int32 if max(len(rows), self.count) < 2**31 else torch.int64
         row = torch.arange(len(rows), dtype=integer, device=x.device).repeat_interleave(rows.shape[1])
         row, key, count = _tally(row, rows.flatten(), torch.ones_like(row))
@@ -159,4 +164,4 @@ class Mode(_Selection):
         most, smallest = fold.empty((len(rows),), x.device)
         most.scatter_reduce_(0, row := row.long(), count, "amax")
         smallest.scatter_reduce_(0, row[count == most[row]], key[count == most[row]].long(), "amin")
-        return keys == site.merge(fold, (most, smallest))[1].view(kept_shape(x.shape, self.dims))
+        return torch.arange(x.shape[1], device=x.device), rows == site.merge(fold, (most, smallest))[1].unsqueeze(1)

@@ -7,13 +7,18 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from meshfold.kernel.ordering import sort_keys, sorted_rows
 from meshfold.mesh.route import Route
 from meshfold.mesh.rule import Rule, dim_names, term
-from meshfold.mesh.select import select, sort_keys
+from meshfold.mesh.select import select
 from meshfold.mesh.site import Site
 from meshfold.ops.op import Op, Operand, Tensors, owns
 
 _ALONG = "exact splitters, then one exchange; the result is stable and stays sharded"
+
+
+def _row_of(name: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    return torch.div(name, length, rounding_mode="trunc").to(dtype)
 
 
 class Sort(Op):
@@ -30,9 +35,6 @@ class Sort(Op):
         same, along = term(self.input.ndim), dim_names(self.input.dims(self.dim))
         return Rule(f"{same} -> {same}, {same}", folded=along, ordered=along)
 
-    def _keys(self, x: Tensor) -> Tensor:
-        return ~sort_keys(x) if self.descending else sort_keys(x)
-
     def _cuts(self, site: Site, keys: Tensor) -> Tensor:
         """Where this rank's sorted rows divide among the ranks. Equal keys divide by index, which keeps the balance."""
         length, dim = self.input.shape[self.dim], self.dim
@@ -48,26 +50,25 @@ class Sort(Op):
     def forward(self, site: Site, *inputs: Tensor) -> Tensors:
         x, length = inputs[0].movedim(self.dim, -1), self.input.shape[self.dim]
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        keys, order = self._keys(rows).contiguous().sort(dim=1, stable=True)
+        keys, order = sorted_rows(sort_keys(rows, self.descending))
+        integer = torch.int32 if len(rows) * length < 2**31 else torch.int64
+        destinations = torch.zeros(rows.shape, dtype=torch.int32, device=x.device)
         if len(rows) and length:
-            place = torch.arange(rows.shape[1], device=x.device).expand(rows.shape).contiguous()
-            destinations = torch.searchsorted(self._cuts(site, keys), place, right=True)
-        else:
-            destinations = order
+            steps = destinations.new_zeros((len(rows), rows.shape[1] + 1))
+            cuts = self._cuts(site, keys)
+            destinations = steps.scatter_add_(1, cuts, steps.new_ones(cuts.shape))[:, :-1].cumsum(1, dtype=steps.dtype)
         # One number tells both the row and the index.
-        name = site.span(self.dim).to_global(order) + torch.arange(len(rows), device=x.device)[:, None] * length
-        name = name.to(torch.int32 if len(rows) * length < 2**31 else torch.int64)
+        starts = torch.arange(len(rows), dtype=integer, device=x.device)[:, None] * length
+        name = order.to(integer).add_(starts + site.span(self.dim).run.start)
         values, name = Route(site.group(), destinations.flatten()).send(rows.gather(1, order).flatten(), name.flatten())
 
         if len(rows) > 1:
-            by_row = (name // max(length, 1)).argsort(stable=True)
-            values, name = values[by_row], name[by_row]
-        order = self._keys(values.view(rows.shape)).argsort(dim=1, stable=True)
-        results = [
-            each.view(rows.shape).gather(1, order).view(x.shape).movedim(-1, self.dim) for each in (values, name)
-        ]
-        indices = results[1] % max(length, 1)
-        return [indices] if self.indices_only else [results[0], indices]
+            by_row = _row_of(name, max(length, 1), torch.uint8 if len(rows) <= 256 else integer).argsort(stable=True)
+            values, name = values.index_select(0, by_row), name.index_select(0, by_row)
+        _, order = sorted_rows(sort_keys(values.view(rows.shape), self.descending))
+        values, name = (each.view(rows.shape).gather(1, order) for each in (values, name))
+        values, indices = (each.view(x.shape).movedim(-1, self.dim) for each in (values, name.sub_(starts)))
+        return [indices] if self.indices_only else [values, indices]
 
 
 owns("sort", along=_ALONG, eager=True)(partial(Sort, False))

@@ -6,52 +6,67 @@ import operator
 import torch
 from torch import Tensor
 
-from meshfold.folds import Extreme, State, TopK
+from meshfold.folds import Extreme, State, TopK, compute_dtype
 from meshfold.kernel.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
+from meshfold.kernel.ordering import as_bits, keys_between, keys_of, may_filter, sort_keys
 from meshfold.mesh.rule import Rule, dim_name, term
 from meshfold.mesh.site import Site
 from meshfold.ops.lookup import add_owned
 from meshfold.ops.op import Gradients, Op, Operand, Saved, Tensors, owns
 from meshfold.ops.reduction import state_bytes
 
-_SHORTEST_BLOCK = 32
-
-
-def _best_of(x: Tensor, position: Tensor, fold: TopK) -> State:
-    return fold_state(fold, (x.ndim - 1,), x, position)
+_SHORTEST_BLOCK = 64
 
 
 @local_kernel
-def _block_extremes(blocks: Tensor, largest: bool) -> Tensor:
-    dims = (blocks.ndim - 1,)
-    if largest or not blocks.is_floating_point():
-        return fold_state(Extreme(blocks.dtype, largest), dims, blocks)[0].squeeze(-1)
-    # NaN is the worst value here: it must not hide the rest of its block, nor tie with infinity.
-    missing = blocks != blocks
-    (smallest,) = fold_state(Extreme(blocks.dtype, False), dims, torch.where(missing, math.inf, blocks))
-    (all_missing,) = fold_state(Extreme(torch.bool, False), dims, missing)
-    return torch.where(all_missing != 0, math.nan, smallest).squeeze(-1)
+def _block_bests(bits: Tensor, blocks: Tensor, largest: bool) -> Tensor:
+    keys = keys_of(bits, blocks, not largest)
+    return fold_state(Extreme(keys.dtype, True), (keys.ndim - 1,), keys)[0].squeeze(-1)
 
 
-def _candidates(x: Tensor, fold: TopK, block: int) -> tuple[Tensor, Tensor]:
+@local_kernel
+def _without_ties(keys: Tensor) -> Tensor:
+    return keys.long() * (1 << 32) + (1 << 31) - positions(keys, (keys.ndim - 1,))
+
+
+def _first_largest(keys: Tensor, k: int) -> Tensor:
+    """The positions of the `k` largest keys, in order. The first wins a tie."""
+    if keys.element_size() <= 4 and keys.shape[-1] < 2**31:
+        return _without_ties(keys).topk(k).indices
+    return fold_state(TopK(keys.dtype, True, k), (keys.ndim - 1,), keys, positions(keys, (keys.ndim - 1,)))[1]
+
+
+def _among_best_blocks(x: Tensor, fold: TopK, block: int) -> Tensor:
     """Shrink long rows in one read: the best k elements all lie in the k blocks with the best extremes."""
-    whole = x.shape[-1] // block * block
-    blocks = x[..., :whole].unflatten(-1, (-1, block))
-    extremes = _block_extremes(blocks, fold.largest)
-    chosen = _best_of(extremes, positions(extremes, (x.ndim - 1,)), fold)[1].sort(-1).values
-    position = (chosen.unsqueeze(-1) * block + torch.arange(block, device=x.device)).flatten(-2)
-    rest = torch.arange(whole, x.shape[-1], device=x.device).expand(*x.shape[:-1], -1)
-    position = torch.cat([position, rest], -1)
-    return x.gather(-1, position), position
+    count = x.shape[-1] // block
+    blocks, rest = x[..., : count * block].unflatten(-1, (count, block)), x[..., count * block :]
+    bests = _block_bests(as_bits(blocks), blocks, fold.largest)
+    ranked = _first_largest(bests, fold.k)
+    chosen, rows = ranked.sort(-1).values, (positions(ranked, (dim,)) for dim in range(x.ndim - 1))
+    kept = blocks[(*rows, chosen)].flatten(-2)
+    kept = (torch.cat([kept, rest], -1) if rest.numel() else kept).reshape(math.prod(x.shape[:-1]), -1)
+    if may_filter(kept):  # few elements reach the best of the last block
+        floor = bests.gather(-1, ranked[..., -1:]).view(-1, 1)
+        keys, columns = keys_between(kept, floor, None, not fold.largest)
+        keys = keys.masked_fill(columns < 0, torch.iinfo(keys.dtype).min)
+        best = columns.gather(-1, _first_largest(keys, fold.k)).view(chosen.shape)
+    else:
+        best = _first_largest(sort_keys(kept, not fold.largest), fold.k).view(chosen.shape)
+    chosen = torch.cat([chosen, chosen.new_full((*chosen.shape[:-1], 1), count)], -1)
+    return chosen.gather(-1, best // block) * block + best % block
 
 
 def _local_top(x: Tensor, fold: TopK) -> State:
     length = x.shape[-1]
-    block = max(_SHORTEST_BLOCK, math.isqrt(length // max(fold.k, 1)) // _SHORTEST_BLOCK * _SHORTEST_BLOCK)
-    if x.numel() and 0 < 4 * fold.k * block <= length:
-        return _best_of(*_candidates(x, fold, block), fold)
-    return _best_of(x, positions(x, (x.ndim - 1,)), fold)
+    if not (x.numel() and 0 < fold.k <= length):
+        return fold_state(fold, (x.ndim - 1,), x, positions(x, (x.ndim - 1,)))
+    block = max(_SHORTEST_BLOCK, math.isqrt(length // fold.k) // _SHORTEST_BLOCK * _SHORTEST_BLOCK)
+    if 2 * fold.k * block <= length:
+        best = _among_best_blocks(x, fold, block)
+    else:
+        best = _first_largest(sort_keys(x, not fold.largest), fold.k)
+    return x.gather(-1, best).to(compute_dtype(x.dtype)), best
 
 
 @owns("topk", along="k values and indices a row", shrink={"k": lambda k, _: min(k, 1)})

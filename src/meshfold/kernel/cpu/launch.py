@@ -22,6 +22,7 @@ from meshfold.kernel.target import Kernel, Launch, Target
 
 _FEWEST_TO_SHARE = 1 << 16  # fewer elements are done before a thread wakes up
 _HUGE_PAGE = 1 << 21
+_FEWEST_BYTES_TO_STREAM = 1 << 23  # an output this large would only push its input out of the cache
 
 _launcher = cache(dispatch.openmp_launcher)
 
@@ -42,7 +43,7 @@ def _automatic(stage: Stage, width: int, short_rows: bool) -> Kernel:
 @lru_cache(maxsize=1024)
 def _entry_point(source: str, compiler: Compiler) -> Callable[..., None]:
     function = compiler.load(source).kernel
-    function.argtypes = (*[ctypes.c_void_p] * 3, ctypes.c_int, ctypes.c_void_p)
+    function.argtypes = (*[ctypes.c_void_p] * 3, ctypes.c_int, ctypes.c_void_p, ctypes.c_bool)
     function.restype = None
     return function
 
@@ -53,11 +54,23 @@ class CpuLaunch(Launch):
         self._function = _entry_point(kernel.source, find_compiler())
         self._pointers = ctypes.c_void_p * len(kernel.program.buffers)
         self._threaded = math.prod(binding.extents) >= _FEWEST_TO_SHARE and _launcher() is not None
+        stage = kernel.loops.stage
+        written = (stage.accesses[access].dtype or torch.uint8 for access, _ in stage.writes)
+        large = math.prod(binding.extents) * max(each.itemsize for each in written) >= _FEWEST_BYTES_TO_STREAM
+        whole_lines = stage.reduced[-1] or not any(stage.reduced)  # a column reduction writes by tiles
+        self._streams = large and whole_lines
 
     def __call__(self, tensors: Sequence[Tensor], seed: int) -> None:
         # All threads or one: OpenMP ends and restarts threads when the size of the team changes.
         threads = torch.get_num_threads() if self._threaded else 1
-        self._function(self._pointers(*self.addresses(tensors)), self.integers(seed), self.reals, threads, _launcher())
+        self._function(
+            self._pointers(*self.addresses(tensors)),
+            self.integers(seed),
+            self.reals,
+            threads,
+            _launcher(),
+            self._streams,
+        )
 
 
 @cache

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from meshfold.kernel.code import Allocate, For, If, Instruction, Let, Program, Value
+from meshfold.kernel.code import Allocate, Do, For, If, Instruction, Let, Program, Value
 from meshfold.kernel.primitives import MATH_LIBRARY
 from meshfold.kernel.printing import (
     ARITHMETIC,
@@ -52,6 +52,16 @@ def _has_parallel_loop(body: Sequence[Instruction]) -> bool:
 
 
 class _CppPrinter(Printer):
+    def __init__(self, outputs: frozenset[Value]) -> None:
+        self._outputs = outputs
+
+    def effect(self, effect: Do) -> Iterator[str]:
+        if effect.op == "store" and effect.args[0] in self._outputs and len(effect.args) > 3:
+            buffer, offset, *others = map(name, effect.args)
+            yield f"put({buffer} + {offset}, {', '.join(others)}, streams);"
+        else:
+            yield from super().effect(effect)
+
     def let(self, let: Let) -> Iterator[str]:
         yield f"{'' if let.mutable else 'const '}{_type(let.target)} {let.target.name} = {_expression(let)};"
 
@@ -81,12 +91,13 @@ def print_cpp(program: Program) -> str:
         "",
         headers("scalars.h", "cpu/vectors.h", "cpu/math.h", "cpu/threads.h"),
         'extern "C" void kernel(void* const* tensors, const i64* integers, const f64* reals,',
-        "                       int threads, Launcher launcher) {",
+        "                       int threads, Launcher launcher, bool streams) {",
         "  const Team team{threads, launcher};",
         *(f"  {kind} const {each} = static_cast<{kind}>(tensors[{n}]);" for n, (each, kind) in enumerate(pointers)),
         *(f"  const i64 {value.name} = integers[{n}];" for n, value in enumerate(program.integers)),
         *(f"  const f64 {value.name} = reals[{n}];" for n, value in enumerate(program.reals)),
-        *_CppPrinter().block(program.body),
+        *_CppPrinter(program.written).block(program.body),
+        "  finish_streaming();",
         "}",
         "}  // namespace meshfold",
     ]

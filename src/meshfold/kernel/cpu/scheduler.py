@@ -55,7 +55,7 @@ def schedule_for_cpu(stage: Stage, lanes: int, short_rows: bool = False) -> Sche
     kept = [dim for dim in schedule.axes if not dim.reduced]
     reduced = [dim for dim in schedule.axes if dim.reduced]
     if short_rows:
-        _row_per_lane(schedule, kept, reduced, lanes)
+        _row_per_lane(schedule, stage, kept, reduced, lanes)
     elif stage.reduced[-1]:
         _along_rows(schedule, kept, reduced, lanes)
     else:
@@ -99,7 +99,7 @@ def _across_columns(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lan
     schedule.bind(vector, "vector")
 
 
-def _row_per_lane(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: int) -> None:
+def _row_per_lane(schedule: Schedule, stage: Stage, kept: list[Dim], reduced: list[Dim], lanes: int) -> None:
     """Loads are strided, but all that is done once a row is done for a vector of rows."""
     blocks, block = schedule.split(kept[-1], _SHORT_ROW_BLOCK * lanes)
     blocks = schedule.merge(*kept[:-1], blocks)
@@ -107,3 +107,11 @@ def _row_per_lane(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes
     schedule.reorder(blocks, steps, *reduced, vector)
     schedule.bind(blocks, "parallel")
     schedule.bind(vector, "vector")
+    if _writes_elements(stage):
+        for value, name in stage.names().items():
+            if value.op == "load" and all(stride != 0 for stride in stage.accesses[value.attr].strides):
+                schedule.compute_at(name, steps)  # later passes then read whole vectors
+
+
+def _writes_elements(stage: Stage) -> bool:
+    return any(stage.accesses[access].strides[-1] != 0 for access, _ in stage.writes)

@@ -16,6 +16,7 @@ template <class Body> INLINE void parallel_for(Team team, i64 count, bool nested
     Job& job = *static_cast<Job*>(data);
     for (i64 begin; (begin = __atomic_fetch_add(&job.next, job.step, __ATOMIC_RELAXED)) < job.count;)
       job.run(begin, min(begin + job.step, job.count), Team{1, nullptr});
+    finish_streaming();
   }, &job, team.threads, 0);
 }
 

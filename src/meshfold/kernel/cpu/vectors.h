@@ -192,8 +192,30 @@ template <class S, class V> INLINE void store(S* at, V x, i64 stride, i64 count)
           : "v"(lanes), "Yk"(low_bits(count * sizeof(S))));
 #endif
   } else {
-    for (i64 lane = 0; lane < count; ++lane) raw[lane * stride] = lanes[lane];
+#pragma GCC unroll 16
+    for (int lane = 0; lane < LANES; ++lane)
+      if (lane < count) raw[lane * stride] = lanes[lane];
   }
 }
 
 INLINE void prefetch(const void* at) { __builtin_prefetch(at); }
+
+// A store to an output. With `streams`, whole aligned vectors go past the cache, and so need not be read first.
+template <class S, class V> INLINE void put(S* at, V x, i64 stride, i64 count, bool streams) {
+#if defined(__x86_64__)
+  using Lanes = Vector<Raw<S>>;
+  if constexpr (in_x86_register<Lanes>) {
+    if (streams && stride == 1 && count == LANES && reinterpret_cast<u64>(at) % sizeof(Lanes) == 0) {
+      asm("vmovntps %1, %0" : "=m"(*reinterpret_cast<Lanes*>(at)) : "v"(Lanes(Storage<S>::encode(x))));
+      return;
+    }
+  }
+#endif
+  store(at, x, stride, count);
+}
+
+INLINE void finish_streaming() {
+#if defined(__x86_64__)
+  asm volatile("sfence" ::: "memory");
+#endif
+}
