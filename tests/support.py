@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
@@ -73,3 +74,8 @@ def sent(observed):
 
 def placements_of(observed, name="result 0"):
     return observed[0].values[name].layout.placements
+
+
+def mostly_exhaustive(names, step):
+    """Parameters of which `make test` tries one in every `step`."""
+    return [pytest.param(name, marks=[pytest.mark.exhaustive] * (n % step > 0)) for n, name in enumerate(names)]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, R, S, agree, collectives, leaf, on, placements_of, sent, sweep
+from support import INF, R, S, agree, collectives, leaf, mostly_exhaustive, on, placements_of, sent, sweep
 
 import meshfold
 from meshfold.kernel import welford
@@ -48,7 +48,7 @@ FUSIONS = {
 }
 
 
-@pytest.mark.parametrize("name", FUSIONS)
+@pytest.mark.parametrize("name", mostly_exhaustive(FUSIONS, 2))
 def test_two_orders(name):
     check(FUSIONS[name], leaf(3, 5), leaf(5), order=2)
 

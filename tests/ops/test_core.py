@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from core_cases import CORE
-from support import INF, NAN, P, R, S, agree, collectives, leaf, placements_of, sent, sweep
+from support import INF, NAN, P, R, S, agree, collectives, leaf, mostly_exhaustive, placements_of, sent, sweep
 from torch.distributed.tensor import Partial
 
 may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
@@ -33,7 +33,9 @@ def test_every_placement_on_every_mesh(ranks, name, n):
 
 
 @may_gather
-@pytest.mark.parametrize("name", [name for name in CORE if not name.endswith(("specials", "constant", "safe_softmax"))])
+@pytest.mark.parametrize(
+    "name", mostly_exhaustive([name for name in CORE if not name.endswith(("specials", "constant", "safe_softmax"))], 2)
+)
 def test_second_gradient(ranks, name):
     def nonlinear(*args):  # makes the gradient that reaches the op depend on its input
         result = CORE[name].call(*args)

@@ -5,7 +5,21 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, P, R, S, Strided, agree, collectives, fail_alike, leaf, placements_of, sent, sweep
+from support import (
+    INF,
+    P,
+    R,
+    S,
+    Strided,
+    agree,
+    collectives,
+    fail_alike,
+    leaf,
+    mostly_exhaustive,
+    placements_of,
+    sent,
+    sweep,
+)
 
 import meshfold
 
@@ -31,7 +45,7 @@ SUBSCRIPTS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", SUBSCRIPTS)
+@pytest.mark.parametrize("name", mostly_exhaustive(SUBSCRIPTS, 2))
 def test_reads_and_writes_on_every_placement(ranks, name):
     subscript = SUBSCRIPTS[name]
 

@@ -3,7 +3,23 @@ import torch
 import torch.nn.functional as F
 from core_cases import specials
 from math_cases import MATH, linalg
-from support import INF, NAN, P, R, S, Strided, agree, collectives, fail_alike, leaf, on, placements_of, sent, sweep
+from support import (
+    INF,
+    NAN,
+    P,
+    R,
+    S,
+    Strided,
+    agree,
+    collectives,
+    fail_alike,
+    leaf,
+    mostly_exhaustive,
+    on,
+    placements_of,
+    sent,
+    sweep,
+)
 from test_core import along, as_dtype, may_gather
 from torch import nn
 
@@ -30,7 +46,9 @@ def test_every_placement_on_every_mesh(ranks, name, n):
     sweep(ranks, MATH[name].call, *MATH[name].build(n), meshes=[(1,), (3,), (8,), (2, 2), (2, 2, 2)], most=12)
 
 
-@pytest.mark.parametrize("name", [name for name in MATH if not name.endswith(("specials", "masked", "inf", "_0.5"))])
+@pytest.mark.parametrize(
+    "name", mostly_exhaustive([name for name in MATH if not name.endswith(("specials", "masked", "inf", "_0.5"))], 2)
+)
 def test_second_gradient(ranks, name):
     def nonlinear(*args):
         result = MATH[name].call(*args)

@@ -5,6 +5,7 @@ import math
 import random
 import warnings
 import zlib
+from itertools import islice
 
 import pytest
 import torch
@@ -98,9 +99,11 @@ def layouts(trial, chance, each):
 def sweep_samples(ranks, record_property, name, most_samples, layouts_each):
     info, chance, counts = INFOS[name], random.Random(zlib.crc32(name.encode())), collections.Counter()
     samples = []
-    for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, "cpu")):
+    first, *others = (dtype for dtype in DTYPES if info.supports_dtype(dtype, "cpu"))
+    for dtype in [first, *chance.sample(others, min(1, len(others)))] if most_samples else [first, *others]:
         gradients = info.supports_autograd and dtype in (torch.float64, torch.complex128)
-        samples += [(sample, dtype == torch.float64) for sample in info.sample_inputs("cpu", dtype, gradients)]
+        made = islice(info.sample_inputs("cpu", dtype, gradients), most_samples and 60)  # some ops have thousands
+        samples += [(sample, dtype == torch.float64) for sample in made]
     errors = [(each.sample_input, False) for each in info.error_inputs("cpu")] if info.error_inputs_func else []
     if most_samples:
         samples, errors = (chance.sample(each, min(most_samples, len(each))) for each in (samples, errors))
@@ -131,7 +134,7 @@ def _quiet():
 
 @pytest.mark.parametrize("name", INFOS)
 def test_a_slice(ranks, record_property, name):
-    sweep_samples(ranks, record_property, name, most_samples=3, layouts_each=1)
+    sweep_samples(ranks, record_property, name, most_samples=2, layouts_each=1)
 
 
 @pytest.mark.exhaustive

@@ -3,7 +3,21 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import P, R, S, Strided, agree, collectives, fail_alike, leaf, on, placements_of, sent, sweep
+from support import (
+    P,
+    R,
+    S,
+    Strided,
+    agree,
+    collectives,
+    fail_alike,
+    leaf,
+    mostly_exhaustive,
+    on,
+    placements_of,
+    sent,
+    sweep,
+)
 
 from meshfold._torch.dtensor import local_of
 from meshfold.tools.pieces import distribute
@@ -29,7 +43,7 @@ CALLS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", mostly_exhaustive(CALLS, 2))
 def test_every_placement(ranks, name):
     sweep(ranks, CALLS[name], leaf(3, 6), meshes=[(1,), (4,), (2, 3)], most=4)
 

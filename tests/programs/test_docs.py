@@ -19,7 +19,8 @@ PAGES = {
 def test_snippets_run(page, tmp_path):
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(PAGES[page]))
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
+    launcher = ["-m", "meshfold", "run"] if "init_process_group" in script.read_text() else []
+    done = subprocess.run([sys.executable, *launcher, script], capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
 
 
