@@ -73,7 +73,7 @@ def test_every_pointwise_op():
 
 def test_kinks_and_overflows_have_pytorchs_gradients():
     def ops(x):
-        kinks = x.relu(), x.clamp(0, 1), F.hardtanh(x), F.logsigmoid(x), x.abs(), torch.maximum(x, -x)
+        kinks = x.relu(), x.clamp(0, 1), F.hardtanh(x), F.logsigmoid(x), x.abs(), torch.maximum(x, -x), x.clamp_min(-x)
         return *kinks, x.sigmoid(), F.silu(x), F.softplus(x), F.elu(x), (x * 0).norm(), (x * 0).std()
 
     check(ops, torch.tensor([0, 1, -1, 200, -200.0], requires_grad=True))

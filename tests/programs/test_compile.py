@@ -46,7 +46,7 @@ def arguments(length):
 def test_whole_graphs(gloo, function, backend):
     placed = arguments(4006 if function is fused else 4001)
     observed = agree(gloo, compiled(function, backend=backend, fullgraph=True), *placed, mesh=(2,))
-    assert 0 < sent(observed) < placed[0][0].nbytes * (4 if function is fused else 0.1)
+    assert 0 < sent(observed) < 1.3 * sent(agree(gloo, function, *placed, mesh=(2,)))  # a graph may repeat an exchange
 
 
 def loss(x, labels, weight):

@@ -1,4 +1,4 @@
-"""Check that this PyTorch has the private parts that meshfold relies on."""
+"""Check that this PyTorch has the private parts that meshfold relies on, and tell where its versions differ."""
 
 import inspect
 import pkgutil
@@ -70,3 +70,8 @@ def require() -> None:
             f"meshfold cannot run on PyTorch {torch.__version__}, which lacks {names}. "
             "Install a PyTorch version that meshfold's README lists, or a newer meshfold."
         )
+
+
+def slope_at_clamp_bound(is_number: bool) -> float:
+    """The gradient of `clamp` where its input equals a bound, which is a number or a tensor."""
+    return 1 if torch.__version__ < (2, 14) else 0 if is_number else 0.5  # type: ignore[operator]

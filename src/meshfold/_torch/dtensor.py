@@ -169,3 +169,9 @@ def shards(x: DTensor, dim: int) -> bool:
         if getattr(placement, "dim", None) == dim:
             return True
     return False
+
+
+def splits_in_place(x: DTensor) -> bool:
+    """From 2.14 on, DTensor's `split` gathers a sharded dim that is shorter than its ranks, whatever dim it cuts."""
+    spec = x._spec
+    return all(spec.shape[each.dim] >= spec.num_shards for each in spec.placements if hasattr(each, "dim"))

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshfold._torch import compat
 from meshfold.folds import Best, Dims, Extreme, Fold, LogSumExp, PartialWelford, Product, Sum, Welford
 from meshfold.kernel.folding import fold_state
+from meshfold.kernel.ir import walk
 from meshfold.kernel.traced import Traced, pointwise, traced
 
 Slope = Tensor | float | None
@@ -24,10 +25,15 @@ def chain(gradient: Tensor, slope: Tensor | float) -> Tensor:
     return traced(pointwise("chain", a.node.dtype, a.node, b.node))
 
 
-def _extreme(y: Tensor, a: Tensor, b: Tensor, ties_to_first: bool) -> tuple[Tensor, Tensor]:
-    first = (a == y).to(y.dtype)
-    share = first if ties_to_first else torch.where(a == b, 0.5, first)
+def _extreme(y: Tensor, a: Tensor, b: Tensor, tie: float = 0.5) -> tuple[Tensor, Tensor]:
+    share = torch.where(a == b, tie, (a == y).to(y.dtype))
     return share, 1 - share
+
+
+def _clamped(y: Tensor, x: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
+    assert isinstance(bound, Traced)
+    is_number = all(each.args or each.op in ("scalar", "const") for each in walk([bound.node]))
+    return _extreme(y, x, bound, compat.slope_at_clamp_bound(is_number))
 
 
 # From the result and the arguments to the slope for each argument.
@@ -35,8 +41,8 @@ SLOPES: dict[str, Callable[..., Sequence[Slope]]] = {
     **dict.fromkeys(("floor", "ceil", "trunc", "nearbyint"), lambda y, x: [torch.zeros_like(x)]),
     **dict.fromkeys(("cast", "round"), lambda y, x: [1]),
     **dict.fromkeys(("mul", "chain"), lambda y, a, b: (b, a)),
-    **dict.fromkeys(("max", "min"), partial(_extreme, ties_to_first=False)),
-    **dict.fromkeys(("at_least", "at_most"), partial(_extreme, ties_to_first=True)),
+    **dict.fromkeys(("max", "min"), _extreme),
+    **dict.fromkeys(("at_least", "at_most"), _clamped),
     "detach": lambda y, x: [None],
     "add": lambda y, a, b: (1, 1),
     "sub": lambda y, a, b: (1, -1),

@@ -28,7 +28,7 @@ Histogram = Callable[[Tensor, int, int], Tensor]
 
 @local_kernel
 def _bins(shifted: Tensor, first: Tensor, bits: int) -> Tensor:
-    """One bin for each next digit, and a last one for the keys that no longer match."""
+    """One bin for each next digit, and a last one for all other keys."""
     return torch.where((shifted >= first) & (shifted <= first + ((1 << bits) - 1)), shifted - first, 1 << bits).long()
 
 

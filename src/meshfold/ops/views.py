@@ -75,7 +75,7 @@ def slices(x: DTensor, dim: int, runs: Sequence[range]) -> Sequence[Tensor]:
     is_partition = [*(run.start for run in runs), dtensor.shape(x)[dim]] == [*accumulate(lengths, initial=0)]
     if not shards(x, dim):
         with hook.unhooked():
-            if not is_partition:
+            if not (is_partition and dtensor.splits_in_place(x)):
                 return [torch.ops.aten.slice(x, dim, run.start, run.stop, run.step) for run in runs]
             recorded = x.requires_grad and torch.is_grad_enabled()
             return _Views.apply(x, lengths, dim) if recorded else x.split_with_sizes(lengths, dim)

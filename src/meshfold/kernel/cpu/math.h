@@ -59,13 +59,13 @@ template <int n, class V> INLINE V exp_series(V r) {
 
 // x = n ln 2 + r, for x above -exp_limit.
 // 2^n comes as two factors, so that subnormal and infinite results come out by rounding.
-template <class V> struct Exponential {
+template <class V, bool clamps = true> struct Exponential {
   V r, n, first_factor, second_factor;
   __attribute__((always_inline)) explicit Exponential(V x) {
     using T = Element<V>;
     using F = Format<T>;
     using U = Like<decltype(Element<Bits<V>>{} + 0u), V>;
-    x = F::exp_limit < x ? filled<V>(F::exp_limit) : x;
+    if (clamps) x = F::exp_limit < x ? filled<V>(F::exp_limit) : x;
     // Adding this leaves n + 2 * bias in the low bits.
     constexpr T shifter = T(3LL << (F::mantissa - 1)) + 2 * F::bias;
     const V shifted = multiply_add(x, filled<V>(T(1.4426950408889634)), filled<V>(shifter));
@@ -75,23 +75,24 @@ template <class V> struct Exponential {
     first_factor = reinterpret<V>(half << F::mantissa);
     second_factor = reinterpret<V>((both - half) << F::mantissa);
   }
-  __attribute__((always_inline)) V scaled(V x) const {
-#if defined(__AVX512VL__)
-    if constexpr (in_x86_register<V>) {
-      if constexpr (sizeof(Element<V>) == 4) asm("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
-      else asm("vscalefpd %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
-      return x;
-    }
-#endif
-    return x * first_factor * second_factor;
-  }
 };
 
 template <class V> INLINE V exp(V x) {
   // Processors take long to round a product to zero, and masked logits ask for little else.
+#if defined(__AVX512VL__) && defined(__AVX512BW__)
+  if constexpr (in_x86_register<V> && sizeof(Element<V>) == 4) {
+    const V limit = filled<V>(Format<f32>::exp_limit);
+    u16 counts;
+    asm("vcmpnltps %2, %1, %0" : "=Yk"(counts) : "v"(x), "v"(-limit));
+    asm("vminps %2, %1, %0" : "=v"(x) : "v"(limit), "v"(x));  // keeps a NaN in x
+    const Exponential<V, false> e(x);
+    asm("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(x) : "v"(exp_series<0>(e.r)), "v"(e.n), "Yk"(counts));
+    return x;
+  }
+#endif
   const auto vanishes = x < -Format<Element<V>>::exp_limit;
   const Exponential<V> e(vanishes ? V{} : x);
-  return vanishes ? V{} : e.scaled(exp_series<0>(e.r));
+  return vanishes ? V{} : exp_series<0>(e.r) * e.first_factor * e.second_factor;
 }
 
 template <class V> INLINE V expm1(V x) {

@@ -15,6 +15,7 @@ from meshfold.ops.fusing import fuse
 from meshfold.tools.bench.race import Contender, Row, Settings, race, require_agreement, tensors_of
 
 Function = Callable[..., Any]
+Contenders = dict[str, Function]
 
 
 def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -52,7 +53,11 @@ def kernels(settings: Settings) -> Iterator[Row]:
         x = settings.randn(*shape)
         for name, function in _KERNELS.items():
             ours = fuse(function, target=settings.device)
-            contenders = {"eager": function, "compile": torch.compile(function, dynamic=False), "meshfold": ours}
+            contenders: Contenders = {
+                "eager": function,
+                "compile": torch.compile(function, dynamic=False),
+                "meshfold": ours,
+            }
             calls: dict[str, Callable[[], Any]] = {who: partial(f, x, x[0]) for who, f in contenders.items()}
             yield _row(f"{name} {list(x.shape)}", calls | {"read": partial(x.sum, 1)}, settings)
 
@@ -67,7 +72,7 @@ def kernel_layouts(settings: Settings) -> Iterator[Row]:
     for layout, make in layouts.items():
         x = make()
         for name in ("var", "logsumexp", "argmax", "softmax", "layer norm"):
-            contenders = {"eager": _KERNELS[name], "meshfold": fuse(_KERNELS[name], target=settings.device)}
+            contenders: Contenders = {"eager": _KERNELS[name], "meshfold": fuse(_KERNELS[name], target=settings.device)}
             yield _row(
                 f"{name}, {layout}", {who: partial(f, x, x[0].clone()) for who, f in contenders.items()}, settings
             )

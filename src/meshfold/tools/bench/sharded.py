@@ -84,7 +84,7 @@ class Arena:
         return {"work": name, "peer": peer, **times, "ratio": seconds["peer"] / seconds["meshfold"], **sent}
 
 
-FOLDS: dict[str, Callable[[Tensor, int], Any]] = {
+FOLDS: dict[str, Work] = {
     "var": torch.var,
     "logsumexp": torch.logsumexp,
     "softmax": torch.softmax,
@@ -126,8 +126,10 @@ def other_layouts(arena: Arena) -> Iterator[Row]:
 
 def small_ops(arena: Arena) -> Iterator[Row]:
     x = distribute(torch.randn(8, 64, device=arena.settings.device), arena.mesh, [Shard(0)])
+    leaf = x.clone().requires_grad_()
     works: dict[str, Callable[[], Tensor]] = {
         "softmax along another dim": lambda: x.softmax(1),
+        "the same, recorded by autograd": lambda: leaf.softmax(1),
         "add, which is DTensor's": lambda: x + x,
         "view, which is DTensor's": lambda: x.view(8, 8, 8),
         "slice of another dim": lambda: x[:, 1:],
@@ -144,7 +146,7 @@ def small_ops(arena: Arena) -> Iterator[Row]:
 
 
 def _peak(call: Callable[[], Any]) -> int:
-    with Meter() as meter:
+    with (meter := Meter()):
         call()
     return meter.peak_bytes
 
@@ -163,7 +165,7 @@ def memory(arena: Arena) -> Iterator[Row]:
 
 def growth(arena: Arena) -> Iterator[Row]:
     """Meshfold alone, on rows ten times as long."""
-    works = {**FOLDS, "cumsum": torch.cumsum, "median": torch.median, "sort": torch.sort}
+    works: dict[str, Work] = {**FOLDS, "cumsum": torch.cumsum, "median": torch.median, "sort": torch.sort}
     short = arena.settings.randn(32, 100_000)
     sizes = [
         distribute(each, arena.mesh, [Shard(1)]) for each in (short, torch.randn(32, 10 * short.shape[1]).to(short))
