@@ -15,6 +15,8 @@ MESHES = [(1,), (2,), (3,), (4,), (2, 2), (2, 3), (1, 2), (2, 2, 2), (8,)]
 R, P, S, Strided = Replicate(), Partial(), Shard, make_shard
 NAN, INF = float("nan"), float("inf")
 
+may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
+
 
 def leaf(*shape, dtype=torch.float64):
     return torch.randn(shape, dtype=dtype).requires_grad_()

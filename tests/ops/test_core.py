@@ -2,10 +2,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 from core_cases import CORE
-from support import INF, NAN, P, R, S, agree, collectives, leaf, mostly_exhaustive, placements_of, sent, sweep
+from support import (
+    INF,
+    NAN,
+    P,
+    R,
+    S,
+    agree,
+    collectives,
+    leaf,
+    may_gather,
+    mostly_exhaustive,
+    placements_of,
+    sent,
+    sweep,
+)
 from torch.distributed.tensor import Partial
-
-may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 
 
 def along(args):

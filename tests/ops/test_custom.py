@@ -4,13 +4,11 @@ import re
 
 import pytest
 import torch
-from support import P, R, S, agree, collectives, fail_alike, leaf, on, placements_of, sent, sweep
+from support import P, R, S, agree, collectives, fail_alike, leaf, may_gather, on, placements_of, sent, sweep
 from torch import Tensor
 
 import meshfold
 from meshfold.tools.pieces import distribute
-
-may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 
 
 def custom(function):

@@ -6,13 +6,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import P, R, S, agree, collectives, leaf, on, placements_of, sent, sweep
+from support import P, R, S, agree, collectives, leaf, may_gather, on, placements_of, sent, sweep
 
 import meshfold
 from meshfold import ops
 from meshfold.tools.pieces import distribute
-
-may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 
 
 def rms_norm(x, gamma):

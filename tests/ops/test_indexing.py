@@ -15,6 +15,7 @@ from support import (
     collectives,
     fail_alike,
     leaf,
+    may_gather,
     mostly_exhaustive,
     placements_of,
     sent,
@@ -23,7 +24,6 @@ from support import (
 
 import meshfold
 
-may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 at = type("Subscripts", (), {"__getitem__": lambda self, subscript: subscript})()
 
 SUBSCRIPTS = {

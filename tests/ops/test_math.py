@@ -14,6 +14,7 @@ from support import (
     collectives,
     fail_alike,
     leaf,
+    may_gather,
     mostly_exhaustive,
     on,
     placements_of,

@@ -12,6 +12,7 @@ from support import (
     collectives,
     fail_alike,
     leaf,
+    may_gather,
     mostly_exhaustive,
     on,
     placements_of,
@@ -21,8 +22,6 @@ from support import (
 
 from meshfold._torch.dtensor import local_of
 from meshfold.tools.pieces import distribute
-
-may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 
 CALLS = {
     "chunk": lambda x: x.chunk(4, 1),

@@ -5,13 +5,12 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import NAN, P, R, S, agree, collectives, fail_alike, leaf, on, placements_of, sent, sweep
+from support import NAN, P, R, S, agree, collectives, fail_alike, leaf, may_gather, on, placements_of, sent, sweep
 
 import meshfold
 from meshfold.tools.pieces import distribute
 from meshfold.tools.trial import Trial
 
-may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 

@@ -263,7 +263,9 @@ class Lowering:
     def _prefetch(self, sources: Sequence[Node], distance: int, point: Point, unrolled: int) -> None:
         """Once for each cache line. `unrolled` elements come before this one in the loop's body."""
         for each in walk(sources):
-            stored = self.stage.accesses[each.attr].dtype if each.op == "load" else None
-            if stored and self._lane_layout(each.attr, point)[:1] == (1,) and unrolled * stored.itemsize % 64 == 0:
+            if each.op != "load" or self._lane_layout(each.attr, point)[:1] != (1,):
+                continue
+            dtype, strides = self.stage.accesses[each.attr]
+            if dtype and 0 not in strides and unrolled * dtype.itemsize % 64 == 0:  # what is broadcast is cached
                 ahead = self.build.index("add", self.offset(each.attr, point), distance)
                 self.build.do("prefetch", self.bases[each.attr], ahead)

@@ -37,14 +37,22 @@ def _first_largest(keys: Tensor, k: int) -> Tensor:
     return fold_state(TopK(keys.dtype, True, k), (keys.ndim - 1,), keys, positions(keys, (keys.ndim - 1,)))[1]
 
 
+def _blocks_at(x: Tensor, blocks: Tensor, chosen: Tensor) -> Tensor:
+    leading = tuple(range(x.ndim - 1))
+    if not x.is_contiguous():
+        return blocks[(*(positions(chosen, (dim,)) for dim in leading), chosen)]
+    starts = positions(chosen, leading).long() * x.shape[-1] + chosen * blocks.shape[-1]
+    return x.view(-1).unfold(0, blocks.shape[-1], 1).index_select(0, starts.flatten())  # whole blocks at a time
+
+
 def _among_best_blocks(x: Tensor, fold: TopK, block: int) -> Tensor:
     """Shrink long rows in one read: the best k elements all lie in the k blocks with the best extremes."""
     count = x.shape[-1] // block
     blocks, rest = x[..., : count * block].unflatten(-1, (count, block)), x[..., count * block :]
     bests = _block_bests(as_bits(blocks), blocks, fold.largest)
     ranked = _first_largest(bests, fold.k)
-    chosen, rows = ranked.sort(-1).values, (positions(ranked, (dim,)) for dim in range(x.ndim - 1))
-    kept = blocks[(*rows, chosen)].flatten(-2)
+    chosen = ranked.sort(-1).values
+    kept = _blocks_at(x, blocks, chosen).reshape(*x.shape[:-1], -1)
     kept = (torch.cat([kept, rest], -1) if rest.numel() else kept).reshape(math.prod(x.shape[:-1]), -1)
     if may_filter(kept):  # few elements reach the best of the last block
         floor = bests.gather(-1, ranked[..., -1:]).view(-1, 1)
