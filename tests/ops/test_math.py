@@ -21,7 +21,7 @@ from support import (
     sent,
     sweep,
 )
-from test_core import along, as_dtype, may_gather
+from test_core import along, as_dtype
 from torch import nn
 
 import meshfold

@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from meshfold._version import __version__
 from meshfold.cli.options import positive
-from meshfold.mesh.gathers import format_bytes
+from meshfold.mesh.gathers import GatherWarning, format_bytes
 from meshfold.tools import launch
 from meshfold.tools.bench import local, model, sharded
 from meshfold.tools.bench.race import Row, Settings
@@ -58,6 +59,7 @@ def _as_rank(suites: list[str], settings: Settings, as_json: bool) -> dict[str, 
     if settings.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("gloo" if settings.device == "cpu" else "nccl")
+    warnings.simplefilter("ignore", GatherWarning)
     arena = sharded.Arena(init_device_mesh(settings.device, (dist.get_world_size(),)), settings)
     found = {name: _run(name, sharded.SUITES[name](arena), dist.get_rank() == 0 and not as_json) for name in suites}
     dist.destroy_process_group()

@@ -7,6 +7,7 @@ from meshfold._torch import dispatch
 from meshfold.folds import Sum
 from meshfold.kernel.folding import fold_state
 from meshfold.kernel.fused import local_kernel
+from meshfold.kernel.memory import with_huge_pages
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHORTEST_FOR_RADIX = 1 << 15  # on the CPU, PyTorch sorts one list of integers by radix from here on
@@ -47,7 +48,7 @@ def sorted_rows(keys: Tensor) -> tuple[Tensor, Tensor]:
     """A stable sort of each row, and its indices."""
     if not (keys.is_cpu and len(keys) and keys.shape[1] >= _SHORTEST_FOR_RADIX):
         return keys.contiguous().sort(dim=1, stable=True)
-    ranked, order = keys.new_empty(keys.shape), keys.new_empty(keys.shape, dtype=torch.int64)
+    ranked, order = (with_huge_pages(keys.new_empty(keys.shape, dtype=each)) for each in (keys.dtype, torch.int64))
     for row, *outputs in zip(keys.contiguous(), ranked, order, strict=True):
         torch.sort(row, stable=True, out=tuple(outputs))
     return ranked, order

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from meshfold._torch import dispatch, dtensor, hook
 from meshfold.folds import Dims
+from meshfold.kernel import memory
 from meshfold.kernel.segment import dense_strides
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.move import move
@@ -49,7 +50,7 @@ class Exit:
         if self.order:
             back = sorted(range(local.ndim), key=self.order.__getitem__)
             return dtensor.wrap(local.permute(self.order).contiguous().permute(back), self.spec)
-        return dtensor.wrap(local.contiguous(), self.spec)
+        return dtensor.wrap(memory.contiguous(local), self.spec)
 
     @cached_property
     def reverse(self) -> "Entry":

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch, dtensor
+from meshfold.kernel import memory
 from meshfold.mesh import wire
 from meshfold.mesh.collective import Group
 from meshfold.mesh.move import resized
@@ -90,7 +90,7 @@ def _assembled(span: Span, segments: Sequence[_Segment], dim: int, like: Tensor)
         end = max(end, start + x.shape[dim])
     if span.size > end or not tiles:
         tiles.append(like.new_zeros(resized(like, dim, span.size - end)))
-    result = torch.cat(tiles, dim)
+    result = memory.joined(tiles, dim)
     for start, x in overlaps:
         result.narrow(dim, start, x.shape[dim]).add_(x)
     return result

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold._torch import dtensor
+from meshfold.kernel.memory import joined
 
 COLLECTIVE_BYTES = 1 << 18  # the fixed cost of one collective, as bytes that could be moved in that time
 
@@ -54,7 +55,7 @@ def exchange(
     dtype = pieces[0].dtype
     sent = [_as_bytes(piece) for piece in pieces]
     lengths = [math.prod(shape) * dtype.itemsize for shape in shapes]
-    received = dtensor.all_to_all(torch.cat(sent), lengths, [len(data) for data in sent], mesh, mesh_dim)
+    received = dtensor.all_to_all(joined(sent), lengths, [len(data) for data in sent], mesh, mesh_dim)
     return [_from_bytes(data, shape, dtype) for data, shape in zip(received.split(lengths), shapes, strict=True)]
 
 
@@ -68,10 +69,10 @@ def send_rows(
     )
     lengths = [[n * sum(widths) for n in counts] for counts in (received, sent)]
     arrived = dtensor.all_to_all(
-        torch.cat([each for own in pieces for each in own]), lengths[0], lengths[1], mesh, mesh_dim
+        joined([each for own in pieces for each in own]), lengths[0], lengths[1], mesh, mesh_dim
     )
     parts = arrived.split([n * width for n in received for width in widths])
     return [
-        _from_bytes(torch.cat(parts[n :: len(columns)]), (sum(received), *x.shape[1:]), x.dtype)
+        _from_bytes(joined(parts[n :: len(columns)]), (sum(received), *x.shape[1:]), x.dtype)
         for n, x in enumerate(columns)
     ]

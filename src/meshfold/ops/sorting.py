@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from meshfold.kernel.ordering import sort_keys, sorted_rows
+from meshfold.kernel.ordering import may_filter, sort_keys, sorted_rows
 from meshfold.mesh.route import Route
 from meshfold.mesh.rule import Rule, dim_names, term
 from meshfold.mesh.select import select
@@ -17,8 +17,18 @@ from meshfold.ops.op import Op, Operand, Tensors, owns
 _ALONG = "exact splitters, then one exchange; the result is stable and stays sharded"
 
 
-def _row_of(name: Tensor, length: int, dtype: torch.dtype) -> Tensor:
-    return torch.div(name, length, rounding_mode="trunc").to(dtype)
+def _by_row(name: Tensor, length: int) -> Tensor:
+    """The order that brings each row together. It arrives as one stretch from each rank."""
+    row = torch.div(name, length, rounding_mode="trunc")
+    if not may_filter(name):
+        return row.argsort(stable=True)
+    row, sizes = row.unique_consecutive(return_counts=True)
+    order = row.argsort(stable=True)
+    starts, sizes = (sizes.cumsum(0) - sizes)[order], sizes[order]
+    steps = torch.ones_like(name)
+    steps[0] = starts[0]
+    steps[sizes.cumsum(0)[:-1]] = (starts[1:] - starts[:-1] - sizes[:-1] + 1).to(steps.dtype)
+    return steps.cumsum_(0)
 
 
 class Sort(Op):
@@ -62,8 +72,8 @@ class Sort(Op):
         name = order.to(integer).add_(starts + site.span(self.dim).run.start)
         values, name = Route(site.group(), destinations.flatten()).send(rows.gather(1, order).flatten(), name.flatten())
 
-        if len(rows) > 1:
-            by_row = _row_of(name, max(length, 1), torch.uint8 if len(rows) <= 256 else integer).argsort(stable=True)
+        if len(rows) > 1 and rows.numel():
+            by_row = _by_row(name, length)
             values, name = values.index_select(0, by_row), name.index_select(0, by_row)
         _, order = sorted_rows(sort_keys(values.view(rows.shape), self.descending))
         values, name = (each.view(rows.shape).gather(1, order) for each in (values, name))

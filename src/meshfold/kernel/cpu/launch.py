@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import mmap
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
@@ -14,6 +13,7 @@ from meshfold.kernel.cpu.printer import print_cpp
 from meshfold.kernel.cpu.scheduler import element_bytes, has_short_rows, schedule_for_cpu, vector_bytes
 from meshfold.kernel.cpu.toolchain import Compiler, find_compiler
 from meshfold.kernel.indexing import Lowering
+from meshfold.kernel.memory import with_huge_pages
 from meshfold.kernel.nest import build_nest
 from meshfold.kernel.schedule import Loops, Schedule
 from meshfold.kernel.segment import Buffer
@@ -21,7 +21,6 @@ from meshfold.kernel.stage import Binding, Stage
 from meshfold.kernel.target import Kernel, Launch, Target
 
 _FEWEST_TO_SHARE = 1 << 16  # fewer elements are done before a thread wakes up
-_HUGE_PAGE = 1 << 21
 _FEWEST_BYTES_TO_STREAM = 1 << 23  # an output this large would only push its input out of the cache
 
 _launcher = cache(dispatch.openmp_launcher)
@@ -73,13 +72,6 @@ class CpuLaunch(Launch):
         )
 
 
-@cache
-def _madvise() -> Callable[[int, int, int], int]:
-    function = ctypes.CDLL(None).madvise
-    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return function
-
-
 class Cpu(Target):
     def generate(self, stage: Stage, sizes: tuple[int, ...], schedule: Schedule | None) -> Kernel:
         return (
@@ -93,10 +85,6 @@ class Cpu(Target):
         _entry_point('extern "C" void kernel() {}', find_compiler())
 
     def allocate(self, buffer: Buffer, device: torch.device) -> Tensor:
-        """Large outputs ask for huge pages: faulting in small ones takes longer than the kernel."""
         assert buffer.strides is not None
-        tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device=device)
-        if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-            skipped = -tensor.data_ptr() % mmap.PAGESIZE
-            _madvise()(tensor.data_ptr() + skipped, (tensor.nbytes - skipped) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        tensor = with_huge_pages(torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device=device))
         return tensor.zero_() if buffer.zeroed else tensor

@@ -52,7 +52,7 @@ class Arena:
         dist.barrier()
 
     def _whole(self, call: Callable[[], list[Tensor]]) -> list[Tensor]:
-        return [x.full_tensor() if isinstance(x, DTensor) else x for x in call()]
+        return [x.full_tensor().clone() if isinstance(x, DTensor) else x for x in call()]
 
     def _stock_is_right(self, call: Callable[[], list[Tensor]], expected: list[Tensor]) -> bool:
         try:
