@@ -48,7 +48,7 @@ FUSIONS = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(FUSIONS, 2))
+@pytest.mark.parametrize("name", mostly_exhaustive(FUSIONS, 3))
 def test_two_orders(name):
     check(FUSIONS[name], leaf(3, 5), leaf(5), order=2)
 
@@ -133,7 +133,7 @@ def test_every_placement(ranks, name):
 
 
 @may_gather
-@pytest.mark.parametrize("name", ["softmax_and_argmax", "extremes", "views"])
+@pytest.mark.parametrize("name", mostly_exhaustive(["softmax_and_argmax", "extremes", "views"], 2))
 def test_uneven_and_empty_shards(ranks, name):
     agree(ranks, on_mesh(FUSIONS[name]), (leaf(3, 6), S(1)), (leaf(6), None))
 

@@ -30,7 +30,7 @@ def as_dtype(args, dtype):
 
 
 @may_gather
-@pytest.mark.parametrize("name", CORE)
+@pytest.mark.parametrize("name", mostly_exhaustive(CORE, 2))
 def test_every_placement(ranks, name):
     sweep(ranks, CORE[name].call, *CORE[name].build(5), most=6)
 
@@ -76,7 +76,7 @@ def test_another_sharded_dim_costs_nothing(ranks, name):
     assert placements_of(observed) == (S(0),)
 
 
-@pytest.mark.parametrize("name", CORE)
+@pytest.mark.parametrize("name", mostly_exhaustive(CORE, 3))
 def test_generated_kernels_on_real_ranks(gloo, name):
     case = CORE[name]
     observed = agree(gloo, case.call, *along(as_dtype(case.build(20_011), torch.float32)), mesh=(2,))

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from support import P, R, S, agree, collectives, leaf, may_gather, on, placements_of, sent, sweep
 
-import meshfold
+import meshfoldfrom support import mostly_exhaustive
+
 from meshfold import ops
 from meshfold.tools.pieces import distribute
 
@@ -158,7 +159,7 @@ def test_opcheck(name):
 
 
 @may_gather
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", mostly_exhaustive(CASES, 2))
 def test_every_placement(ranks, name):
     function, _, build = CASES[name]
     sweep(ranks, function, *build(6), most=5)

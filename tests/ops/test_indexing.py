@@ -120,7 +120,7 @@ UPDATES = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", UPDATES)
+@pytest.mark.parametrize("name", mostly_exhaustive(UPDATES, 2))
 def test_repeated_indices_on_every_placement(ranks, name):
     sweep(ranks, UPDATES[name], leaf(2, 5), torch.randint(5, (2, 9)), leaf(2, 9), most=3)
 

@@ -32,7 +32,7 @@ TRANSPOSING = ("group_norm", "batch_norm", "batch_norm_frozen", "instance_norm")
 
 
 @may_gather
-@pytest.mark.parametrize("name", MATH)
+@pytest.mark.parametrize("name", mostly_exhaustive(MATH, 2))
 def test_every_placement(ranks, name):
     sweep(
         ranks, MATH[name].call, *MATH[name].build(5), most=4, meshes=[(4,)] if name in TRANSPOSING else [(4,), (2, 3)]
@@ -77,7 +77,7 @@ def test_traffic_does_not_grow_and_memory_follows_the_shard(ranks, name):
 ON_KERNELS = ["norm_2", "norm_3", "nansum", "any", "median", "layer_norm", "rms_norm", "group_norm", "batch_norm"]
 
 
-@pytest.mark.parametrize("name", ON_KERNELS)
+@pytest.mark.parametrize("name", mostly_exhaustive(ON_KERNELS, 3))
 def test_generated_kernels_on_real_ranks(gloo, name):
     args = as_dtype(MATH[name].build(20_011), torch.float32)
     observed = agree(gloo, MATH[name].call, *placed_along(args), mesh=(3,))

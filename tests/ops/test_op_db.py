@@ -9,6 +9,7 @@ from itertools import islice
 
 import pytest
 import torch
+from support import mostly_exhaustive
 from torch.testing._internal.common_methods_invocations import op_db
 
 from meshfold._torch import spellings
@@ -132,7 +133,7 @@ def _quiet():
         yield
 
 
-@pytest.mark.parametrize("name", INFOS)
+@pytest.mark.parametrize("name", mostly_exhaustive(INFOS, 3))
 def test_a_slice(ranks, record_property, name):
     sweep_samples(ranks, record_property, name, most_samples=2, layouts_each=1)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import NAN, P, R, S, Strided, agree, collectives, fail_alike, leaf, on, sent, sweep
+from support import NAN, P, R, S, Strided, agree, collectives, fail_alike, leaf, mostly_exhaustive, on, sent, sweep
 
 from meshfold.tools.meter import Meter
 from meshfold.tools.pieces import distribute
@@ -110,7 +110,9 @@ def long_rows():
     return torch.cat([x, odd])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8], ids=str)
+@pytest.mark.parametrize(
+    "dtype", mostly_exhaustive([torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8], 5), ids=str
+)
 @pytest.mark.parametrize("placement", [S(1), Strided(1, 2)], ids=str)
 def test_narrowing_long_rows_is_exact_for_any_distribution(ranks, dtype, placement):
     def call(x):

@@ -41,6 +41,7 @@ def test_run_passes_arguments_and_enables(script):
     assert (done.returncode, done.stdout.splitlines()) == (0, ["__main__ ['--ranks', 'a b'] 1 1.0"] * 3), done.stderr
 
 
+@pytest.mark.exhaustive
 def test_run_under_torchrun(script):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = run(*torchrun, "--nproc-per-node=2", "-m", "meshfold", "run", script(REPORT))
@@ -55,6 +56,7 @@ def test_a_failing_rank_ends_all_with_its_traceback(script):
     assert "rank 1 failed first: GatherError" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_ends_all_ranks(script, tmp_path):
     body = (
         "open(f'{sys.argv[1]}/{os.getpid()}.pid', 'w').close()\ntime.sleep(600) if dist.get_rank() else dist.barrier()"

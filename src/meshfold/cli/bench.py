@@ -45,13 +45,17 @@ def _cell(column: str, value: Any) -> str:
     return format_bytes(value) if column.endswith("bytes") else str(value)
 
 
+def cells(rows: list[Row]) -> list[list[str]]:
+    """A head without units, and then the rows as text."""
+    head = [each.removesuffix(" seconds").removesuffix(" bytes").removesuffix(" ratio") for each in rows[0]]
+    return [head, *([_cell(*each) for each in row.items()] for row in rows)]
+
+
 def _run(name: str, rows: Iterable[Row], shown: bool) -> list[Row]:
     torch.manual_seed(0)
     found = list(rows)
     if shown:
-        head = [each.removesuffix(" seconds").removesuffix(" bytes").removesuffix(" ratio") for each in found[0]]
-        cells = [[_cell(*each) for each in row.items()] for row in found]
-        print(f"{name}\n{table([head, *cells], right=range(1, len(head)))}\n", flush=True)
+        print(f"{name}\n{table(cells(found), right=range(1, len(found[0])))}\n", flush=True)
     return found
 
 

@@ -1,5 +1,6 @@
 """Start local ranks through torchrun's launcher, and be one of them."""
 
+import gc
 import logging
 import os
 import runpy
@@ -11,6 +12,7 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.multiprocessing.errors.handlers import get_error_handler
@@ -76,4 +78,7 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
         lines = "".join(traceback.format_exception(type(error), error, frames)).splitlines()
         sys.stderr.write("".join(f"[rank {os.environ['RANK']}] {line}\n" for line in lines))
         return 1
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    gc.collect()  # a gloo thread that still frees tensors while Python exits would abort the process
     return 0

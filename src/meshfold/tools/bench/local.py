@@ -137,7 +137,7 @@ def first_calls(settings: Settings) -> Iterator[Row]:
     for name in ("var", "softmax"):
         command = [sys.executable, "-c", _FIRST_CALL.format(name), settings.device]
         *_, seconds = (float(subprocess.check_output(command, text=True, timeout=600)) for _ in range(2))
-        yield {"first call of": name, "seconds": seconds}
+        yield {"first call of": name, "time seconds": seconds}
 
 
 SUITES = {"kernels": kernels, "kernel-layouts": kernel_layouts, "fused": fused_ops, "first-call": first_calls}
