@@ -6,10 +6,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import P, R, S, agree, collectives, leaf, may_gather, on, placements_of, sent, sweep
+from support import P, R, S, agree, collectives, leaf, may_gather, mostly_exhaustive, on, placements_of, sent, sweep
 
-import meshfoldfrom support import mostly_exhaustive
-
+import meshfold
 from meshfold import ops
 from meshfold.tools.pieces import distribute
 
