@@ -34,7 +34,7 @@ for ratio in (1, 3, 10, 30, 100):
     parts.append(f'<text x="{x_of(ratio)}" y="{bottom + 18}" text-anchor="middle" fill="#555">{ratio}x</text>')
 for n, row in enumerate(rows):
     y, end = 48 + 24 * n, x_of(row["ratio"])
-    label = row["work"] if row["peer"] == "stock" else f"{row['work']} ({row['peer']})"
+    label = row["work"] if row["against"] == "stock" else f"{row['work']} ({row['against']})"
     parts.append(f'<text x="252" y="{y + 4}" text-anchor="end">{label}</text>')
     parts.append(f'<path d="M260 {y}H{end}" stroke="#2b6cb0" stroke-width="16"/>')
     parts.append(f'<text x="{max(end, 260) + 6}" y="{y + 4}">{row["ratio"]:.2g}x</text>')

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _cell(column: str, value: Any) -> str:
     if column.endswith("seconds"):
-        return f"{value * 1e6:.1f} us" if value < 1e-4 else f"{value * 1e3:.1f} ms"
+        return f"{value * 1e6:.1f} us" if value < 3e-4 else f"{value * 1e3:.1f} ms"
     if column.endswith("ratio"):
         return f"{value:.2f}x" if value < 10 else f"{value:.0f}x"
     return format_bytes(value) if column.endswith("bytes") else str(value)

@@ -81,7 +81,7 @@ class Arena:
                 run()
             sent[f"{who} sent bytes"] = meter.sent
         times = {f"{who} seconds": each for who, each in seconds.items()}
-        return {"work": name, "peer": peer, **times, "ratio": seconds["peer"] / seconds["meshfold"], **sent}
+        return {"work": name, "against": peer, **times, "ratio": seconds["peer"] / seconds["meshfold"], **sent}
 
 
 FOLDS: dict[str, Work] = {
