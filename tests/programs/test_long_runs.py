@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import S, on
+from torch._subclasses import FakeTensorMode
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from meshfold._cache import BoundedCache
 from meshfold.ops import copies
@@ -25,6 +27,8 @@ def work(mesh, lengths):
         x = distribute(torch.ones(2, length), mesh, [S(1)]).requires_grad_()
         F.cross_entropy(x[:, 1:], torch.tensor([0, 1])).backward()
         x.detach().var(1), x.detach().flatten()
+    _clear_sharding_prop_cache()  # PyTorch's own two caches keep every shape that a DTensor op has seen
+    FakeTensorMode.cache_clear()
     gc.collect()
     return sys.getallocatedblocks()
 

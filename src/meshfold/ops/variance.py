@@ -43,6 +43,8 @@ class Spread(Reduction):
         self.root = root
         self.correction = int(unbiased) if correction is None else correction
         self.reads_outputs = (0, 1) if root else (1,)
+        # For a shard of one constant row, PyTorch's op leaves a rounding error, which the gradient would divide by.
+        self.always_forward = root and input.needs_gradient
 
     def fold(self, dtype: torch.dtype) -> Fold:
         return Welford(self.input.dtype)
