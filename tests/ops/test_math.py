@@ -110,8 +110,9 @@ def test_sort_and_selection_over_the_whole_range(ranks, dtype):
         agree(ranks, call, (x, S(1)), mesh=(3,))
 
 
-@pytest.mark.parametrize("keys", [torch.randn(200_003), torch.zeros(200_003)], ids=["random", "equal"])
-def test_sort_moves_each_element_at_most_once_and_stays_balanced(gloo, keys):
+@pytest.mark.parametrize("make", [torch.randn, torch.zeros], ids=["random", "equal"])
+def test_sort_moves_each_element_at_most_once_and_stays_balanced(gloo, make):
+    keys = make(200_003)
     observed = agree(gloo, lambda x: x.sort(stable=True), (keys, S(0)))
     assert placements_of(observed) == (S(0),)
     assert sent(observed) < 200_000 + (2 * keys.nbytes * 0.76 if keys.any() else 0)

@@ -106,13 +106,23 @@ def _direct(op: str, args: tuple[Any, ...]) -> Transfer:
     return Transfer(name, moved, 0) if is_root == (name in ("broadcast", "scatter")) else Transfer(name, 0, moved)
 
 
+def is_functional_collective(op: dispatch.Overload) -> bool:
+    namespace, _, name = dispatch.op_name(op).partition("::")
+    return namespace in ("_c10d_functional", "_dtensor") and name.startswith(("all_", "reduce_", "shard_", "broadcast"))
+
+
+def arrived(result: torch.Tensor) -> torch.Tensor:
+    """The result of a functional collective, once it is complete."""
+    waited: torch.Tensor = torch.ops._c10d_functional.wait_tensor(result)
+    return waited
+
+
 def transfer(op: dispatch.Overload, args: tuple[Any, ...]) -> Transfer | None:
     """What this rank moves in a collective, by the usual algorithms. None for any other op."""
     namespace, _, name = dispatch.op_name(op).partition("::")
     if namespace == "c10d" and name in _DIRECT:
         return _direct(name, args)
-    is_collective = name.startswith(("all_", "reduce_", "shard_", "broadcast"))
-    if namespace not in ("_c10d_functional", "_dtensor") or not is_collective:
+    if not is_functional_collective(op):
         return None
     group = args[-1]
     group = group if isinstance(group, dist.ProcessGroup) else dist.distributed_c10d._resolve_process_group(group)

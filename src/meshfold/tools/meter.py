@@ -26,7 +26,10 @@ class Listener(dispatch.TorchDispatchMode):
         self.heard(groups.transfer(func, args))
         if any(issubclass(each, DTensor) for each in types):
             return NotImplemented  # DTensor goes first, and its local ops come back here
-        return func(*args, **(kwargs or {}))
+        return self.run(func, args, kwargs or {})
+
+    def run(self, func: dispatch.Overload, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
 
 
 class Meter(Listener):
@@ -38,6 +41,13 @@ class Meter(Listener):
 
     def heard(self, transfer: groups.Transfer | None) -> None:
         self.transfers += [transfer] if transfer else []
+
+    def run(self, func: dispatch.Overload, args: Any, kwargs: Any) -> Any:
+        if not groups.is_functional_collective(func) or dispatch.mutates(func):
+            return func(*args, **kwargs)
+        # A backend's thread lets go of its buffers whenever it next runs. It gets copies, so that peaks repeat.
+        received = func(*dispatch.tree_map_only(Tensor, Tensor.clone, args), **kwargs)
+        return dispatch.tree_map_only(Tensor, lambda x: groups.arrived(x).clone(), received)
 
     @property
     def sent(self) -> int:
