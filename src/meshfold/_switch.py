@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from meshfold._torch import compat, hook, implicit, sharded
 from meshfold.mesh import gathers
 from meshfold.mesh.planner import NOTABLE_BYTES
-from meshfold.ops import calls, copies, legacy, pending, table
+from meshfold.ops import calls, copies, legacy, pending, table, tripwires
 
 _switching = threading.Lock()
 _enabled = False
@@ -25,7 +25,7 @@ def enable(strict: bool = False, *, gather_limit: int = NOTABLE_BYTES) -> None:
     with _switching:
         if not _enabled:
             compat.require()
-            hook.install(table.handlers(), pending.shown, copies.watch, copies.alive)
+            hook.install(table.handlers(), pending.shown, copies.watch, tripwires.armed)
             implicit.install(gathers.check_implicit)
             legacy.install()
         _enabled, gathers.strict, gathers.limit = True, bool(strict), gather_limit

@@ -139,6 +139,40 @@ def test_pieces_of_the_sharded_dim_act_as_views(ranks, name, mode):
     agree(ranks, mode()(lambda x: call(x.clone())[1:]), (torch.randn(6, 2), S(0)), metered=False)
 
 
+UNSEEN_WRITES = {
+    "piece": lambda x: x.chunk(2)[0].to_local().zero_(),
+    "view_of_a_piece": lambda x: x[1:][:, 0].to_local().add_(1),
+    "view_of_the_local": lambda x: x[2].to_local()[:1].neg_(),
+    "piece_of_a_piece": lambda x: x[1:][1:].to_local().zero_(),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN_WRITES)
+@pytest.mark.parametrize("keeps_the_piece", [False, True])
+def test_a_write_through_to_local_is_never_lost_in_silence(ranks, name, keeps_the_piece):
+    def job(mesh):
+        x, other = (distribute(torch.ones(5, 2), mesh, [S(0)]) for _ in range(2))
+        kept = [UNSEEN_WRITES[name](x)][:keeps_the_piece]
+        with pytest.raises(RuntimeError, match=r"shape \[5, 2\] was written to through to_local"):
+            x.full_tensor()
+        return other.sum().item(), len(kept)
+
+    assert on(ranks, (4,), job) == [(10, keeps_the_piece)] * 4
+
+
+def test_reading_or_cloning_the_local_tensor_of_a_piece_is_no_write(ranks):
+    def call(x):
+        piece = x[1:]
+        if hasattr(piece, "to_local"):
+            piece.to_local().sum()
+            piece.clone().to_local().zero_()
+        piece.add_(1)
+        x.mul_(2)
+        return piece + 0, x + 0
+
+    agree(ranks, call, (torch.randn(6, 2), S(0)), metered=False)
+
+
 def test_leaving_a_stale_piece_reads_it_again(ranks):
     def job(mesh):
         x = distribute(torch.ones(6), mesh, [S(0)])

@@ -92,6 +92,18 @@ def test_ops_that_break_the_graph_stay_exact(gloo):
     agree(gloo, compiled(shifted, backend="aot_eager"), (leaf(3, 31), S(1)), mesh=(2,), metered=False)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+def test_a_compiled_write_to_a_piece_is_never_lost_in_silence(gloo, backend):
+    def job(mesh):
+        x = distribute(torch.ones(6), mesh, [S(0)])
+        torch.compile(lambda piece: piece.mul_(2).sum(), backend=backend, fullgraph=True)(x[2:])
+        with pytest.raises(RuntimeError, match="in a compiled function") as caught:
+            x + 1
+        return caught.type
+
+    assert on(gloo, (2,), job) == [RuntimeError] * 2
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(gloo, reentrant):
     def step(x, labels, weight):

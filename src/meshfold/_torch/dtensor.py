@@ -1,7 +1,7 @@
 """The inside of a DTensor, and the collectives under it."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -102,16 +102,34 @@ def coordinates_if_world(mesh: DeviceMesh) -> list[tuple[int, ...]] | None:
     return [coordinate for _, coordinate in sorted(zip(ranks, itertools.product(*map(range, mesh.shape)), strict=True))]
 
 
-def storage_id(x: DTensor) -> int:
-    """The same for views of one tensor; 0 while its data is on the way."""
+def storage(x: DTensor) -> torch.UntypedStorage | None:
+    """The same for views of one tensor; None while its data is on the way."""
     local = x._local_tensor
-    return id(local.untyped_storage()) if type(local) is Tensor else 0
+    return local.untyped_storage() if type(local) is Tensor else None
 
 
 def version(x: Tensor) -> int:
     """How often `x` or a view of it was written to, as far as autograd knows."""
     with torch._C.DisableTorchFunctionSubclass():
         return 0 if x.is_inference() else int(x._version)
+
+
+def version_counter(x: Tensor) -> Tensor | None:
+    """A tensor that shares the version of `x`, but does not keep its data alive. Inference tensors have none."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if x.is_inference():
+            return None
+        counter = x.detach()
+    if isinstance(counter, DTensor):
+        counter._local_tensor = torch.empty(0)
+    else:
+        counter.data = counter.new_empty(0)
+    return counter
+
+
+def versions(counters: Mapping[int, Tensor]) -> dict[int, int]:
+    with torch._C.DisableTorchFunctionSubclass():
+        return {key: counter._version for key, counter in counters.items()}
 
 
 def can_reduce_twice(x: DTensor) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling, dtensor, hook, spellings
-from meshfold.ops import arguments, pending
+from meshfold.ops import arguments, pending, tripwires
 from meshfold.ops.arguments import Args, Kwargs
 
 _READS_NO_DATA = frozenset(
@@ -32,6 +32,7 @@ class _Origin:
     copy: "weakref.ref[DTensor]"
     storage: "weakref.ref[torch.UntypedStorage]"
     rebuild: Callable[[torch.UntypedStorage], DTensor]
+    tripwire: tripwires.Tripwire
     base_stamp: Hashable = None
     own_version: int = 0
 
@@ -51,6 +52,7 @@ class _Origin:
     def mark_current(self) -> None:
         self.base_stamp = _stamp(self.base)
         self.own_version = 0 if (copy := self.copy()) is None else dtensor.version(copy)
+        self.tripwire.reset()
 
 
 alive: dict[int, _Origin] = {}  # by the id of the copy's storage, which its views share
@@ -58,7 +60,11 @@ _writes: "weakref.WeakKeyDictionary[torch.UntypedStorage, int]" = weakref.WeakKe
 
 
 def _origin(x: Tensor) -> _Origin | None:
-    return alive.get(dtensor.storage_id(x)) if isinstance(x, DTensor) else None
+    return alive.get(id(dtensor.storage(x))) if isinstance(x, DTensor) else None
+
+
+def _with_its_bases(x: DTensor) -> list[DTensor]:
+    return [x, *_with_its_bases(origin.base)] if (origin := _origin(x)) else [x]
 
 
 def _stamp(x: DTensor) -> Hashable:
@@ -78,7 +84,8 @@ def remember(
 ) -> None:
     assert isinstance(copy, DTensor)
     storage = dtensor.local_of(copy).untyped_storage()
-    origin = _Origin(base, read, scatter, weakref.ref(copy), weakref.ref(storage), dtensor.rebuilder(copy))
+    tripwire = tripwires.Tripwire(copy, _with_its_bases(base))
+    origin = _Origin(base, read, scatter, weakref.ref(copy), weakref.ref(storage), dtensor.rebuilder(copy), tripwire)
     origin.mark_current()
     alive[id(storage)] = origin
     weakref.finalize(storage, alive.pop, id(storage))
@@ -107,19 +114,26 @@ def _was_written(x: DTensor) -> None:
 
 def watch(function: hook.Function, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
     """`run` the call such that copies among its arguments act as views."""
-    if getattr(function, "__name__", "") in _READS_NO_DATA or torch.compiler.is_compiling():
+    if (name := getattr(function, "__name__", "")) in _READS_NO_DATA or torch.compiler.is_compiling():
         return run()
-    used = [(x, origin) for x in arguments.tensors_in(*args, *kwargs.values()) if (origin := _origin(x))]
+    given = [x for x in arguments.tensors_in(*args, *kwargs.values()) if isinstance(x, DTensor)]
+    for x in given:
+        tripwires.check(x)
+    used = [(x, origin) for x in given if (origin := _origin(x))]
     written = [x for x in arguments.tensors_in(*spellings.written(function, args, kwargs)) if isinstance(x, DTensor)]
-    for _, origin in used:
+    for x, origin in used:
         _refresh(origin)
+        if name == "to_local":
+            origin.tripwire.extend_to(dtensor.local_of(x))
     result = run()
     for x, origin in used:
         copy = origin.copy()
         if copy is not None and dtensor.version(copy) != origin.own_version and not any(x is each for each in written):
-            written.append(cast(DTensor, x))
+            written.append(x)
     # A write to one piece must not make its neighbour, written by the same call, look stale.
     origins = [origin for x in written if (origin := _origin(x))]
+    for origin in origins:
+        origin.tripwire.reset()
     for x in written:
         _was_written(x)
         for origin in origins:

@@ -49,6 +49,11 @@ class _FirstRankOnly(dispatch.AutogradFunction):
         return gradient, None
 
 
+def is_recorded(*tensors: Tensor) -> bool:
+    """Whether autograd or a tracer must see a write, so that it cannot go straight to the local tensor."""
+    return dispatch.is_recording() or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+
+
 def overwrite(target: DTensor, value: DTensor) -> None:
     """Write `value` into `target`, which keeps its placements, so that its views stay right."""
     mesh = target.device_mesh
@@ -60,7 +65,7 @@ def overwrite(target: DTensor, value: DTensor) -> None:
             if placement.reduce_op != "sum" or not dtensor.can_reduce_twice(target):
                 raise RuntimeError(f"cannot write in place to a tensor that is {placement!r}; redistribute it first")
             local = _FirstRankOnly.apply(local, rank == 0)
-    if (torch.is_grad_enabled() and (target.requires_grad or local.requires_grad)) or dispatch.is_recording():
+    if is_recorded(target, local):
         pending = frozenset(m for m, placement in enumerate(layout.placements) if placement.is_partial())
         target.copy_(leave([local], [Exit(mesh, layout, layout, passed_through=pending)])[0])
     else:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from meshfold._torch import dtensor, hook, spellings
 from meshfold.mesh import gathers
 from meshfold.mesh.layout import Layout
-from meshfold.ops import calls, copies, pending, views, writes
+from meshfold.ops import calls, copies, pending, views
 from meshfold.ops.arguments import Args, Kwargs
 from meshfold.ops.assignment import Assignment, Box, result_like
 from meshfold.ops.op import Declaration, Operand
@@ -157,7 +157,7 @@ def _assign(x: DTensor, places: Sequence[int | range | None], value: Tensor) -> 
     if any(size not in (1, length) for size, (_, length) in zip(value.shape, matched, strict=True)):
         raise RuntimeError(f"a value of shape {list(value.shape)} does not fit {[length for _, length in shown]}")
     box = [range(each, each + 1) if isinstance(each, int) else each for each in places if each is not None]
-    in_place = not writes.is_recorded(x, value)
+    in_place = not pending.is_recorded(x, value)
     arguments = x, value, box, [dim for dim, _ in matched], in_place
     pending.assign(_ASSIGNMENT.name, x, calls.call(_ASSIGNMENT, result_like, arguments, {}))
 

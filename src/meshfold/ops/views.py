@@ -118,6 +118,15 @@ def _is_another_dim(x: object, dim: object, index: object) -> bool:
     return plain and 0 <= dim < dtensor.ndim(x) and not shards(x, dim)  # type: ignore[arg-type, operator]
 
 
+def _unbound(x: DTensor, dim: int, length: int) -> Sequence[Tensor]:
+    if shards(x, dim):
+        return [piece(x, dim, index) for index in range(length)]
+    with hook.unhooked():
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return x.unbind(dim)
+    return [each.squeeze(dim) for each in x.split(1, dim)[:length]]
+
+
 def _cut(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     """narrow, slice, select and unbind, all of which take the dim second."""
     if len(args) > 2 and _is_another_dim(*args[:3]):
@@ -133,17 +142,11 @@ def _cut(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         whole = torch.empty_strided(x.shape, [int(d == dim) for d in range(ndim)], device="meta")
         args, kwargs = arguments.replaced(args, kwargs, [whole, *map(_plain, others)])
     found = function(*args, **kwargs)
-    one = partial(piece if shards(x, dim) else torch.select, x, dim)
     if name == "unbind":
-        if not shards(x, dim):
-            with hook.unhooked():
-                if not (x.requires_grad and torch.is_grad_enabled()):
-                    return type(found)(x.unbind(dim))
-            return type(found)(each.squeeze(dim) for each in x.split(1, dim)[: len(found)])
-        return type(found)(map(one, range(len(found))))
+        return type(found)(_unbound(x, dim, len(found)))
     start = found.storage_offset()
     if name == "select":
-        return one(start)
+        return (piece if shards(x, dim) else torch.select)(x, dim, start)
     run = range(start, start + found.shape[dim] * found.stride(dim), found.stride(dim))
     return torch.ops.aten.alias(x) if run == range(whole.shape[dim]) else slices(x, dim, [run])[0]
 

@@ -4,19 +4,12 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dispatch, hook, spellings
+from meshfold._torch import hook, spellings
 from meshfold.ops import arguments, calls, pending
 from meshfold.ops.arguments import Args, Kwargs
 from meshfold.ops.op import Declaration
-
-
-def is_recorded(*tensors: Tensor) -> bool:
-    """Whether autograd or a tracer must see a write, so that it cannot go straight to the local tensor."""
-    return dispatch.is_recording() or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
 def _in_place(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
@@ -26,7 +19,7 @@ def _in_place(declaration: Declaration, function: hook.Function, args: Args, kwa
         return NotImplemented
     if kwargs.get("dtype") not in (None, target.dtype):
         raise RuntimeError(f"{name}_ needs dtype to be that of the tensor, {target.dtype}; got {kwargs['dtype']}")
-    if is_recorded(*arguments.tensors_in(*args, *kwargs.values())):
+    if pending.is_recorded(*arguments.tensors_in(*args, *kwargs.values())):
         source = target.clone()  # the backward may need the old values
         result = calls.call(declaration, spellings.out_of_place(function, name), (source, *args[1:]), kwargs)
     else:
