@@ -12,6 +12,7 @@ from meshfold.kernel.schedule import Schedule
 from meshfold.kernel.stage import Stage
 
 _ROW_TILE = 2048  # elements; a tile that is read twice stays in the L1 cache
+_PREFETCH = 2 * _ROW_TILE  # elements ahead; the next tile would not arrive in time
 _COLUMN_TILE = 8  # rows; with a power-of-two stride, more would evict each other from one cache set
 _COLUMN_BLOCK = 1024  # columns whose states are kept at once
 _POINTWISE_BLOCK = 16384
@@ -81,7 +82,7 @@ def _along_rows(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: 
     schedule.rfactor(steps)
     schedule.bind(copies, "unroll")
     schedule.bind(vector, "vector")
-    schedule.prefetch(_ROW_TILE)
+    schedule.prefetch(_PREFETCH)
     for dim in rows:
         schedule.bind(dim, "parallel")
 
