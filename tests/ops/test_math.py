@@ -120,6 +120,14 @@ def test_sort_moves_each_element_at_most_once_and_stays_balanced(gloo, make):
     assert max(peaks) < 1.1 * min(peaks) < 24 * keys.nbytes / 4
 
 
+@pytest.mark.parametrize("mesh", [(3,), (2, 2)])
+def test_sort_of_rows_that_travel_as_long_runs(gloo, mesh):
+    x = torch.randint(1000, (3, 120_001)).double()
+    x[1] = x[1].sort().values  # stays where it is
+    observed = agree(gloo, lambda x: x.sort(stable=True), (x.requires_grad_(), S(1)), mesh=mesh, order=2)
+    assert placements_of(observed) == (S(1),) * len(mesh)
+
+
 def test_sorting_a_strided_shard_is_no_gather(ranks):
     with meshfold.enabled(strict=True):
         observed = agree(ranks, lambda x: x.sort(), (leaf(2, 23), Strided(1, 3)))

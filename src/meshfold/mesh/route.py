@@ -8,13 +8,18 @@ import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch
+from meshfold.kernel.grouping import Grouping
 from meshfold.mesh import wire
 from meshfold.mesh.collective import Group
 
 
+def rank_dtype(group: Group) -> torch.dtype:
+    return torch.uint8 if group.size < 256 else torch.int32
+
+
 class _Hop(NamedTuple):
     mesh_dim: int
-    order: Tensor  # puts the elements for one rank together
+    by_rank: Grouping
     sent: list[int]
     received: list[int]
 
@@ -24,31 +29,29 @@ class Route:
 
     def __init__(self, group: Group, destinations: Tensor) -> None:
         self._group, self._mesh, self._hops = group, group.mesh, []
-        destinations = destinations.to(torch.uint8 if group.size < 256 else torch.int32)
+        destinations = destinations.to(rank_dtype(group))
         for mesh_dim in reversed(group.mesh_dims):
             ranks = group.mesh.size(mesh_dim)
-            step = destinations % ranks
-            self._hops.append(hop := _Hop(mesh_dim, step.argsort(stable=True), *self._counts(step, mesh_dim)))
-            if mesh_dim != group.mesh_dims[0]:
+            is_last = mesh_dim == group.mesh_dims[0]
+            by_rank = Grouping(destinations if is_last else destinations % ranks, ranks)
+            self._hops.append(hop := _Hop(mesh_dim, by_rank, *self._counts(by_rank.sizes, len(destinations), mesh_dim)))
+            if not is_last:
                 (destinations,) = self._cross(hop, [destinations // ranks], back=False)
 
-    def _counts(self, step: Tensor, mesh_dim: int) -> tuple[list[int], list[int]]:
+    def _counts(self, sent: Tensor, total: int, mesh_dim: int) -> tuple[list[int], list[int]]:
         """How many go to each rank, and come from it. Without data, they are taken to spread evenly."""
-        ranks = self._mesh.size(mesh_dim)
-        sent = step.new_empty(ranks, dtype=torch.int64) if step.is_meta else torch.bincount(step, minlength=ranks)
         (received,) = wire.transpose([sent], self._mesh, mesh_dim)
-        if step.is_meta:
-            even = [(len(step) + rank) // ranks for rank in range(ranks)]
+        if sent.is_meta:
+            even = [(total + rank) // len(sent) for rank in range(len(sent))]
             return even, even
         return sent.tolist(), received.tolist()
 
     def _cross(self, hop: _Hop, columns: Sequence[Tensor], back: bool) -> list[Tensor]:
         if not back:
-            return wire.send_rows(
-                [x.index_select(0, hop.order) for x in columns], hop.sent, hop.received, self._mesh, hop.mesh_dim
-            )
-        returned = wire.send_rows(columns, hop.received, hop.sent, self._mesh, hop.mesh_dim)
-        return [torch.empty_like(x).index_copy_(0, hop.order, x) for x in returned]
+            parcels = [hop.by_rank.groups(x, hop.sent) for x in columns]
+            return wire.send_rows(parcels, hop.received, self._mesh, hop.mesh_dim)
+        parcels = [[[each] for each in x.split_with_sizes(hop.received)] for x in columns]
+        return [*map(hop.by_rank.undo, wire.send_rows(parcels, hop.sent, self._mesh, hop.mesh_dim))]
 
     def carry(self, columns: Sequence[Tensor], back: bool) -> Sequence[Tensor]:
         for hop in reversed(self._hops) if back else self._hops:

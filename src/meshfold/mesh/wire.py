@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from meshfold._torch import dtensor
 from meshfold.kernel.memory import joined
 
 COLLECTIVE_BYTES = 1 << 18  # the fixed cost of one collective, as bytes that could be moved in that time
+
+Parcels = Sequence[Sequence[Tensor]]  # for each rank, its rows in one or more pieces
 
 
 def _as_bytes(x: Tensor) -> Tensor:
@@ -59,20 +62,21 @@ def exchange(
     return [_from_bytes(data, shape, dtype) for data, shape in zip(received.split(lengths), shapes, strict=True)]
 
 
-def send_rows(
-    columns: Sequence[Tensor], sent: list[int], received: list[int], mesh: DeviceMesh, mesh_dim: int
-) -> list[Tensor]:
-    """Send the next `sent[i]` elements of each list to rank i."""
-    widths = [math.prod(x.shape[1:]) * x.element_size() for x in columns]
-    pieces = zip(
-        *(_as_bytes(x).split([n * width for n in sent]) for x, width in zip(columns, widths, strict=True)), strict=True
-    )
-    lengths = [[n * sum(widths) for n in counts] for counts in (received, sent)]
-    arrived = dtensor.all_to_all(
-        joined([each for own in pieces for each in own]), lengths[0], lengths[1], mesh, mesh_dim
-    )
-    parts = arrived.split([n * width for n in received for width in widths])
-    return [
-        _from_bytes(joined(parts[n :: len(columns)]), (sum(received), *x.shape[1:]), x.dtype)
-        for n, x in enumerate(columns)
+def send_rows(columns: Sequence[Parcels], received: list[int], mesh: DeviceMesh, mesh_dim: int) -> list[Tensor]:
+    """Send parcel i of each column to rank i, and join what arrives: `received[i]` rows from rank i."""
+    own, like = mesh.get_local_rank(mesh_dim), [column[0][0] for column in columns]
+    widths = [math.prod(x.shape[1:]) * x.element_size() for x in like]
+    # A rank's own parcel stays out of the collective, which spares it two copies.
+    data = [
+        [_as_bytes(x[:0] if rank == own else x) for parcel in parcels for x in parcel]
+        for rank, parcels in enumerate(zip(*columns, strict=True))
     ]
+    coming = [0 if rank == own else n for rank, n in enumerate(received)]
+    lengths = [n * sum(widths) for n in coming], [sum(map(len, each)) for each in data]
+    arrived = dtensor.all_to_all(joined([*chain(*data)]), *lengths, mesh, mesh_dim)
+    parts, results = arrived.split([n * width for n in coming for width in widths]), []
+    for n, (column, x) in enumerate(zip(columns, like, strict=True)):
+        others = parts[n :: len(columns)]
+        whole = joined([*others[:own], *map(_as_bytes, column[own]), *others[own + 1 :]])
+        results.append(_from_bytes(whole, (sum(received), *x.shape[1:]), x.dtype))
+    return results

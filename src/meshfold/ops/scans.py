@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from meshfold.folds import Extreme, compute_dtype, state_dtype
+from meshfold.kernel.memory import filled
 from meshfold.mesh.carry import last, local_runs, preceded, totals_in_order
 from meshfold.mesh.rule import Rule, dim_names, term
 from meshfold.mesh.site import Site
@@ -59,7 +60,7 @@ class CumulativeSum(_Scan):
 
     def forward(self, site: Site, *inputs: Tensor) -> Tensors:
         x = inputs[0].to(site.dtypes[0]).to(compute_dtype(site.dtypes[0]))
-        return [_scan(site, x, self.dim, partial(torch.cumsum, dtype=x.dtype), Tensor.add_, 0)]
+        return [_scan(site, x, self.dim, partial(filled, torch.cumsum, dtype=x.dtype), Tensor.add_, 0)]
 
 
 @owns("cumprod", along=_ALONG)

@@ -7,8 +7,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from meshfold.kernel.ordering import may_filter, sort_keys, sorted_rows
-from meshfold.mesh.route import Route
+from meshfold.kernel.fused import local_kernel
+from meshfold.kernel.grouping import Grouping
+from meshfold.kernel.memory import filled
+from meshfold.kernel.ordering import sort_keys, sorted_rows
+from meshfold.mesh.route import Route, rank_dtype
 from meshfold.mesh.rule import Rule, dim_names, term
 from meshfold.mesh.select import select
 from meshfold.mesh.site import Site
@@ -17,18 +20,9 @@ from meshfold.ops.op import Op, Operand, Tensors, owns
 _ALONG = "exact splitters, then one exchange; the result is stable and stays sharded"
 
 
-def _by_row(name: Tensor, length: int) -> Tensor:
-    """The order that brings each row together. It arrives as one stretch from each rank."""
-    row = torch.div(name, length, rounding_mode="trunc")
-    if not may_filter(name):
-        return row.argsort(stable=True)
-    row, sizes = row.unique_consecutive(return_counts=True)
-    order = row.argsort(stable=True)
-    starts, sizes = (sizes.cumsum(0) - sizes)[order], sizes[order]
-    steps = torch.ones_like(name)
-    steps[0] = starts[0]
-    steps[sizes.cumsum(0)[:-1]] = (starts[1:] - starts[:-1] - sizes[:-1] + 1).to(steps.dtype)
-    return steps.cumsum_(0)
+@local_kernel
+def _row_of(name: Tensor, length: int) -> Tensor:
+    return torch.div(name, length, rounding_mode="trunc")
 
 
 class Sort(Op):
@@ -62,21 +56,22 @@ class Sort(Op):
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         keys, order = sorted_rows(sort_keys(rows, self.descending))
         integer = torch.int32 if len(rows) * length < 2**31 else torch.int64
-        destinations = torch.zeros(rows.shape, dtype=torch.int32, device=x.device)
+        steps = torch.zeros((len(rows), rows.shape[1] + 1), dtype=rank_dtype(site.group()), device=x.device)
         if len(rows) and length:
-            steps = destinations.new_zeros((len(rows), rows.shape[1] + 1))
             cuts = self._cuts(site, keys)
-            destinations = steps.scatter_add_(1, cuts, steps.new_ones(cuts.shape))[:, :-1].cumsum(1, dtype=steps.dtype)
+            steps.scatter_add_(1, cuts, steps.new_ones(cuts.shape))
+        destinations = steps[:, :-1].cumsum(1, dtype=steps.dtype)
         # One number tells both the row and the index.
         starts = torch.arange(len(rows), dtype=integer, device=x.device)[:, None] * length
         name = order.to(integer).add_(starts + site.span(self.dim).run.start)
-        values, name = Route(site.group(), destinations.flatten()).send(rows.gather(1, order).flatten(), name.flatten())
+        values = filled(torch.gather, rows, 1, order)
+        values, name = Route(site.group(), destinations.flatten()).send(values.flatten(), name.flatten())
 
         if len(rows) > 1 and rows.numel():
-            by_row = _by_row(name, length)
-            values, name = values.index_select(0, by_row), name.index_select(0, by_row)
+            by_row = Grouping(_row_of(name, length), len(rows))
+            values, name = by_row.apply(values), by_row.apply(name)
         _, order = sorted_rows(sort_keys(values.view(rows.shape), self.descending))
-        values, name = (each.view(rows.shape).gather(1, order) for each in (values, name))
+        values, name = (filled(torch.gather, each.view(rows.shape), 1, order) for each in (values, name))
         values, indices = (each.view(x.shape).movedim(-1, self.dim) for each in (values, name.sub_(starts)))
         return [indices] if self.indices_only else [values, indices]
 
