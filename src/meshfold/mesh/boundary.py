@@ -95,9 +95,11 @@ class _Leave(dispatch.AutogradFunction):
     ) -> tuple[DTensor, ...]:
         ctx.exits = exits
         ctx.set_materialize_grads(False)
-        results = tuple(exit.wrap(local.detach()) for exit, local in zip(exits, locals_, strict=True))
-        ctx.mark_non_differentiable(*(x for x, local in zip(results, locals_, strict=True) if not local.requires_grad))
-        ctx.save_for_backward(*(results[each] if isinstance(each, int) else each for each in watched))
+        results = tuple([exit.wrap(local.detach()) for exit, local in zip(exits, locals_, strict=True)])
+        if len(results) > 1:
+            ctx.mark_non_differentiable(*(x for x, own in zip(results, locals_, strict=True) if not own.requires_grad))
+        if watched:
+            ctx.save_for_backward(*[results[each] if type(each) is int else each for each in watched])
         return results
 
     @staticmethod

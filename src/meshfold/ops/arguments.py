@@ -1,7 +1,7 @@
 """Find and replace the tensors among a call's arguments."""
 
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -66,22 +66,22 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return found
 
 
-def _replace(value: Any, replace: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, Tensor):
-        return replace(value)
-    if isinstance(value, list):
-        return [_replace(each, replace) for each in value]
-    return tuple(_replace(each, replace) for each in value) if isinstance(value, tuple) else value
+def _replace(values: Iterable[Any], tensors: Iterator[Any]) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            value = next(tensors)
+        elif isinstance(value, (list, tuple)):
+            value = _replace(value, tensors) if isinstance(value, list) else tuple(_replace(value, tensors))
+        found.append(value)
+    return found
 
 
 def replaced(args: Args, kwargs: Kwargs, tensors: Iterable[Any]) -> tuple[Args, Kwargs]:
     """The arguments with `tensors` in place of theirs, in the order of `described`."""
     remaining = iter(tensors)
-
-    def replace(_: Tensor) -> Any:
-        return next(remaining)
-
-    return tuple([_replace(value, replace) for value in args]), {k: _replace(v, replace) for k, v in kwargs.items()}
+    args = tuple(_replace(args, remaining))
+    return args, dict(zip(kwargs, _replace(kwargs.values(), remaining), strict=True)) if kwargs else {}
 
 
 def canonical(kwargs: Kwargs) -> Kwargs:

@@ -61,15 +61,24 @@ class Executor:
         followed = not (self._native or op.has_backward)
         self._needs_tether = self._records and (followed or any(x.has_empty_shard for x in self.plan.inputs))
         in_place = all(old.placements == new.placements for old, new in zip(sources, self.plan.inputs, strict=True))
-        self._direct = in_place and not self._records and all(isinstance(x, DTensor) for x in operands)
+        stays = in_place and all(isinstance(x, DTensor) for x in operands)
+        self._direct = stays and not self._records
 
-        is_bare = type(op).native is Op.native and not (op.writes or op.may_fail or self._validates or self._gather)
-        self.is_plain = self._direct and self._native and is_bare
+        site = Site(self.plan, mesh, self.coordinate, self.dtypes)
+        is_shared = self._records and any(site.group_lacking(n).mesh_dims for n in range(len(self.dtypes)))
+        self._needs_site = not self._native or self._validates or op.may_fail or self._needs_tether or is_shared
+        self.is_plain = stays and type(op).native is Op.native and not (self._needs_site or op.writes or self._gather)
 
     def run_on_shard(self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> DTensor:
         """A short way for a plain call of one operand: small ops should cost no more than in stock DTensor."""
+        if self._records:
+            output = function(enter(args[0], self._entries[0]), *args[1:], **kwargs)
+            return leave([output], self._exits, self._watched(args, 1))[0]
         local = dtensor.local_of(args[0])
         return self._exits[0].wrap(function(local.detach() if local.requires_grad else local, *args[1:], **kwargs))
+
+    def _watched(self, operands: Sequence[Tensor], outputs: int) -> list[Tensor | int]:
+        return [operands[n] for n in self.op.reads_inputs] + [n for n in self.op.reads_outputs if n < outputs]
 
     @cached_property
     def _entries(self) -> list[Entry]:
@@ -88,22 +97,18 @@ class Executor:
             inputs = [enter(x, entry) for x, entry in zip(operands, self._entries, strict=True)]
         for n in self.op.writes:
             inputs[n] = inputs[n].clone()
-        if self._native and not (self._validates or self._records or self.op.may_fail):
-            outputs = self.op.native(native, inputs)
-        else:
+        if self._needs_site:
             site = self._site(operands, inputs)
             work = partial(self._tethered if self._needs_tether else self._compute, site, inputs, native)
             outputs = site.fail_together(work) if self.op.may_fail and not inputs[0].is_meta else work()
+        else:
+            outputs = self.op.native(native, inputs)
         for n in self.op.writes:
             self._write_back(operands[n], inputs[n], self.plan.inputs[n])
         if not self._records:
             return list(map(Exit.wrap, self._exits, outputs))
         outputs = [x if wanted else x.detach() for x, wanted in zip(outputs, self._differentiable, strict=True)]
-        watched = [
-            *(operands[n] for n in self.op.reads_inputs),
-            *(n for n in self.op.reads_outputs if n < len(outputs)),
-        ]
-        return leave(outputs, self._exits, watched)
+        return leave(outputs, self._exits, self._watched(operands, len(outputs)))
 
     def _tethered(self, site: Site, inputs: Sequence[Tensor], native: Native) -> Sequence[Tensor]:
         site.tether = tether = Tether()

@@ -105,7 +105,6 @@ class _Reshape:
 
 _plans: BoundedCache[_Reshape] = calls.plan_cache(256)
 _verdicts: BoundedCache[tuple[tuple[int, ...], bool] | None] = calls.plan_cache(2048)
-_left_to_stock: BoundedCache[bool] = calls.plan_cache(2048)
 
 
 def _reshaped(shape: tuple[int, ...], x: Tensor) -> Tensor:
@@ -155,30 +154,27 @@ def _verdict(function: hook.Function, args: Args, kwargs: Kwargs) -> tuple[tuple
         return shape, result.untyped_storage() is metas[0].untyped_storage()
 
 
-def _quick_key(function: hook.Function, args: Args, kwargs: Kwargs) -> Hashable:
-    """For `x.view(2, -1)` and its like, which programs call all the time; None for any other call."""
-    if kwargs or type(args[0]) is not DTensor or torch.compiler.is_compiling():
-        return None
-    sizes = args[1:] if len(args) != 2 or type(args[1]) not in (tuple, list, torch.Size) else tuple(args[1])
-    return (function, dtensor.spec_of(args[0]), sizes) if {*map(type, sizes)} <= {int} else None
+def _key(function: hook.Function, args: Args, kwargs: Kwargs) -> Hashable:
+    """It has a short way for `x.view(2, -1)` and its like, which programs call all the time."""
+    if not kwargs and type(args[0]) is DTensor:
+        sizes = args[1:] if len(args) != 2 or type(args[1]) not in (tuple, list, torch.Size) else tuple(args[1])
+        if {*map(type, sizes)} <= {int}:
+            return function, dtensor.layout_key(args[0]), sizes
+    with hook.unhooked():
+        return arguments.described(function, args, kwargs)[0]
 
 
 def _reshape(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    if (quick := _quick_key(function, args, kwargs)) in _left_to_stock:
-        return NotImplemented
-    with hook.unhooked():
-        key, tensors = arguments.described(function, args, kwargs)
-        try:
-            verdict = _verdicts.get(key, False)
-        except TypeError:
-            return NotImplemented  # sizes that torch.compile keeps symbolic
-        if verdict is False:
+    try:
+        verdict = _verdicts.get(key := _key(function, args, kwargs), False)
+    except TypeError:
+        return NotImplemented  # sizes that torch.compile keeps symbolic
+    if verdict is False:
+        with hook.unhooked():
             verdict = _verdicts.store(key, _verdict(function, args, kwargs))
     if not isinstance(verdict, tuple):
-        if quick:
-            _left_to_stock.store(quick, True)
         return NotImplemented
-    x, (shape, is_view) = cast(DTensor, tensors[0]), verdict
+    x, (shape, is_view) = cast(DTensor, arguments.tensors_in(*args, *kwargs.values())[0]), verdict
     if is_view:
         copies.admit("view")
     result = _reshaped(shape, x)
