@@ -211,6 +211,11 @@ def test_bad_input_raises_on_every_rank(ranks, error, call):
     fail_alike(ranks, error, call, (torch.ones(4, 5), S(1)))
 
 
+@may_gather
+def test_a_replicated_column_beside_sharded_ones_gets_its_gradient(ranks):
+    sweep(ranks, lambda column, x: torch.cat([column[:, None], x], 1), leaf(3), leaf(3, 5))
+
+
 def test_a_plain_tensor_counts_as_replicated(ranks):
     observed = agree(ranks, lambda a, b: torch.cat([a, b]), (leaf(2, 5), None), (leaf(3, 5), S(1)))
     assert placements_of(observed) == (S(1),)

@@ -130,10 +130,14 @@ class Plan:
         elsewhere = _partial_where(mesh_dim in self.splits for mesh_dim in range(len(self.roles)))
         computed = self._layout(self.rule.inputs[operand], source.shape, source.dtype, elsewhere)
         rest = computed.settled() if is_low_precision(source.dtype) else computed
-        returned = [
-            old if dtensor.sharding(old) else new for old, new in zip(source.placements, rest.placements, strict=True)
-        ]
-        return computed, source.placed(returned)
+
+        def returned(old: Placement, new: Placement) -> Placement:
+            if dtensor.sharding(old):
+                return old
+            # DTensor cannot squeeze a sharded dim, as the backward of `x[:, None]` would have to.
+            return Replicate() if (sharding := dtensor.sharding(new)) and source.shape[sharding[0]] == 1 else new
+
+        return computed, source.placed([*map(returned, source.placements, rest.placements)])
 
     @cached_property
     def state_bytes(self) -> int:

@@ -89,7 +89,7 @@ def _prepare(declaration: Declaration, function: hook.Function, args: Args, kwar
     return _Call(executor, [operand.position for operand in op.operands], out_keywords, packed, is_one_shard)
 
 
-def _write_out(name: str, results: Sequence[DTensor], outs: Sequence[Tensor]) -> None:
+def write_out(name: str, results: Sequence[DTensor], outs: Sequence[Tensor]) -> None:
     for result, out in zip(results, outs, strict=True):
         if not isinstance(out, DTensor) or out.shape != result.shape:
             raise RuntimeError(
@@ -135,6 +135,6 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
 
         results = prepared.executor.run([tensors[n] for n in prepared.positions], native)
     if outs:
-        _write_out(declaration.name, results, outs)
+        write_out(declaration.name, results, outs)
     returned = outs or results
     return prepared.packed(returned) if prepared.packed else returned[0]

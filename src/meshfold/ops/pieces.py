@@ -140,6 +140,28 @@ def _cat(tensors: Sequence[Operand], dim: int = 0) -> Op:
     return Cat([x for x in tensors if x not in ignored], ignored, dim)
 
 
+class Differences(Cat):
+    """Each rank fetches its part of the joined operands, and the `n` elements after it."""
+
+    def __init__(self, parts: Sequence[Operand], n: int, dim: int) -> None:
+        super().__init__(parts, (), dim)
+        self.n, self.lengths = n, [max(self.lengths[0] - n, 0)]
+
+    def wanted(self, site: Site, coordinate: Coordinate) -> Sequence[Span]:
+        own = self.owed(site, coordinate).run
+        return [Span.of([range(own.start, own.stop + self.n)] if own else [])]
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        return [super().forward(site, *inputs)[0].diff(self.n, self.dim)]
+
+
+@owns("diff", along="the elements that change hands, and their neighbours, in one exchange")
+def _diff(
+    input: Operand, n: int = 1, dim: int = -1, prepend: Operand | None = None, append: Operand | None = None
+) -> Op | None:
+    return Differences([x for x in (prepend, input, append) if x], n, dim) if n else None
+
+
 class Halves(Rearrangement):
     """An op on the two halves of a dim. Each rank fetches its part of both, and runs the op on them."""
 

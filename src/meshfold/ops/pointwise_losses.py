@@ -58,6 +58,26 @@ _pairwise("mse_loss")
 _pairwise("l1_loss")
 _pairwise("smooth_l1_loss", "beta")
 _pairwise("huber_loss", "delta")
+_pairwise("soft_margin_loss")
+
+
+@owns("poisson_nll_loss", along=_ALONG)
+def _poisson(input: Operand, target: Operand, log_input: bool, full: bool, eps: float, reduction: int) -> Op:
+    losses = partial(torch.poisson_nll_loss, log_input=log_input, full=full, eps=eps, reduction=_NONE)
+    return PointwiseLoss(losses, (input, target), reduction)
+
+
+@owns("hinge_embedding_loss", along=_ALONG)
+def _hinge(input: Operand, target: Operand, margin: float = 1, reduction: int = _MEAN) -> Op:
+    return PointwiseLoss(
+        partial(torch.hinge_embedding_loss, margin=margin, reduction=_NONE), (input, target), reduction
+    )
+
+
+@owns("margin_ranking_loss", along=_ALONG)
+def _ranking(input1: Operand, input2: Operand, target: Operand, margin: float = 0, reduction: int = _MEAN) -> Op:
+    losses = partial(torch.margin_ranking_loss, margin=margin, reduction=_NONE)
+    return PointwiseLoss(losses, (input1, input2, target), reduction)
 
 
 class BinaryCrossEntropy(PointwiseLoss):

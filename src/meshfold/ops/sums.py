@@ -1,4 +1,4 @@
-"""sum, nansum, mean, prod, any and all."""
+"""sum, nansum, mean, nanmean, prod, any and all."""
 
 from dataclasses import replace
 from functools import partial
@@ -70,6 +70,16 @@ class NanSum(_Total):
 
     def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
         return [_where_number(saved.inputs[0], gradients[0].to(self.input.dtype))]
+
+
+@owns("nanmean", along="two numbers for each output")
+class NanMean(NanSum):
+    has_backward = False
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        x, dtype = inputs[0], site.dtypes[0]
+        total, count = site.group().sum(*self.lift(x, dtype), (x == x).sum(self.dims, keepdim=True))
+        return [total / count]
 
 
 @owns("prod", along=_ALONG)

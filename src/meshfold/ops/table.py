@@ -9,6 +9,7 @@ from meshfold.ops import (
     assignment,
     batch_norms,
     calls,
+    compounds,
     convolution,
     diagonals,
     extremes,
@@ -58,7 +59,7 @@ FAMILIES: tuple[ModuleType, ...] = (
 def handlers() -> dict[hook.Function, hook.Handler]:
     """The hook reads this very dictionary, so an entry added later takes effect at once."""
     table = dict([*pending.handlers(), *writes.handlers(REGISTRY)]) | library.HANDLERS
-    for family in (lists, views, reshaping, gather, histogram):
+    for family in (lists, views, reshaping, gather, histogram, compounds):
         table.update(family.handlers())
     for name, declaration in REGISTRY.items():
         table.update(dict.fromkeys(spellings.spellings(name), partial(calls.call, declaration)))
@@ -72,4 +73,5 @@ def documented() -> dict[str, str]:
     names = {each.name: each.along or "" for each in listed}
     names |= {"take_along_dim": "as gather", "bincount": histogram.BINCOUNT_ALONG, **views.ALONG}
     names |= dict.fromkeys(reshaping.NAMES, reshaping.ALONG) | dict.fromkeys(lists.LIST_OPS, lists.ALONG)
+    names |= {name: along for name, (_, along) in compounds.RECIPES.items() if along}
     return {spellings.public_name(name): along for name, along in names.items()}
