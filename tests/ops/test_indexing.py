@@ -227,3 +227,14 @@ def test_strict_mode_reports_a_result_that_must_be_gathered_into_its_target(rank
 )
 def test_bad_input_raises_on_every_rank(ranks, error, call):
     fail_alike(ranks, error, call, (torch.ones(2, 7), S(1)), (torch.tensor([0, 1, 7, 2]), S(0)))
+
+
+@may_gather
+@pytest.mark.parametrize("shape", [(15,), (5, 3)])
+def test_a_view_whose_gradient_is_sharded_another_way(ranks, shape):
+    sweep(ranks, lambda x, target: F.mse_loss(x, target.view(3, 5)), leaf(3, 5), leaf(*shape), meshes=[(2,), (2, 2)])
+
+
+@pytest.mark.parametrize("placement", [R, S(1)], ids=str)
+def test_a_tensor_may_stand_for_a_size(ranks, placement):
+    agree(ranks, lambda x: [x.view(torch.tensor(n), -1) for n in (2, 5)], (leaf(2, 5), placement))

@@ -168,11 +168,6 @@ def rebuilder(x: DTensor) -> Callable[[torch.UntypedStorage], DTensor]:
     return lambda storage: wrap(torch.empty(0, dtype=options[0], device=options[1]).set_(storage, *place), spec)
 
 
-def layout_key(x: DTensor) -> Hashable:
-    """`cache_key` without `requires_grad`, which would take a call through the hook."""
-    return x._spec, x._spec.use_strided_shard_as_shard_order
-
-
 def shape(x: DTensor) -> torch.Size:
     """Without a call through the hook."""
     return x._spec.shape
