@@ -7,6 +7,7 @@ from support import NAN, S, agree, fail_alike, leaf, sent
 
 CALLS = {
     "normalize": lambda x, y: F.normalize(x),
+    "categorical": lambda x, y: torch.distributions.Categorical(logits=x).entropy(),
     "cosine_similarity": lambda x, y: F.cosine_similarity(x, y),
     "cosine_of_a_zero_row": lambda x, y: F.cosine_similarity(x * (x.amax(1, True) < x.amax()), y, eps=0.1),
     "nanmean": lambda x, y: x.masked_fill(y > 0, NAN).nanmean(1, keepdim=True),

@@ -238,3 +238,11 @@ def test_a_view_whose_gradient_is_sharded_another_way(ranks, shape):
 @pytest.mark.parametrize("placement", [R, S(1)], ids=str)
 def test_a_tensor_may_stand_for_a_size(ranks, placement):
     agree(ranks, lambda x: [x.view(torch.tensor(n), -1) for n in (2, 5)], (leaf(2, 5), placement))
+
+
+def test_reshapes_in_inference_mode(ranks):
+    @torch.inference_mode()
+    def call(x):
+        return x.clone().flatten().unflatten(0, (6, 4)), x.clone().unflatten(0, (3, 2)), x.clone().T.ravel()
+
+    sweep(ranks, call, torch.randn(6, 4), meshes=[(2,), (3,)])

@@ -3,7 +3,7 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-from support import P, R, S, agree, collectives, leaf, on
+from support import P, R, S, agree, collectives, leaf, on, sweep
 
 from meshfold.tools.pieces import distribute
 
@@ -68,3 +68,20 @@ def test_linear_writes_send_nothing(ranks):
 
 def test_asking_for_gradients_is_no_write(ranks):
     assert collectives(agree(ranks, lambda x: x.requires_grad_().detach_().is_leaf, (VALUES, P))) == 0
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_numbers_are_read_in_every_mode(ranks, mode):
+    def read(x):
+        numbers = x.sum(), x.max(), x.mean(1)[:1], x.argmax()
+        return [(each.item(), float(each), int(each), bool(each)) for each in numbers], f"{x.sum():.3f}"
+
+    sweep(ranks, mode()(read), torch.randn(3, 5, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_casts_to_integers_see_the_true_value(ranks, mode):
+    def cast(x):
+        return x.sum(1).long(), x.sum(1).to(torch.int16), x.sum(1).type_as(x.argmax()), x.sum(1).bool()
+
+    agree(ranks, mode()(cast), (torch.tensor([[0.75, 0.75, 0.75], [1, -0.5, -0.5]]), S(1)), mesh=(3,))

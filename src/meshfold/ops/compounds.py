@@ -20,6 +20,11 @@ def _expand_as(input: Tensor, other: Tensor) -> Any:
     return input.expand(other.shape)
 
 
+def _is_all_true(input: Tensor) -> Any:
+    """`torch.distributions` checks its arguments with this, which DTensor lacks."""
+    return input.all()
+
+
 def _msort(input: Tensor) -> Any:
     return input.sort(0).values
 
@@ -58,6 +63,7 @@ RECIPES: dict[str, tuple[Callable[..., Any], str | None]] = {
     "dstack": (partial(_stacked, 2, {0: (0, 0, 0), 1: (0, 2), 2: (2,)}), "as cat"),
     "column_stack": (partial(_stacked, 1, {0: (0, 0), 1: (1,)}), "as cat"),
     "expand_as": (_expand_as, None),
+    "_is_all_true": (_is_all_true, None),
 }
 
 

@@ -1,4 +1,4 @@
-"""Let `.item()`, printing and in-place ops see the true value of a Partial tensor, not one rank's share."""
+"""Let `.item()`, printing, casts and in-place ops see the true value of a Partial tensor, not one rank's share."""
 
 import numbers
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from meshfold.mesh.layout import Layout
 from meshfold.ops.arguments import Args, Kwargs
 
 _READS = ("item", "__float__", "__int__", "__index__", "__complex__", "__bool__", "is_nonzero")
+_CASTS = ("to", "type", "type_as", "long", "int", "short", "char", "byte", "bool")
 
 
 def _is_pending(x: object) -> bool:
@@ -84,10 +85,26 @@ def assign(op: str, target: DTensor, value: Tensor) -> None:
 
 
 def _read(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    if not (args and _is_pending(args[0])):
-        return NotImplemented
+    """From the local tensor, since DTensor's own way fails in inference mode."""
     with hook.unhooked(), torch.no_grad():
-        return function(settled(args[0]), *args[1:], **kwargs)
+        if not (args and isinstance(x := args[0], DTensor)) or x.numel() != 1 or not x.device_mesh.get_coordinate():
+            return NotImplemented
+        if not all(placement.is_replicate() for placement in x.placements):
+            x = relayout(x, Layout.of(x, x.device_mesh.shape).replicated())
+        return function(dtensor.local_of(x).detach(), *args[1:], **kwargs)
+
+
+def _cast(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """In inference mode, DTensor would round each rank's share to an integer."""
+    if not (args and _is_pending(x := args[0])):
+        return NotImplemented
+    with hook.unhooked():
+        if not (x.is_inference() or torch.is_inference_mode_enabled()):
+            return NotImplemented
+        result = function(*args, **kwargs)
+        if not _is_pending(result) or result.dtype == x.dtype or result.is_floating_point() or result.is_complex():
+            return result
+        return function(settled(x), *args[1:], **kwargs)
 
 
 def _format(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
@@ -123,5 +140,6 @@ def write(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
 
 def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:
     yield from ((getattr(Tensor, name), _read) for name in _READS)
+    yield from ((getattr(Tensor, name), _cast) for name in _CASTS)
     yield torch.is_nonzero, _read
     yield Tensor.__format__, _format

@@ -103,9 +103,10 @@ def _reshape(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
             return NotImplemented
         x = cast(DTensor, args[0] if args else arguments.tensors_in(*kwargs.values())[0])
         if verdict.by_stock:
-            result = function(*args, **kwargs)
+            # DTensor's `unflatten` fails in inference mode.
+            result = x.view(verdict.shape) if verdict.is_view else x.reshape(verdict.shape)
             if result.grad_fn:
-                result.grad_fn.register_prehook(partial(_viewable, tuple(x.shape), result.placements))
+                result.grad_fn.register_prehook(partial(_viewable, tuple(x.shape), cast(DTensor, result).placements))
             return result
     if verdict.is_view:
         copies.admit("view")
