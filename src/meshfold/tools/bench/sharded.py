@@ -51,12 +51,14 @@ class Arena:
         self.settings.wait()
         dist.barrier()
 
-    def _whole(self, call: Callable[[], list[Tensor]]) -> list[Tensor]:
-        return [x.full_tensor().clone() if isinstance(x, DTensor) else x for x in call()]
+    def _shards(self, results: list[Any], expected: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """This rank's part of each. Gathering a wrong result could fail halfway."""
+        parts = [distribute(whole, self.mesh, x.placements) for x, whole in zip(results, expected, strict=True)]
+        return [*map(dtensor.local_of, results)], [*map(dtensor.local_of, parts)]
 
     def _stock_is_right(self, call: Callable[[], list[Tensor]], expected: list[Tensor]) -> bool:
         try:
-            verdict = agree(self._whole(call), expected)
+            verdict = agree(*self._shards(call(), expected))
         except (RuntimeError, NotImplementedError, AssertionError):
             verdict = False
         dist.all_reduce(votes := torch.tensor(int(verdict), device=self.settings.device), dist.ReduceOp.MIN)
@@ -67,7 +69,7 @@ class Arena:
         args = [distribute(x, self.mesh, [Replicate() if dim is None else Shard(dim)]) for x, dim in placed]
         expected, call = tensors_of(work(*(x for x, _ in placed))), partial(_finished, work, *args)
         with enabled():
-            require_agreement(name, self._whole(call), expected)
+            require_agreement(name, *self._shards(call(), expected))
         with context():
             stock = call if self._stock_is_right(call, expected) else None
         peer = "a gather" if stock is None else "stock" if context is nullcontext else "loss_parallel"
