@@ -62,7 +62,8 @@ def shape_randomly(s, chance, on_gpu):
             apply()
 
 
-QUICK = [*range(6), 91]  # the last finishes its fold inside the very branch that computes it
+# 91 finishes a fold inside the very branch that computes it; 92 and 110 start a variance from a kept vector.
+QUICK = [*range(6), 91, 92, 110]
 
 
 @pytest.mark.parametrize(

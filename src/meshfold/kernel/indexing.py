@@ -250,6 +250,8 @@ class Lowering:
 
         def read(inner: Point) -> None:
             (value,) = self.evaluate([source], inner)
+            if value.vector and across_lanes:  # `compute_at` keeps whole vectors
+                value = self.build.pure("first_lane", value.dtype, value, vector=False)
             self.build.do("assign", self.storage[slot], self.spread(value) if self.storage[slot].vector else value)
 
         point.visit(

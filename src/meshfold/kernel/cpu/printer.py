@@ -32,6 +32,8 @@ def _expression(let: Let) -> str:
     if op == "across_lanes":
         combined = f"a {ARITHMETIC[let.attr]} b" if let.attr in ARITHMETIC else f"{let.attr}(a, b)"
         return f"across_lanes({args[0]}, [](auto a, auto b) {{ return {combined}; }})"
+    if op == "first_lane":
+        return f"{args[0]}[0]"
     function = f"__builtin_{op}{'f' * (target.dtype == torch.float32)}" if op in _BUILT_IN else op
     scalar = scalar_expression(function, target.dtype, args, let.attr)
     if not target.vector:

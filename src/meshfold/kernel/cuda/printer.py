@@ -42,6 +42,8 @@ class _CudaPrinter(Printer):
         if let.op == "across_lanes":
             lanes = (f"{args[0]}.at[{lane}]" for lane in range(self._lanes))
             yield f"{declared} = {reduce(lambda *pair: f'({scalar_expression(let.attr, target.dtype, pair)})', lanes)};"
+        elif let.op == "first_lane":
+            yield f"{declared} = {args[0]}.at[0];"
         elif let.op in ("load", "copy"):
             yield f"{declared} = {scalar_expression(let.op, target.dtype, args)};"
         elif target.vector:
