@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import meshfold
 from meshfold.cli import main
 from meshfold.ops import table
 from meshfold.tools import samples
+from meshfold.tools.simulation import HangError, simulated_ranks
 
 
 def locally(function, placements):
@@ -79,6 +81,24 @@ def test_planted_faults_are_caught_and_boiled_down(planted, complaint, placement
 def test_an_error_on_one_rank_is_reported_and_hangs_nothing():
     with pytest.raises(meshfold.VerificationError, match="rank 1 raises KeyError"):
         meshfold.verify(hangs, torch.ones(4), mesh=(2,), placements=[[S(0)]])
+
+
+def test_a_slow_rank_is_not_taken_for_a_hang():
+    def refuses(mesh):
+        time.sleep(0.5 * mesh.get_rank())
+        raise KeyError
+
+    with simulated_ranks([(2,)]) as ranks:
+        assert [type(each) for each in ranks.run((2,), refuses)] == [KeyError] * 2
+
+
+def test_ranks_that_wait_for_each_other_are_a_hang():
+    def crosswise(mesh):
+        torch.distributed.all_reduce(torch.ones(1), group=mesh.get_group(sum(mesh.get_coordinate()) % 2))
+
+    with simulated_ranks([(2, 2)]) as ranks:
+        assert [type(each) for each in ranks.run((2, 2), crosswise)] == [HangError] * 4
+        assert ranks.run((2, 2), lambda mesh: mesh.get_rank()) == [0, 1, 2, 3]
 
 
 def test_a_sound_function_passes_and_leaves_no_trace():

@@ -27,6 +27,18 @@ def threaded_world() -> Iterator[None]:
         torch._C._distributed_c10d._set_thread_isolation_mode(False)
 
 
+def ranks_in_open_collectives() -> int:
+    """How many threaded ranks wait, at one instant, in a collective that some other rank has not entered."""
+    from torch.testing._internal.distributed.multi_threaded_pg import ProcessLocalGroup
+
+    def arrivals() -> dict[Any, int]:
+        return {each: each._count for each in list(ProcessLocalGroup._cur_coll_on_pgs.values())}
+
+    while (counts := arrivals()) != arrivals():  # counts only grow, so two equal readings are of one instant
+        pass
+    return sum(count for each, count in counts.items() if count < each._world_size)
+
+
 @contextmanager
 def interrupting_collectives() -> Iterator[None]:
     """Inside, threaded ranks that wait in a collective get SystemExit."""

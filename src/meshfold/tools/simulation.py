@@ -1,8 +1,9 @@
 """Ranks as threads of this process: real DTensors and collectives, with no cluster."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -14,8 +15,8 @@ from meshfold._torch import groups
 
 MeshShape = tuple[int, ...]
 
-_SECONDS_FOR_JOB = 60
-_SECONDS_AFTER_ERROR = 5  # for the other ranks to fail too
+_SECONDS_FOR_JOB = 300  # only for a rank that is stuck outside a collective: others are found at once
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class HangError(RuntimeError):
@@ -30,6 +31,15 @@ class Ranks(Protocol):
 def first_ranks(shape: MeshShape) -> DeviceMesh:
     """A CPU mesh of the first ranks. All ranks must call this, whether they are in it or not."""
     return DeviceMesh("cpu", torch.arange(math.prod(shape)).view(shape))
+
+
+def _stuck_among(jobs: Sequence[Future[Any]]) -> set[Future[Any]]:
+    """Wait until each job has ended, or waits for a rank that will never come. A slow rank is not stuck."""
+    deadline = time.monotonic() + _SECONDS_FOR_JOB
+    while running := wait(jobs, _SECONDS_BETWEEN_LOOKS).not_done:
+        if groups.ranks_in_open_collectives() >= len(running) or time.monotonic() > deadline:
+            break
+    return running
 
 
 class _Threads:
@@ -48,9 +58,7 @@ class _Threads:
         ]
         stuck: set[Future[Any]] = set(jobs)
         try:
-            done, stuck = wait(jobs, _SECONDS_FOR_JOB, return_when=FIRST_EXCEPTION)
-            if any(each.exception() for each in done):
-                stuck = wait(jobs, _SECONDS_AFTER_ERROR).not_done
+            stuck = _stuck_among(jobs)
         finally:
             if stuck:
                 with groups.interrupting_collectives():
