@@ -10,6 +10,8 @@ CALLS = {
     "categorical": lambda x, y: torch.distributions.Categorical(logits=x).entropy(),
     "cosine_similarity": lambda x, y: F.cosine_similarity(x, y),
     "cosine_of_a_zero_row": lambda x, y: F.cosine_similarity(x * (x.amax(1, True) < x.amax()), y, eps=0.1),
+    "cosine_loss": lambda x, y: F.cosine_embedding_loss(x, y, x[:, 0].detach().sign(), margin=-0.1),
+    "squeeze_copy": lambda x, y: torch.squeeze_copy(x[:, None, :5]).sum(),
     "nanmean": lambda x, y: x.masked_fill(y > 0, NAN).nanmean(1, keepdim=True),
     "diff": lambda x, y: x.diff(n=2),
     "narrow_copy": lambda x, y: x.narrow_copy(1, 1, 1000),

@@ -87,13 +87,20 @@ def trial_of(name, info, sample):
     return Trial(function, args, kwargs)
 
 
-def layouts(trial, chance, each):
+def is_ours(name, tensors, mesh, placements):
+    """Products are meshfold's only for a batch of matrices that is sharded unevenly."""
+    if name not in ("matmul", "nn.functional.linear"):
+        return not all(p.is_replicate() for own in placements for p in own)
+    return any(
+        x.shape[dim] % math.prod(size for size, p in zip(mesh, own, strict=True) if getattr(p, "dim", None) == dim)
+        for x, own in zip(tensors, placements, strict=True)
+        for dim in range(x.ndim - 1 if x.ndim > 2 else 0)
+    )
+
+
+def layouts(name, trial, chance, each):
     for mesh in [(2,), (4,), (2, 3)]:
-        found = [
-            c
-            for c in choices(trial.tensors, len(mesh), 16, chance)
-            if not all(p.is_replicate() for own in c for p in own)
-        ]
+        found = [c for c in choices(trial.tensors, len(mesh), 16, chance) if is_ours(name, trial.tensors, mesh, c)]
         yield from ((mesh, placements) for placements in chance.sample(found, min(each, len(found))))
 
 
@@ -115,7 +122,7 @@ def sweep_samples(ranks, record_property, name, most_samples, layouts_each):
             counts[f"skipped: {trial}"] += 1
             continue
         counts["errors" if isinstance(trial.expected, Exception) else "samples"] += 1
-        for mesh, placements in layouts(trial, chance, layouts_each if thorough else 1):
+        for mesh, placements in layouts(name, trial, chance, layouts_each if thorough else 1):
             counts["layouts"] += 1
             try:
                 trial.check(ranks, mesh, placements)

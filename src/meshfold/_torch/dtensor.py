@@ -1,6 +1,7 @@
 """The inside of a DTensor, and the collectives under it."""
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -183,6 +184,20 @@ def shards(x: DTensor, dim: int) -> bool:
         if getattr(placement, "dim", None) == dim:
             return True
     return False
+
+
+def has_uneven_batch(x: object) -> bool:
+    """Whether `x` is a DTensor of three dims or more, with unequal, strided or nested shards before its last dim."""
+    if not isinstance(x, DTensor) or (batch := x._local_tensor.ndim - 1) < 2:
+        return False
+    spec = x._spec
+    parts = [1] * batch
+    for mesh_dim, placement in enumerate(spec.placements):
+        if (dim := getattr(placement, "dim", batch)) < batch:
+            if parts[dim] > 1 or hasattr(placement, "split_factor"):
+                return True
+            parts[dim] = spec.mesh.size(mesh_dim)
+    return any(map(operator.mod, spec.shape, parts))
 
 
 def splits_in_place(x: DTensor) -> bool:

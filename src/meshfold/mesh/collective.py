@@ -82,6 +82,10 @@ class Group(NamedTuple):
         """The sums over the ranks, for each to use in its own way."""
         return self.share(*self.sum(*tensors))
 
+    def once(self, x: Tensor) -> Tensor:
+        """`x` on the first rank and zeros on the others: a term that a sum over the ranks must count once."""
+        return x.masked_fill(x.new_ones((), dtype=torch.bool), 0) if self.rank else x
+
     def alike(self, x: Tensor) -> Tensor:
         """Own to alike, for a value that all ranks have computed alike anyway."""
         return self._run(_Alike, x)[0] if x.requires_grad else x

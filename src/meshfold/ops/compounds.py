@@ -35,6 +35,11 @@ def _narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Any:
     return input.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
 
 
+def _squeeze_copy(input: Tensor, *dims: Any, **named: Any) -> Any:
+    """DTensor's own also drops a dim of which this rank happens to hold one element."""
+    return input.squeeze(*dims, **named).clone(memory_format=torch.contiguous_format)
+
+
 def _trace(input: Tensor) -> Any:
     return torch.diagonal_copy(input).sum() if input.ndim == 2 and input.dtype != torch.bool else NotImplemented
 
@@ -63,6 +68,7 @@ RECIPES: dict[str, tuple[Callable[..., Any], str | None]] = {
     "dstack": (partial(_stacked, 2, {0: (0, 0, 0), 1: (0, 2), 2: (2,)}), "as cat"),
     "column_stack": (partial(_stacked, 1, {0: (0, 0), 1: (1,)}), "as cat"),
     "expand_as": (_expand_as, None),
+    "squeeze_copy": (_squeeze_copy, None),
     "_is_all_true": (_is_all_true, None),
 }
 

@@ -141,8 +141,8 @@ class Convolution(Windowed):
 
     def around(self, site: Site, call: Native, inputs: Tensors) -> Tensors:
         x, weight, *bias = inputs
-        if self.groups == 1 and site.group_splitting(dim_name(self.channel)).rank:  # only one term has the bias
-            bias = [each.masked_fill(each.new_ones((), dtype=torch.bool), 0) for each in bias]
+        if self.groups == 1:
+            bias = [*map(site.group_splitting(dim_name(self.channel)).once, bias)]
         return site.group().sum(*super().around(site, call, [x, weight, *bias]))
 
 

@@ -11,6 +11,7 @@ from meshfold.ops import (
     calls,
     compounds,
     convolution,
+    cosines,
     diagonals,
     extremes,
     feature_norms,
@@ -24,6 +25,7 @@ from meshfold.ops import (
     pieces,
     pointwise_losses,
     pooling,
+    products,
     quantiles,
     remapping,
     reshaping,
@@ -48,9 +50,9 @@ from meshfold.ops.op import REGISTRY
 
 # Importing a family fills the registry. This is the order in which the docs list them.
 FAMILIES: tuple[ModuleType, ...] = (
-    *(sums, variance, extremes, softmax, topk, losses, pointwise_losses, vector_norms, scans),
+    *(sums, variance, extremes, softmax, topk, losses, pointwise_losses, vector_norms, cosines, scans),
     *(selection, quantiles, sorting, histogram, sampling, gather, picking, scattering),
-    *(feature_norms, batch_norms, diagonals, tall, linalg),
+    *(feature_norms, batch_norms, diagonals, tall, linalg, products),
     *(pieces, assignment, remapping, convolution, pooling, adaptive_pooling, upsampling),
 )
 
@@ -63,6 +65,7 @@ def handlers() -> dict[hook.Function, hook.Handler]:
         table.update(family.handlers())
     for name, declaration in REGISTRY.items():
         table.update(dict.fromkeys(spellings.spellings(name), partial(calls.call, declaration)))
+    table.update(products.handlers())
     return table | dict(subscripts.handlers(table))
 
 

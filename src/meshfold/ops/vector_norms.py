@@ -1,4 +1,4 @@
-"""vector_norm, norm and powsum, and the cosine of two vectors."""
+"""vector_norm, norm and powsum."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,8 @@ from torch import Tensor
 from meshfold.folds import Dims, Extreme, Fold, State, Sum, compute_dtype
 from meshfold.kernel.folding import fold_state
 from meshfold.kernel.fused import local_kernel
-from meshfold.mesh.rule import Rule
 from meshfold.mesh.site import Site
-from meshfold.ops.op import Dim, Gradients, Op, Operand, Saved, Tensors, owns
+from meshfold.ops.op import Dim, Gradients, Op, Operand, Saved, owns
 from meshfold.ops.reduction import Reduction, widened
 
 _ALONG = "one number for each output"
@@ -118,32 +117,3 @@ def _norm(
 @owns("frobenius_norm", along=None)
 def _frobenius_norm(input: Operand, dim: Dim, keepdim: bool = False) -> Op:
     return VectorNorm(True, input, 2, dim, keepdim)
-
-
-@local_kernel
-def _products(x: Tensor, y: Tensor, dtype: torch.dtype, dim: int) -> list[Tensor]:
-    x, y = torch.broadcast_tensors(widened(x.to(dtype)), widened(y.to(dtype)))
-    return [fold_state(Sum(dtype), (dim,), terms)[0] for terms in (x * y, x * x, y * y)]
-
-
-@owns("cosine_similarity", along="three numbers for each output")
-class CosineSimilarity(Op):
-    reads_inputs = (0, 1)
-
-    def __init__(self, input: Operand, other: Operand, dim: int = 1, eps: float = 1e-8) -> None:
-        self.operands, self.ndim, self.eps = (input, other), max(input.ndim, other.ndim), eps
-        self.dim = dim % max(self.ndim, 1)
-
-    def rule(self, dtype: torch.dtype) -> Rule:
-        labels = [f"...{self.ndim - dim}" for dim in range(self.ndim)]
-        kept = labels[: self.dim] + labels[self.dim + 1 :]
-        return Rule(f"..., ... -> {' '.join(kept)}", frozenset(labels) - {*kept}, state_bytes=24)
-
-    def _norm(self, squares: Tensor) -> Tensor:
-        """As in PyTorch, the gradient does not see the floor, and is zero for a zero vector."""
-        norm = squares.masked_fill(squares == 0, 1).sqrt().masked_fill(squares == 0, 0)
-        return norm + (self.eps - norm.detach()).clamp(min=0)
-
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
-        product, *squares = site.group().sum(*_products(inputs[0], inputs[1], site.dtypes[0], self.dim))
-        return [product / self._norm(squares[0]) / self._norm(squares[1])]

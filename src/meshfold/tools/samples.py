@@ -111,6 +111,7 @@ CALLS = {
     **_each("hstack vstack dstack column_stack", "[x, ties]"),
     "nanmean": "torch.nanmean(x, 1)",
     "cosine_similarity": "F.cosine_similarity(x, chances)",
+    "cosine_embedding_loss": "F.cosine_embedding_loss(x, chances, diagonal.detach().sign(), margin=-0.5)",
     **_each("scatter scatter_add", "x, 1, index, updates"),
     **_each("index_add index_copy", "x, 1, columns, updates"),
     "scatter_reduce": "torch.scatter_reduce(x, 1, index, updates, 'amax')",
