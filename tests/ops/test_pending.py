@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import P, R, S, agree, collectives, leaf, on, sweep
+from torch import Tensor
 
 from meshfold.tools.pieces import distribute
 
@@ -85,3 +86,15 @@ def test_casts_to_integers_see_the_true_value(ranks, mode):
         return x.sum(1).long(), x.sum(1).to(torch.int16), x.sum(1).type_as(x.argmax()), x.sum(1).bool()
 
     agree(ranks, mode()(cast), (torch.tensor([[0.75, 0.75, 0.75], [1, -0.5, -0.5]]), S(1)), mesh=(3,))
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [Tensor.type_as, Tensor.to, lambda x, like: x.type_as(other=like), lambda x, like: x.to(like, False, copy=True)],
+)
+@pytest.mark.parametrize("placement", [R, S(0), P], ids=str)
+@pytest.mark.parametrize("other", [R, S(0)], ids=str)
+def test_a_tensor_that_names_a_dtype_stays_where_it_is(ranks, cast, placement, other):
+    x, like = torch.tensor([2.25, -1.5, 4.5, 0.5]), torch.arange(900)
+    observed = agree(ranks, torch.inference_mode()(cast), (x, placement), (like, other), mesh=(3,))
+    assert collectives(observed) == (placement == P)

@@ -94,17 +94,30 @@ def _read(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         return function(dtensor.local_of(x).detach(), *args[1:], **kwargs)
 
 
+def _as_template(x: Any) -> Any:
+    return dtensor.local_of(x).new_empty(0) if isinstance(x, DTensor) else x
+
+
 def _cast(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    """In inference mode, DTensor would round each rank's share to an integer."""
-    if not (args and _is_pending(x := args[0])):
+    """In inference mode, DTensor would round each rank's share to an integer.
+
+    It would also reshard the tensor that only names the dtype, which can make that one a float.
+    """
+    if not (args and isinstance(x := args[0], DTensor) and (torch.is_inference_mode_enabled() or _is_pending(x))):
         return NotImplemented
     with hook.unhooked():
-        if not (x.is_inference() or torch.is_inference_mode_enabled()):
+        if not (torch.is_inference_mode_enabled() or x.is_inference()):
             return NotImplemented
-        result = function(*args, **kwargs)
-        if not _is_pending(result) or result.dtype == x.dtype or result.is_floating_point() or result.is_complex():
-            return result
-        return function(settled(x), *args[1:], **kwargs)
+        named = {key: _as_template(each) for key, each in kwargs.items() if key != "memory_format"}
+        probe = function(*map(_as_template, args), **named)
+        if not isinstance(probe, Tensor):
+            return NotImplemented
+        if probe.dtype != x.dtype and not (probe.is_floating_point() or probe.is_complex()):
+            x = settled(x)
+        if not any(isinstance(each, Tensor) for each in (*args[1:], *kwargs.values())):
+            return function(x, *args[1:], **kwargs)
+        options = {key: each for key, each in kwargs.items() if not isinstance(each, Tensor)}
+        return x.to(probe.device, probe.dtype, *args[2:], **options)
 
 
 def _format(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
