@@ -264,10 +264,12 @@ class Lowering:
 
     def _prefetch(self, sources: Sequence[Node], distance: int, point: Point, unrolled: int) -> None:
         """Once for each cache line. `unrolled` elements come before this one in the loop's body."""
+        axis = max(axis for axis, reduced in enumerate(self.stage.reduced) if reduced)
         for each in walk(sources):
             if each.op != "load" or self._lane_layout(each.attr, point)[:1] != (1,):
                 continue
             dtype, strides = self.stage.accesses[each.attr]
             if dtype and 0 not in strides and unrolled * dtype.itemsize % 64 == 0:  # what is broadcast is cached
-                ahead = self.build.index("add", self.offset(each.attr, point), distance)
+                step = self.build.index("mul", self.strides[each.attr][axis], distance)
+                ahead = self.build.index("add", self.offset(each.attr, point), step)
                 self.build.do("prefetch", self.bases[each.attr], ahead)

@@ -134,7 +134,7 @@ class Schedule:
         self._broadcasts = True
 
     def prefetch(self, elements: int) -> None:
-        """On the CPU, while a tile is read for the last time, ask for the memory this far ahead."""
+        """On the CPU, while a tile is read for the last time, ask for what lies this far along the reduced axis."""
         self._prefetch_distance = 0 if self._on_gpu else elements
 
     def _position(self, dim: Dim) -> int:

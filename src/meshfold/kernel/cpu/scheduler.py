@@ -96,6 +96,7 @@ def _across_columns(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lan
         chunks, tiles, rows = _tiles(schedule, reduced, _COLUMN_TILE)
         schedule.reorder(blocks, chunks, tiles, steps, rows, vector)
         schedule.rfactor(rows)
+        schedule.prefetch(_COLUMN_TILE)  # the hardware does not foresee the jump to the next rows
     schedule.bind(blocks, "parallel")
     schedule.bind(vector, "vector")
 

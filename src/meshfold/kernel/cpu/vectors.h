@@ -198,8 +198,7 @@ template <class S, class V> INLINE void store(S* at, V x, i64 stride, i64 count)
   }
 }
 
-// Only as far as the L2 cache: the tile that is being read needs the L1.
-INLINE void prefetch(const void* at) { __builtin_prefetch(at, 0, 2); }
+INLINE void prefetch(const void* at) { __builtin_prefetch(at); }
 
 // A store to an output. With `streams`, whole aligned vectors go past the cache, and so need not be read first.
 template <class S, class V> INLINE void put(S* at, V x, i64 stride, i64 count, bool streams) {
