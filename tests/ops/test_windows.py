@@ -1,6 +1,7 @@
 """Convolution, pooling, upsampling and grid sampling."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from support import NAN, P, R, S, agree, collectives, fail_alike, leaf, may_gather, on, placements_of, sent, sweep
 
 import meshfold
+from meshfold.ops import seams
 from meshfold.tools.pieces import distribute
 from meshfold.tools.trial import Trial
 
@@ -92,6 +94,34 @@ def test_random_windows(ranks, draw):
 @pytest.mark.parametrize("draw", DRAWS)
 def test_many_random_windows(ranks, draw):
     random_windows(ranks, draw, range(12, 300))
+
+
+SEAM_LAYOUTS = [((2,), [S(2)]), ((4,), [S(2)]), ((2, 2), [S(2), S(2)]), ((2, 3), [S(2), S(0)]), ((2, 2), [S(1), S(2)])]
+
+
+@pytest.mark.parametrize("seeds", [range(24), pytest.param(range(24, 400), marks=pytest.mark.exhaustive)], ids=len)
+def test_random_convolutions_without_a_frame(ranks, monkeypatch, seeds):
+    patched, patch = set(), seams.Seams.__call__
+    monkeypatch.setattr(seams, "SHARD_TO_FRAMES", 0)
+    monkeypatch.setattr(seams.Seams, "__call__", lambda *args: patched.add(seed) or patch(*args))
+    for seed in seeds:
+        chance = random.Random(seed)
+        kernel, stride, dilation, groups = (chance.randint(1, most) for most in (5, 3, 2, 2))
+        padding = "same" if stride == 1 else (dilation * (kernel - 1) + chance.randint(0, 1)) // 2
+        call = partial(F.conv2d, stride=stride, padding=padding, dilation=dilation, groups=groups)
+        x = leaf(2, 4, 48 * stride - chance.randint(0, 3), 5)
+        trial = Trial(call, [x, leaf(6, 4 // groups, kernel, kernel), leaf(6)], order=1 + seed % 2)
+        mesh, placements = chance.choice(SEAM_LAYOUTS)
+        trial.check(ranks, mesh, [placements, *[[R] * len(mesh)] * 2])
+    assert len(patched) > len(seeds) / 3
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_convolution_does_not_copy_a_long_shard(ranks, memory_format):
+    x, weight = torch.randn(2, 3, 602, 8).contiguous(memory_format=memory_format), torch.randn(3, 3, 3, 3)
+    observed = agree(ranks, partial(F.conv2d, padding=1), (x, S(2)), (weight, R), mesh=(3,))
+    assert (sent(observed), collectives(observed)) == (4 * x[:, :, 0].nbytes, 1)
+    assert max(each.peak_bytes for each in observed) < 1.2 * x.nbytes / 3
 
 
 @may_gather

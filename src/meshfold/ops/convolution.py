@@ -1,6 +1,7 @@
 """Convolution and transposed convolution, in 1 to 3 dims."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ from meshfold.folds import compute_dtype, is_low_precision
 from meshfold.mesh.move import resized
 from meshfold.mesh.rule import Rule, dim_name, term
 from meshfold.mesh.site import Site
+from meshfold.ops.nonempty import on_nonempty
 from meshfold.ops.op import Native, Op, Operand, Tensors, owns
+from meshfold.ops.seams import Seams
 from meshfold.ops.windows import Axis, Reach, Sizes, Sliding, Windowed, empty_batch, per_axis
 
 _ALONG = (
@@ -68,6 +71,7 @@ class Convolution(Windowed):
         self.options |= {"output_padding": output_padding} if transposed else {}
         self.function = getattr(torch, f"conv{'_transpose' * transposed}{count}d")
         axes: list[Axis] = []
+        self.sliding: dict[int, tuple[Sliding, int]] = {}  # each with the padding after its last element
         for n, (length, kernel) in enumerate(zip(input.shape[-count:], weight.shape[2:], strict=True)):
             step, extent = per_axis(stride, count)[n], per_axis(dilation, count)[n] * (kernel - 1) + 1
             added = (extent - 1) * (padding == "same") if isinstance(padding, str) else 2 * per_axis(padding, count)[n]
@@ -75,7 +79,8 @@ class Convolution(Windowed):
                 outputs = (length - 1) * step - added + extent + per_axis(output_padding, count)[n]
                 axes.append(_Spreading(length, extent, step, added // 2, outputs))
             else:
-                axes.append(Sliding(length, extent, step, added // 2, (length + added - extent) // step + 1))
+                axes.append(sliding := Sliding(length, extent, step, added // 2, (length + added - extent) // step + 1))
+                self.sliding[input.ndim - count + n] = sliding, added - added // 2
         if any(axis.outputs < 1 for axis in axes) and 0 not in input.shape:
             raise RuntimeError(f"the output size of this convolution is too small: {[each.outputs for each in axes]}")
         super().__init__(input, axes)
@@ -110,6 +115,9 @@ class Convolution(Windowed):
         super().prepare(site)
         if self.transposed and self.channel in self.halos:
             self.weight_halo = self.halo(site, self.channel, operand=1, along=0)
+        dim = next(iter(self.halos), -1)
+        has_one_halo = len(self.halos) == 1 and dim in self.sliding and not self.halos[dim].changes_nothing
+        self.seams = Seams.if_long(site, dim, *self.sliding[dim]) if has_one_halo else None
 
     def _in_whole_groups(self, x: Tensor) -> Tensor:
         """A weight or bias with zeros for the output channels that other ranks compute."""
@@ -143,7 +151,13 @@ class Convolution(Windowed):
         x, weight, *bias = inputs
         if self.groups == 1:
             bias = [*map(site.group_splitting(dim_name(self.channel)).once, bias)]
-        return site.group().sum(*super().around(site, call, [x, weight, *bias]))
+        if not self.seams:
+            return site.group().sum(*super().around(site, call, [x, weight, *bias]))
+
+        def convolved(part: Tensor) -> Tensor:
+            return on_nonempty(site, [part, weight, *bias], partial(self.on_frame, site, call))[0]
+
+        return site.group().sum(self.seams(site.group(), x, convolved))
 
 
 def _convolution(
