@@ -49,6 +49,14 @@ def test_whole_graphs(gloo, function, backend):
     assert 0 < sent(observed) < 1.3 * sent(agree(gloo, function, *placed, mesh=(2,)))  # a graph may repeat an exchange
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("height", [9, 602], ids=["framed", "seams"])
+def test_a_convolution_with_a_halo(gloo, backend, height):
+    convolve = compiled(lambda x, weight: F.conv2d(x, weight, padding=1).tanh(), backend=backend, fullgraph=True)
+    x, weight = leaf(1, 2, height, 4), leaf(2, 2, 3, 3)
+    assert sent(agree(gloo, convolve, (x, S(2)), (weight, R), mesh=(2,))) <= 4 * x[:, :, 0].nbytes
+
+
 def loss(x, labels, weight):
     return F.cross_entropy(x, labels) + x.softmax(1).var(1).mean()
 
