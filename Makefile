@@ -24,7 +24,7 @@ lint: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q torch==$(TORCH) numpy -e .
+	$(BIN)/pip install -q torch==$(TORCH) -e .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

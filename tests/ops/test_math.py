@@ -25,6 +25,7 @@ from test_core import along, as_dtype
 from torch import nn
 
 import meshfold
+from meshfold.ops import sorting
 from meshfold.tools.meter import Meter
 from meshfold.tools.pieces import distribute
 
@@ -90,7 +91,15 @@ def test_low_precision(ranks, name, dtype):
     agree(ranks, MATH[name].call, *placed_along(as_dtype(MATH[name].build(9), dtype)))
 
 
+@pytest.fixture(params=["splitters", "whole rows"])
+def either_sort(request, monkeypatch):
+    monkeypatch.setattr(
+        sorting.Sort, "prepare", lambda self, _: setattr(self, "reshards", request.param != "splitters")
+    )
+
+
 @may_gather
+@pytest.mark.usefixtures("either_sort")
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize(
     "x", [torch.zeros(2, 11), torch.tensor([[0, -0.0, NAN, -INF, 1, NAN, INF, -0.0, 0]] * 2)], ids=["equal", "odd"]
@@ -101,6 +110,7 @@ def test_sort_is_stable(ranks, descending, x):
     )
 
 
+@pytest.mark.usefixtures("either_sort")
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.int64, torch.float16, torch.float64])
 def test_sort_and_selection_over_the_whole_range(ranks, dtype):
     x = torch.randint(-128, 128, (3, 50 * dtype.itemsize), dtype=torch.int8)
@@ -126,6 +136,20 @@ def test_sort_of_rows_that_travel_as_long_runs(gloo, mesh):
     x[1] = x[1].sort().values  # stays where it is
     observed = agree(gloo, lambda x: x.sort(stable=True), (x.requires_grad_(), S(1)), mesh=mesh, order=2)
     assert placements_of(observed) == (S(1),) * len(mesh)
+
+
+def test_sort_names_its_elements_with_64_bits_where_needed(ranks, monkeypatch):
+    monkeypatch.setattr(sorting, "_holding", lambda _: torch.int64)
+    agree(ranks, lambda x: x.sort(), (leaf(2, 23), S(1)), mesh=(3,))
+
+
+@pytest.mark.parametrize(("call", "bytes_each"), [(torch.sort, 10), (torch.argsort, 6)])
+def test_short_rows_are_resharded_rather_than_searched_for_splitters(ranks, call, bytes_each):
+    x = torch.randint(9, (1200, 30)).float()
+    with meshfold.enabled(strict=True):
+        observed = agree(ranks, lambda x: call(x, dim=1, stable=True), (x, S(1)), mesh=(3,))
+    assert placements_of(observed) == (S(1),)
+    assert sent(observed) == bytes_each * x.numel() * 2 // 3
 
 
 def test_sorting_a_strided_shard_is_no_gather(ranks):

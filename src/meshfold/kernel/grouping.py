@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from meshfold.kernel.memory import joined
-from meshfold.kernel.ordering import may_filter
+from meshfold.kernel.ordering import may_filter, true_places
 
-_SHORTEST_RUN = 4096  # on average; from here on, copying whole runs beats sorting the labels
+_SHORTEST_RUN = 512  # on average; from here on, copying whole runs beats sorting the labels
 
 
 class _Runs(NamedTuple):
@@ -24,7 +24,7 @@ def _long_runs(labels: Tensor) -> _Runs | None:
     changes = labels[1:] != labels[:-1]
     if changes.count_nonzero() * _SHORTEST_RUN >= len(labels):
         return None
-    starts = [0, *(changes.nonzero().view(-1) + 1).tolist()]
+    starts = [0, *(true_places(changes) + 1).tolist()]
     return _Runs(labels[starts].tolist(), [stop - start for start, stop in pairwise([*starts, len(labels)])])
 
 

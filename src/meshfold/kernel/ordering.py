@@ -1,16 +1,21 @@
 """Integer keys that sort like values, and the quickest ways to order them."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch
 from meshfold.folds import Sum
-from meshfold.kernel.folding import fold_state
+from meshfold.kernel.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
 from meshfold.kernel.memory import with_huge_pages
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHORTEST_FOR_RADIX = 1 << 15  # on the CPU, PyTorch sorts one list of integers by radix from here on
+_FEWEST_TO_PACK = 1 << 14
 
 
 def key_bits(dtype: torch.dtype) -> int:
@@ -44,12 +49,46 @@ def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
     return _keys(as_bits(x), x.detach(), descending) if x.is_floating_point() else keys_of(as_bits(x), x, descending)
 
 
+def _numpy_can_read(x: Tensor) -> bool:
+    return type(x) is Tensor and may_filter(x)
+
+
+def true_places(mask: Tensor) -> Tensor:
+    """Where a mask that is mostly false is true, counted as if it were flat. NumPy skips the rest much faster."""
+    flat = mask.contiguous().view(-1)
+    return torch.from_numpy(np.flatnonzero(flat.numpy())) if _numpy_can_read(flat) else flat.nonzero().view(-1)
+
+
+@local_kernel
+def _with_columns(keys: Tensor) -> Tensor:
+    return keys.long() * (1 << 32) + positions(keys, (1,))
+
+
+def _sorted_with_columns(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """No two keys are equal once they hold their column, so NumPy's vectorized sort serves, though it is not stable."""
+    packed = _with_columns(keys)
+    shares = [each.numpy() for each in packed.chunk(torch.get_num_threads())]
+    if len(shares) == 1:
+        shares[0].sort()
+    else:
+        with ThreadPoolExecutor(len(shares)) as threads:
+            list(threads.map(np.ndarray.sort, shares))
+    high_halves = packed.view(torch.int32)[:, int(sys.byteorder == "little") :: 2]
+    return with_huge_pages(torch.empty_like(keys)).copy_(high_halves), packed.bitwise_and_((1 << 32) - 1)
+
+
 def sorted_rows(keys: Tensor) -> tuple[Tensor, Tensor]:
     """A stable sort of each row, and its indices."""
-    if not (keys.is_cpu and len(keys) and keys.shape[1] >= _SHORTEST_FOR_RADIX):
-        return keys.contiguous().sort(dim=1, stable=True)
+    keys = keys.contiguous()
+    by_radix = keys.is_cpu and len(keys) and keys.shape[1] >= _SHORTEST_FOR_RADIX
+    packs = keys.element_size() <= 4 and keys.shape[1] < 2**31 and keys.numel() >= _FEWEST_TO_PACK
+    # Only the radix sort shares one row among threads.
+    if packs and _numpy_can_read(keys) and not (by_radix and len(keys) < torch.get_num_threads()):
+        return _sorted_with_columns(keys)
+    if not by_radix:
+        return keys.sort(dim=1, stable=True)
     ranked, order = (with_huge_pages(keys.new_empty(keys.shape, dtype=each)) for each in (keys.dtype, torch.int64))
-    for row, *outputs in zip(keys.contiguous(), ranked, order, strict=True):
+    for row, *outputs in zip(keys, ranked, order, strict=True):
         torch.sort(row, stable=True, out=tuple(outputs))
     return ranked, order
 
@@ -74,6 +113,6 @@ def keys_between(rows: Tensor, low: Tensor, high: Tensor | None, descending: boo
     """Each row's keys from `low` to `high`, and their columns. A column of -1 pads a row, whatever its key."""
     inside, count = _between(as_bits(rows), rows.detach(), low, high, descending)
     real = torch.arange(int(count.max())) < count
-    found = inside.contiguous().view(-1).nonzero().view(-1) % max(rows.shape[1], 1)
+    found = true_places(inside) % max(rows.shape[1], 1)
     columns = found.new_full(real.shape, -1).masked_scatter_(real, found)
     return sort_keys(rows.gather(1, columns.clamp(min=0)), descending), columns

@@ -50,18 +50,24 @@ def _searching(keys: Tensor, found: Tensor, shift: int, bits: int) -> Tensor:
     return starts.diff(dim=-1, append=end.unsqueeze(-1))
 
 
+def _count_dtype(length: int) -> torch.dtype:
+    return torch.int32 if length < 2**31 else torch.int64
+
+
+def cheapest_rounds(ranks: int, places: int, width: int, length: int) -> tuple[int, int]:
+    """What it costs to find some places among keys of `width` bits, and how many bits a round should count."""
+    count_bytes = places * _count_dtype(length).itemsize
+    return min((width // bits * merge_cost(count_bytes << bits, ranks), bits) for bits in (8, 4, 2))
+
+
 def select(group: Group, keys: Tensor, places: Tensor, length: int, presorted: bool = False) -> tuple[Tensor, Tensor]:
     """The key at each of `places` [rows, targets] among `length` keys a row, and how many equal ones come before it.
 
     `keys` is this rank's [rows, n]. Several targets need them `presorted`.
     """
     histogram: Histogram = partial(_searching if presorted else _counting, keys)
-    width, count_dtype = 8 * keys.element_size(), torch.int32 if length < 2**31 else torch.int64
-
-    def cost(bits: int) -> int:
-        return width // bits * merge_cost(math.prod(places.shape) * count_dtype.itemsize << bits, group.size)
-
-    bits, found = min((8, 4, 2), key=cost), torch.zeros_like(places)
+    width, count_dtype = 8 * keys.element_size(), _count_dtype(length)
+    (_, bits), found = cheapest_rounds(group.size, places.numel(), width, length), torch.zeros_like(places)
     for shift in range(width - bits, -1, -bits):
         (counts,) = group.sum(histogram(found, shift, bits).to(count_dtype))
         ends = counts.cumsum(-1)

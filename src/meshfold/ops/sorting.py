@@ -10,23 +10,32 @@ from torch import Tensor
 from meshfold.kernel.fused import local_kernel
 from meshfold.kernel.grouping import Grouping
 from meshfold.kernel.memory import filled
-from meshfold.kernel.ordering import sort_keys, sorted_rows
+from meshfold.kernel.ordering import key_bits, sort_keys, sorted_rows
 from meshfold.mesh.route import Route, rank_dtype
 from meshfold.mesh.rule import Rule, dim_names, term
-from meshfold.mesh.select import select
+from meshfold.mesh.select import cheapest_rounds, select
 from meshfold.mesh.site import Site
+from meshfold.mesh.whole_rows import WholeRows
+from meshfold.mesh.wire import COLLECTIVE_BYTES
 from meshfold.ops.op import Op, Operand, Tensors, owns
 
-_ALONG = "exact splitters, then one exchange; the result is stable and stays sharded"
+_ALONG = "exact splitters and one exchange, or short rows resharded and sent back; stable, and sharded like its input"
 
 
 @local_kernel
 def _row_of(name: Tensor, length: int) -> Tensor:
-    return torch.div(name, length, rounding_mode="trunc")
+    return (name.double() / length).to(name.dtype)  # exact below 2**53, and unlike an integer division vectorized
+
+
+def _holding(count: int) -> torch.dtype:
+    return next(each for each in (torch.int16, torch.int32, torch.int64) if count <= torch.iinfo(each).max)
 
 
 class Sort(Op):
-    """Each rank learns which of its elements end up where, and sends each with its index straight there."""
+    """Each rank learns which of its elements end up where, and sends each with its index straight there.
+
+    Where finding that out costs more than a second trip, each rank sorts some whole rows instead.
+    """
 
     def __init__(
         self, indices_only: bool, input: Operand, dim: int = -1, descending: bool = False, stable: bool | None = None
@@ -38,6 +47,18 @@ class Sort(Op):
     def rule(self, dtype: torch.dtype) -> Rule:
         same, along = term(self.input.ndim), dim_names(self.input.dims(self.dim))
         return Rule(f"{same} -> {same}, {same}", folded=along, ordered=along)
+
+    def prepare(self, site: Site) -> None:
+        group, dtype, length = site.group(), self.input.dtype, self.input.shape[self.dim]
+        largest = site.plan.inputs[0].local_shape((0,) * len(site.coordinate))  # so that all ranks choose alike
+        rows = math.prod(largest[: self.dim] + largest[self.dim + 1 :])
+        routed = math.prod(largest) * (dtype.itemsize + _holding(rows * length).itemsize)
+        by_splitters = cheapest_rounds(group.size, rows * (group.size - 1), key_bits(dtype), length)[0]
+        by_splitters += 3 * COLLECTIVE_BYTES + routed * (group.size - 1) // group.size
+        whole = WholeRows(group, (rows, length))
+        returned = [_holding(length), *[dtype] * (not self.indices_only)]
+        by_whole_rows = whole.cost(dtype) + sum(whole.cost(each, back=True) for each in returned)
+        self.reshards = rows >= group.size and by_whole_rows < by_splitters
 
     def _cuts(self, site: Site, keys: Tensor) -> Tensor:
         """Where this rank's sorted rows divide among the ranks. Equal keys divide by index, which keeps the balance."""
@@ -51,19 +72,24 @@ class Sort(Op):
         wanted = equal_before + (boundaries - places) - everyone[: site.group().rank].sum(0)
         return less + torch.minimum(wanted.clamp(min=0), equal)
 
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
-        x, length = inputs[0].movedim(self.dim, -1), self.input.shape[self.dim]
-        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    def _by_whole_rows(self, site: Site, rows: Tensor, length: int) -> Tensors:
+        trade = WholeRows(site.group(), (len(rows), length))
+        whole = trade(rows.detach() if self.indices_only else rows)
+        _, order = sorted_rows(sort_keys(whole, self.descending))
+        indices = trade(order.to(_holding(length)), back=True)
+        return [indices] if self.indices_only else [trade(filled(torch.gather, whole, 1, order), back=True), indices]
+
+    def _by_splitters(self, site: Site, rows: Tensor, length: int) -> Tensors:
         keys, order = sorted_rows(sort_keys(rows, self.descending))
-        integer = torch.int32 if len(rows) * length < 2**31 else torch.int64
-        steps = torch.zeros((len(rows), rows.shape[1] + 1), dtype=rank_dtype(site.group()), device=x.device)
+        integer = _holding(max(len(rows), 1) * length)
+        steps = torch.zeros((len(rows), rows.shape[1] + 1), dtype=rank_dtype(site.group()), device=rows.device)
         if len(rows) and length:
             cuts = self._cuts(site, keys)
             steps.scatter_add_(1, cuts, steps.new_ones(cuts.shape))
         destinations = steps[:, :-1].cumsum(1, dtype=steps.dtype)
         # One number tells both the row and the index.
-        starts = torch.arange(len(rows), dtype=integer, device=x.device)[:, None] * length
-        name = order.to(integer).add_(starts + site.span(self.dim).run.start)
+        starts = torch.arange(len(rows), dtype=integer, device=rows.device)[:, None] * length
+        name = order.to(integer, copy=True).add_(starts + site.span(self.dim).run.start)
         values = filled(torch.gather, rows, 1, order)
         values, name = Route(site.group(), destinations.flatten()).send(values.flatten(), name.flatten())
 
@@ -72,8 +98,12 @@ class Sort(Op):
             values, name = by_row.apply(values), by_row.apply(name)
         _, order = sorted_rows(sort_keys(values.view(rows.shape), self.descending))
         values, name = (filled(torch.gather, each.view(rows.shape), 1, order) for each in (values, name))
-        values, indices = (each.view(x.shape).movedim(-1, self.dim) for each in (values, name.sub_(starts)))
-        return [indices] if self.indices_only else [values, indices]
+        return [name.sub_(starts)] if self.indices_only else [values, name.sub_(starts)]
+
+    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+        x, sort = inputs[0].movedim(self.dim, -1), self._by_whole_rows if self.reshards else self._by_splitters
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        return [each.reshape(x.shape).movedim(-1, self.dim) for each in sort(site, rows, self.input.shape[self.dim])]
 
 
 owns("sort", along=_ALONG, eager=True)(partial(Sort, False))

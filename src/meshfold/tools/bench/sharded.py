@@ -107,6 +107,7 @@ def main_ops(arena: Arena) -> Iterator[Row]:
     yield arena.duel("median", lambda x: x.median(1).values, (x, 1))
     yield arena.duel("sort", lambda x: x.sort(dim=1, stable=True), (x[:64].contiguous(), 1))
     yield arena.duel("sort of one row", lambda x: x.sort(stable=True), (x[:64].flatten(), 0))
+    yield arena.duel("sort of short rows", lambda x: x.sort(dim=1, stable=True), (x[:64].view(-1, 256), 1))
     image, filters = arena.settings.randn(4, 16, 1024, 256), torch.randn(16, 16, 3, 3, device=x.device)
     yield arena.duel("conv 3x3", lambda x, w: F.conv2d(x, w, padding=1), (image, 2), (filters, None))
 
