@@ -202,7 +202,10 @@ INLINE void prefetch(const void* at) { __builtin_prefetch(at); }
 
 // A store to an output. With `streams`, whole aligned vectors go past the cache, and so need not be read first.
 template <class S, class V> INLINE void put(S* at, V x, i64 stride, i64 count, bool streams) {
-#if defined(__x86_64__)
+#if defined(__skylake_avx512__) || defined(__cascadelake__) || defined(__cooperlake__)
+  // These cores write past the cache more slowly than into lines that they have asked for in time.
+  if (streams && stride == 1) __builtin_prefetch(reinterpret_cast<const char*>(at) + 4096, 1);
+#elif defined(__x86_64__)
   using Lanes = Vector<Raw<S>>;
   if constexpr (in_x86_register<Lanes>) {
     if (streams && stride == 1 && count == LANES && reinterpret_cast<u64>(at) % sizeof(Lanes) == 0) {
