@@ -18,6 +18,7 @@ from meshfold.kernel.printing import (
 )
 
 _BUILT_IN = {"sqrt", "floor", "ceil", "trunc", "nearbyint", "pow", "fmod", *MATH_LIBRARY}
+_MOST_TO_UNROLL = 24  # instructions
 
 
 def _type(value: Value) -> str:
@@ -53,6 +54,12 @@ def _has_parallel_loop(body: Sequence[Instruction]) -> bool:
     return any((isinstance(each, For) and each.parallel) or _has_parallel_loop(each.body) for each in nested)
 
 
+def _is_tight_reduction(loop: For) -> bool:
+    """Whether it does so little to one vector that counting its steps shows."""
+    ops = [each.op for each in loop.body if isinstance(each, Let | Do)]
+    return len(ops) == len(loop.body) <= _MOST_TO_UNROLL and "assign" in ops and ops.count("load") == 1
+
+
 class _CppPrinter(Printer):
     def __init__(self, outputs: frozenset[Value]) -> None:
         self._outputs = outputs
@@ -74,6 +81,8 @@ class _CppPrinter(Printer):
 
     def loop(self, loop: For, start: str | None = None, stop: str | None = None) -> Iterator[str]:
         if not loop.parallel:
+            if not loop.start and _is_tight_reduction(loop):  # a loop with a start only mops up
+                yield "#pragma GCC unroll 4"
             yield from super().loop(loop)
             return
         nested = "true" if _has_parallel_loop(loop.body) else "false"

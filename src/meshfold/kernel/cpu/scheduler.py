@@ -13,7 +13,8 @@ from meshfold.kernel.stage import Stage
 
 _ROW_TILE = 2048  # elements; a tile that is read twice stays in the L1 cache
 _PREFETCH = 2 * _ROW_TILE  # elements ahead; the next tile would not arrive in time
-_COLUMN_TILE = 8  # rows; with a power-of-two stride, more would evict each other from one cache set
+_COLUMN_TILE = 8  # rows; with a power-of-two stride, more evict each other before narrow vectors have used their lines
+_WIDE_COLUMN_TILE = 16  # where a vector is as wide as a cache line
 _COLUMN_BLOCK = 1024  # columns whose states are kept at once
 _POINTWISE_BLOCK = 16384
 _ACCUMULATORS = 4  # enough to hide the latency of a vector add
@@ -93,10 +94,11 @@ def _across_columns(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lan
     blocks = schedule.merge(*kept[:-1], blocks)
     steps, vector = schedule.split(block, lanes)
     if reduced:
-        chunks, tiles, rows = _tiles(schedule, reduced, _COLUMN_TILE)
+        tile = _WIDE_COLUMN_TILE if vector_bytes() == 64 else _COLUMN_TILE
+        chunks, tiles, rows = _tiles(schedule, reduced, tile)
         schedule.reorder(blocks, chunks, tiles, steps, rows, vector)
         schedule.rfactor(rows)
-        schedule.prefetch(_COLUMN_TILE)  # the hardware does not foresee the jump to the next rows
+        schedule.prefetch(tile)  # the hardware does not foresee the jump to the next rows
     schedule.bind(blocks, "parallel")
     schedule.bind(vector, "vector")
 

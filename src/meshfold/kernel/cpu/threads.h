@@ -20,12 +20,16 @@ template <class Body> INLINE void parallel_for(Team team, i64 count, bool nested
   }, &job, team.threads, 0);
 }
 
+// Aligned to a cache line, or each vector in it would lie across two.
 template <class T> struct Scratch {
-  static constexpr i64 on_stack = 1024;
-  alignas(64) T local[on_stack];
-  T* data;
-  explicit Scratch(i64 size) : data(size <= on_stack ? local : static_cast<T*>(__builtin_malloc(size * sizeof(T)))) {
-    if (!data) __builtin_trap();
+  static constexpr i64 on_stack = 1024, line = 64;
+  alignas(line) T local[on_stack];
+  void* taken = nullptr;
+  T* data = local;
+  explicit Scratch(i64 size) {
+    if (size <= on_stack) return;
+    if (!(taken = __builtin_malloc(size * sizeof(T) + line))) __builtin_trap();
+    data = reinterpret_cast<T*>((reinterpret_cast<u64>(taken) + line) & -line);
   }
-  ~Scratch() { if (data != local) __builtin_free(data); }
+  ~Scratch() { if (taken) __builtin_free(taken); }
 };
