@@ -16,7 +16,7 @@ class Scope:
     written: set["Operand"] = field(default_factory=set)  # variables and buffers; no read of one may leave the scope
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     name: str
     dtype: torch.dtype
@@ -27,7 +27,7 @@ class Value:
 Operand = Value | int  # a bare int is a constant index
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Let:
     target: Value
     op: str
@@ -124,15 +124,18 @@ class Builder:
         return Value(f"{prefix}{self._names}", dtype, vector, scope or self.scope)
 
     def pure(self, op: str, dtype: torch.dtype, *args: Operand, attr: Any = None, vector: bool | None = None) -> Value:
-        values = [arg for arg in args if isinstance(arg, Value)]
-        writing = (each.depth for each in self.scopes if not each.written.isdisjoint(values))
-        scope = self.scopes[max([0, *writing, *(value.scope.depth for value in values)])]
-        vector = any(value.vector for value in values) if vector is None else vector
+        depth, takes_vector = 0, False
+        for arg in args:
+            if isinstance(arg, Value):
+                depth, takes_vector = max(depth, arg.scope.depth), takes_vector or arg.vector
+                while depth + 1 < len(self.scopes) and arg in self.scopes[depth + 1].written:
+                    depth += 1
+        scope, vector = self.scopes[depth], takes_vector if vector is None else vector
         key = (op, dtype, args, repr(attr), vector)
-        if key not in scope.computed:
+        if (target := scope.computed.get(key)) is None:
             scope.computed[key] = target = self.value("v", dtype, vector, scope)
             scope.instructions.append(Let(target, op, args, attr))
-        return scope.computed[key]
+        return target
 
     def pinned(self, op: str, dtype: torch.dtype, *args: Operand, vector: bool, mutable: bool = False) -> Value:
         """An instruction that stays where it is, because it reads memory that changes or relies on a guard."""
@@ -144,11 +147,11 @@ class Builder:
         """Arithmetic on indices, which are 64 bits wide."""
         if isinstance(a, int) and isinstance(b, int):
             return _FOLDED[op](a, b)
-        if (op == "mul" and 0 in (a, b)) or (op, b) == ("mod", 1):
+        if (op == "mul" and 0 in (a, b)) or (op == "mod" and b == 1):
             return 0
-        if (op, b) in (("add", 0), ("sub", 0), ("or", 0), ("mul", 1), ("div", 1), ("ceil_div", 1)):
+        if (op, b) in {("add", 0), ("sub", 0), ("or", 0), ("mul", 1), ("div", 1), ("ceil_div", 1)}:
             return a
-        if (op, a) in (("add", 0), ("or", 0), ("mul", 1)):
+        if (op, a) in {("add", 0), ("or", 0), ("mul", 1)}:
             return b
         return self.pure(op, torch.int64, a, b)
 

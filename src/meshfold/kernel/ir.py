@@ -63,7 +63,7 @@ _interning = threading.Lock()
 def node(op: str, dtype: torch.dtype, *args: Node, attr: Any = None, shape: Shape = ()) -> Node:
     key = (op, dtype, args, repr(attr) if op == "const" else attr, shape)  # repr tells -0.0 from 0.0
     with _interning:
-        return _interned.setdefault(key, Node(op, dtype, args, attr, shape))
+        return _interned.get(key) or _interned.setdefault(key, Node(op, dtype, args, attr, shape))
 
 
 def register_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -84,7 +84,8 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) 
         elif current not in seen:
             seen.add(current)
             stack.append((current, True))
-            stack.extend((arg, False) for arg in reversed(current.args if enter(current) else ()))
+            if enter(current):
+                stack += [(arg, False) for arg in current.args[::-1]]
 
 
 def rewrite(roots: Iterable[Node], replace: Callable[[Node], Node | None]) -> tuple[Node, ...]:
@@ -99,7 +100,8 @@ def rewrite(roots: Iterable[Node], replace: Callable[[Node], Node | None]) -> tu
 
     for old in walk(roots, needs_rebuilding):
         if old not in done:
-            done[old] = node(old.op, old.dtype, *(done[arg] for arg in old.args), attr=old.attr, shape=old.shape)
+            args = tuple(map(done.__getitem__, old.args))
+            done[old] = old if args == old.args else node(old.op, old.dtype, *args, attr=old.attr, shape=old.shape)
     return tuple(done[root] for root in roots)
 
 

@@ -154,12 +154,12 @@ class Point:
 
     def _enter(self, dim: Dim, index: Operand, body: Callable[["Point"], None]) -> None:
         point = replace(self, known={**self.known, dim: index})
-        with replace(point, unchecked=tuple(point._split_checks(dim))).guarded() as checked:
+        checks = tuple(point._split_checks(dim))
+        with (replace(point, unchecked=checks) if checks or point.unchecked else point).guarded() as checked:
             body(checked)
 
     def _split_checks(self, dim: Dim) -> Iterator[Value]:
         """For the splits that `dim` completes, and whose loops do not stop in time by themselves."""
         for split in reversed(self.loops.splits):
-            loops = split.whole.loops()
-            if dim in loops and loops <= self.known.keys() and not self.loops.is_nested(split):
+            if not self.loops.is_nested(split) and dim in (loops := split.whole.loops()) and loops <= self.known.keys():
                 yield self.build.pure("lt", torch.bool, self.index(split.whole), self.extent(split.whole))

@@ -94,8 +94,8 @@ class Printer(ABC):
         yield from self.block(loop.body)
         yield "}"
 
-    def block(self, body: Sequence[Instruction]) -> Iterator[str]:
-        return (f"  {line}" for instruction in body for line in self._lines(instruction))
+    def block(self, body: Sequence[Instruction]) -> list[str]:
+        return [f"  {line}" for instruction in body for line in self._lines(instruction)]
 
     def _lines(self, instruction: Instruction) -> Iterator[str]:
         match instruction:

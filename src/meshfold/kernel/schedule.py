@@ -162,6 +162,7 @@ class Loops:
         self.splits, self.producers, self.matrix = schedule._splits, schedule._producers, schedule._matrix
         self.tile_start, self.prefetch_distance = schedule._tile_start, schedule._prefetch_distance
         self.broadcasts = schedule._broadcasts
+        self._nested: dict[Split, bool] = {}
         self.vector = self.order[-1] if self.order[-1].mode is Mode.VECTOR else None
 
         # The loops that all folds of the stage share, those that merge tiles, and those of one tile.
@@ -182,8 +183,10 @@ class Loops:
 
     def is_nested(self, split: Split) -> bool:
         """Whether the outer index is known before the inner loops start, which can then stop in time by themselves."""
-        outer, inner = ([*map(self.order.index, dim.loops())] for dim in (split.outer, split.inner))
-        return max(outer) < min(inner) and not split.padded
+        if split not in self._nested:
+            outer, inner = ([*map(self.order.index, dim.loops())] for dim in (split.outer, split.inner))
+            self._nested[split] = max(outer) < min(inner) and not split.padded
+        return self._nested[split]
 
     def deciding(self, value: Node) -> list[Dim]:
         """The loops that `value` may change with, and those needed to open them."""

@@ -21,10 +21,24 @@ Describe = Callable[[Tensor], Input | None]
 _TAKES_SHAPE_AT = {"full": 0, "zeros": 0, "ones": 0, "new_full": 1, "new_zeros": 1, "new_ones": 1}
 
 
+def _mapped(function: Callable[[Any], Any], given: Any) -> Any:
+    """An op's arguments, with `function` applied to each tensor. A pytree would take longer than the op."""
+    if isinstance(given, dict):
+        return {name: _mapped(function, each) for name, each in given.items()}
+    if isinstance(given, list | tuple):
+        return [_mapped(function, each) for each in given]
+    return function(given) if isinstance(given, Tensor) else given
+
+
+def _refuse_complex(x: Tensor) -> None:
+    if x.is_complex():
+        raise UnsupportedDtypeError("kernels read complex numbers only through view_as_real")
+
+
 def _rehearse(op: dispatch.Overload, args: Any, kwargs: Any) -> Any:
     """Run `op` on one-element tensors, for PyTorch's own dtypes and errors."""
     name = dispatch.op_name(op)
-    small, small_kwargs = dispatch.tree_map_only(Tensor, stand_in, (list(args), kwargs))
+    small, small_kwargs = _mapped(stand_in, (args, kwargs))
     if name in _TAKES_SHAPE_AT:
         small[_TAKES_SHAPE_AT[name]] = [1]
     elif name == "arange":
@@ -82,7 +96,7 @@ class Tracer(dispatch.EagerMode):
         return self._adopted[id(x)]
 
     def __torch_dispatch__(self, func: dispatch.Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = dispatch.tree_map_only(Tensor, self.adopt, (args, kwargs or {}))
+        args, kwargs = _mapped(self.adopt, (args, kwargs or {}))
         name = dispatch.op_name(func)
         if self.recorded and not torch.is_grad_enabled():
             raise UnsupportedDtypeError("autograd must follow a function that has a no_grad block or its own backward")
@@ -95,8 +109,7 @@ class Tracer(dispatch.EagerMode):
                 return func.decompose(*args, **kwargs)
         if name == "view_as_real" and args[0].is_complex():
             return _read_only(traced(args[0].node, args[0].dtype.to_real()))
-        if any(isinstance(x, Tensor) and x.is_complex() for x in dispatch.tree_flatten((args, kwargs))[0]):
-            raise UnsupportedDtypeError("kernels read complex numbers only through view_as_real")
+        _mapped(_refuse_complex, (args, kwargs))
         if name == "detach" and self.recorded:
             return _read_only(traced(pointwise("detach", args[0].node.dtype, args[0].node), args[0].dtype))
         if (func.is_view or name == "_unsafe_view") and name != "as_strided":
