@@ -28,9 +28,15 @@ def _fresh_start(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session")
+def device(request):
+    """Of the threaded ranks."""
+    return request.config.getoption("--device")
+
+
 @pytest.fixture(scope="module")
-def _threads():
-    with simulated_ranks(MESHES) as ranks:
+def _threads(device):
+    with simulated_ranks(MESHES, device) as ranks:
         yield ranks
 
 
@@ -49,9 +55,21 @@ def gloo(_private_environment):
     pool.stop()
 
 
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def kernels_for_tiny_tensors(monkeypatch):
     monkeypatch.setattr(fused, "SMALLEST_FOR_KERNEL", 1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where threaded ranks keep their shards")
 
 
 def pytest_runtest_setup(item):

@@ -65,10 +65,8 @@ def trial_of(name, info, sample):
         args[:3] = [x.detach() if isinstance(x, torch.Tensor) else x for x in args[:3]]
     if "fractional" in name and kwargs.get("_random_samples") is None:  # ranks that are threads share one generator
         axes, x = int(name[-2]), sample.input
-        kwargs = {
-            **kwargs,
-            "_random_samples": torch.rand(len(x) if x.ndim > axes + 1 else 1, x.shape[-axes - 1], axes, dtype=x.dtype),
-        }
+        drawn = torch.rand(len(x) if x.ndim > axes + 1 else 1, x.shape[-axes - 1], axes, dtype=x.dtype, device=x.device)
+        kwargs = {**kwargs, "_random_samples": drawn}
     if name == "logcumsumexp" and sample.input.is_complex():
         function = as_exponential(function)
     if "out" in kwargs and not isinstance(Trial(function, args, kwargs).expected, Exception):
@@ -104,15 +102,15 @@ def layouts(name, trial, chance, each):
         yield from ((mesh, placements) for placements in chance.sample(found, min(each, len(found))))
 
 
-def sweep_samples(ranks, record_property, name, most_samples, layouts_each):
+def sweep_samples(ranks, device, record_property, name, most_samples, layouts_each):
     info, chance, counts = INFOS[name], random.Random(zlib.crc32(name.encode())), collections.Counter()
     samples = []
-    first, *others = (dtype for dtype in DTYPES if info.supports_dtype(dtype, "cpu"))
+    first, *others = (dtype for dtype in DTYPES if info.supports_dtype(dtype, device))
     for dtype in [first, *chance.sample(others, min(1, len(others)))] if most_samples else [first, *others]:
         gradients = info.supports_autograd and dtype in (torch.float64, torch.complex128)
-        made = islice(info.sample_inputs("cpu", dtype, gradients), most_samples and 60)  # some ops have thousands
+        made = islice(info.sample_inputs(device, dtype, gradients), most_samples and 60)  # some ops have thousands
         samples += [(sample, dtype == torch.float64) for sample in made]
-    errors = [(each.sample_input, False) for each in info.error_inputs("cpu")] if info.error_inputs_func else []
+    errors = [(each.sample_input, False) for each in info.error_inputs(device)] if info.error_inputs_func else []
     if most_samples:
         samples, errors = (chance.sample(each, min(most_samples, len(each))) for each in (samples, errors))
     failures = []
@@ -141,11 +139,11 @@ def _quiet():
 
 
 @pytest.mark.parametrize("name", mostly_exhaustive(INFOS, 3))
-def test_a_slice(ranks, record_property, name):
-    sweep_samples(ranks, record_property, name, most_samples=2, layouts_each=1)
+def test_a_slice(ranks, device, record_property, name):
+    sweep_samples(ranks, device, record_property, name, most_samples=2, layouts_each=1)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", INFOS)
-def test_all_samples(ranks, record_property, name):
-    sweep_samples(ranks, record_property, name, most_samples=None, layouts_each=4)
+def test_all_samples(ranks, device, record_property, name):
+    sweep_samples(ranks, device, record_property, name, most_samples=None, layouts_each=4)

@@ -22,7 +22,7 @@ class Mismatch(AssertionError):
 
 def _term(x: Tensor, rank: int, ranks: int, cancelling: bool) -> Tensor:
     """One rank's term of a pending sum. Terms are `2x`, `-x` and zeros: unlike `x`, yet adding up to it exactly."""
-    turn = (torch.arange(x.numel()).view(x.shape) + rank) % ranks
+    turn = (torch.arange(x.numel(), device=x.device).view(x.shape) + rank) % ranks
     safe = (4 * x).isfinite() & (cancelling and ranks > 1)
     return torch.where(turn == 0, torch.where(safe, 2 * x, x), torch.where(safe & (turn == 1), -x, 0))
 
@@ -59,7 +59,9 @@ def assemble(pieces: Sequence[Piece]) -> Tensor:
     if not all(isinstance(piece, Piece) for piece in pieces):
         raise Mismatch("is missing on some ranks")
     layout = pieces[0].layout
-    whole = torch.zeros(layout.shape, dtype=state_dtype(layout.dtype) if layout.is_pending else layout.dtype)
+    whole = pieces[0].local.new_zeros(
+        layout.shape, dtype=state_dtype(layout.dtype) if layout.is_pending else layout.dtype
+    )
     by_coordinate = dict(zip(itertools.product(*map(range, layout.mesh_shape)), pieces, strict=True))
     for coordinate, (own_layout, local) in by_coordinate.items():
         expected = (layout, layout.local_shape(coordinate), layout.dtype)

@@ -28,9 +28,9 @@ class Ranks(Protocol):
         """What `job` returned or raised on each rank of a mesh, in row-major order."""
 
 
-def first_ranks(shape: MeshShape) -> DeviceMesh:
-    """A CPU mesh of the first ranks. All ranks must call this, whether they are in it or not."""
-    return DeviceMesh("cpu", torch.arange(math.prod(shape)).view(shape))
+def first_ranks(shape: MeshShape, device: str = "cpu") -> DeviceMesh:
+    """A mesh of the first ranks. All ranks must call this, whether they are in it or not."""
+    return DeviceMesh(device, torch.arange(math.prod(shape)).view(shape))
 
 
 def _stuck_among(jobs: Sequence[Future[Any]]) -> set[Future[Any]]:
@@ -43,12 +43,13 @@ def _stuck_among(jobs: Sequence[Future[Any]]) -> set[Future[Any]]:
 
 
 class _Threads:
-    def __init__(self, threads: Sequence[ThreadPoolExecutor], mesh_shapes: Sequence[MeshShape]) -> None:
+    def __init__(self, threads: Sequence[ThreadPoolExecutor], mesh_shapes: Sequence[MeshShape], device: str) -> None:
         self._threads, store = threads, dist.HashStore()  # type: ignore[attr-defined]
 
         def join(rank: int) -> dict[MeshShape, DeviceMesh]:
             dist.init_process_group("threaded", rank=rank, world_size=len(threads), store=store)
-            return {shape: first_ranks(shape) for shape in mesh_shapes}
+            torch.autograd.set_multithreading_enabled(False)  # or all ranks would wait on a GPU's one backward thread
+            return {shape: first_ranks(shape, device) for shape in mesh_shapes}
 
         self._meshes = [joined.result() for joined in [thread.submit(join, n) for n, thread in enumerate(threads)]]
 
@@ -67,11 +68,11 @@ class _Threads:
 
 
 @contextmanager
-def simulated_ranks(mesh_shapes: Sequence[MeshShape]) -> Iterator[Ranks]:
+def simulated_ranks(mesh_shapes: Sequence[MeshShape], device: str = "cpu") -> Iterator[Ranks]:
     """While this is open, `torch.distributed` belongs to the simulation; any real group comes back afterwards."""
     with groups.threaded_world(), ExitStack() as stack:
         threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in range(max(map(math.prod, mesh_shapes)))]
-        ranks = _Threads(threads, mesh_shapes)
+        ranks = _Threads(threads, mesh_shapes, device)
         try:
             yield ranks
         finally:

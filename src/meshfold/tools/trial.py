@@ -35,9 +35,8 @@ def _is_inexact(x: object) -> bool:
 
 def _cotangent(x: Tensor, number: int) -> Tensor:
     generator = torch.Generator().manual_seed(number)
-    whole = torch.randn(x.shape, dtype=torch.complex128 if x.is_complex() else torch.float64, generator=generator).to(
-        x.dtype
-    )
+    drawn = torch.randn(x.shape, dtype=torch.complex128 if x.is_complex() else torch.float64, generator=generator)
+    whole = drawn.to(x.device, x.dtype)
     if not isinstance(x, DTensor):
         return whole
     return distribute(whole, x.device_mesh, Layout.of(x, x.device_mesh.shape).settled().placements)
@@ -56,6 +55,7 @@ def _compare(got: Any, want: Any, slack: float, coarsest: float) -> None:
         return
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         raise Mismatch(f"is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}")
+    got = got.to(want.device)
     if _is_inexact(want):
         sizes = want.abs().double().nan_to_num(0, 0, 0)
         scale = float(sizes.max()) if want.numel() else 0.0
@@ -130,7 +130,7 @@ class Trial:
         return seen
 
     def _on_rank(self, placements: Sequence[Placements], metered: bool, mesh: DeviceMesh) -> Observation:
-        pairs = zip(self.tensors, placements, strict=True)
+        pairs = zip((x.to(mesh.device_type) for x in self.tensors), placements, strict=True)
         tensors = [x.detach().clone() if placed is None else distribute(x, mesh, placed) for x, placed in pairs]
         return self._observe(tensors, partial(piece_of, mesh=mesh), metered)
 
