@@ -68,15 +68,11 @@ def test_fusion(launches, name):
     check(launches, function, torch.randn(3, 19, 37), torch.randn(37), kernels=kernels, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize(("shape", "dim"), [((2, 300_007), 1), ((2311, 1031), 0), ((3001, 67), 1), ((40_003, 3), 0)])
-def test_long_reductions_on_threads(launches, shape, dim, threads):
+def test_long_reductions_on_threads(launches, shape, dim):
     x = torch.randint(0, 1000, shape).double()
-    torch.set_num_threads(threads)
-    try:
-        check(launches, lambda x: (x.var(dim), x.argmax(dim), x.softmax(dim)), x)
-    finally:
-        torch.set_num_threads(1)
+    check(launches, lambda x: (x.var(dim), x.argmax(dim), x.softmax(dim)), x)
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -5,7 +5,7 @@ threads; the mesh runs them as they are for ranks.
 """
 
 from meshfold.folds.base import Block, Dims, Fold, State, TensorBlock, kept_shape, merge_stacked
-from meshfold.folds.precision import compute_dtype, is_low_precision, state_dtype
+from meshfold.folds.precision import compute_dtype, integer_holding, is_low_precision, state_dtype
 from meshfold.folds.ranking import Best, Extreme, TopK
 from meshfold.folds.totals import LogSumExp, Owned, PartialWelford, Product, Sum, Surprise, Welford
 
@@ -26,6 +26,7 @@ __all__ = [
     "TopK",
     "Welford",
     "compute_dtype",
+    "integer_holding",
     "is_low_precision",
     "kept_shape",
     "merge_stacked",

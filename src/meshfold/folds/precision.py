@@ -16,6 +16,11 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.int32 if dtype.itemsize < 4 else dtype
 
 
+def integer_holding(count: int, narrowest: torch.dtype = torch.int32) -> torch.dtype:
+    """The narrowest dtype for positions or counts up to `count`."""
+    return next(each for each in (narrowest, torch.int32, torch.int64) if count <= torch.iinfo(each).max)
+
+
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of running totals: one step wider than the data, so that merging adds no visible error."""
     if is_low_precision(dtype):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meshfold.folds.base import Block, Fold, Identity, State
-from meshfold.folds.precision import compute_dtype
+from meshfold.folds.precision import compute_dtype, integer_holding
 
 NOWHERE = torch.iinfo(torch.int64).max
 
@@ -92,7 +92,7 @@ class TopK(Fold):
         values, chosen = x.topk(self.k, largest=self.largest)
         # `topk` picks arbitrarily among the values that tie for last place: take the first ones instead.
         cutoff = values[..., -1:]
-        order = torch.arange(x.shape[-1], device=x.device, dtype=torch.int32 if x.shape[-1] < 2**31 else torch.int64)
+        order = torch.arange(x.shape[-1], device=x.device, dtype=integer_holding(x.shape[-1]))
         first_ties = torch.where(_equal(x, cutoff), order, x.shape[-1]).topk(self.k, largest=False).values
         tied = _equal(values, cutoff)
         chosen = torch.where(tied, first_ties.gather(-1, (tied.cumsum(-1) - 1).clamp(min=0)), chosen)

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from meshfold.folds import Dims, Fold, PartialWelford, State, TensorBlock, kept_shape
+from meshfold.folds import Dims, Fold, PartialWelford, State, TensorBlock, integer_holding, kept_shape
 from meshfold.kernel.traced import Traced, folded
 
 # As PyTorch ops, a fold makes temporaries as large as what it lifts at once.
@@ -39,7 +39,7 @@ def positions(x: Tensor, dims: Dims) -> Tensor:
     """The row-major position of each element of `x` within `dims`, as a tensor that broadcasts to `x`."""
     shape = [size if dim in dims else 1 for dim, size in enumerate(x.shape)]
     count = math.prod(shape)
-    return torch.arange(count, dtype=torch.int32 if count < 2**31 else torch.int64, device=x.device).view(shape)
+    return torch.arange(count, dtype=integer_holding(count), device=x.device).view(shape)
 
 
 def welford(mean: Tensor, m2: Tensor, count: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> State:

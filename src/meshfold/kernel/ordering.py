@@ -5,17 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from meshfold._torch import dispatch
-from meshfold.folds import Sum
+from meshfold.folds import Sum, TopK
 from meshfold.kernel.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
-from meshfold.kernel.memory import with_huge_pages
+from meshfold.kernel.memory import contiguous, with_huge_pages
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHORTEST_FOR_RADIX = 1 << 15  # on the CPU, PyTorch sorts one list of integers by radix from here on
 _FEWEST_TO_PACK = 1 << 14
+_SHORTEST_TO_PARTITION = 256  # a shorter row is sorted whole in less time
+_COLUMN_BITS = (1 << 32) - 1
 
 
 def key_bits(dtype: torch.dtype) -> int:
@@ -60,28 +63,55 @@ def true_places(mask: Tensor) -> Tensor:
 
 
 @local_kernel
-def _with_columns(keys: Tensor) -> Tensor:
-    return keys.long() * (1 << 32) + positions(keys, (1,))
+def _with_columns(keys: Tensor, descending: bool = False) -> Tensor:
+    """No two keys are equal once they hold their column, so sorts that are not stable serve."""
+    return (~keys if descending else keys).long() * (1 << 32) + positions(keys, (keys.ndim - 1,))
+
+
+def _has_room_for_columns(keys: Tensor) -> bool:
+    return keys.element_size() <= 4 and keys.shape[-1] < 2**31
+
+
+def _sort_first(packed: Tensor, count: int) -> None:
+    """In place, by NumPy's vectorized sorts: each row then starts with its `count` smallest, in order."""
+
+    def order(rows: NDArray[np.int64]) -> None:
+        if rows.shape[1] >= max(2 * count, _SHORTEST_TO_PARTITION):
+            rows.partition(count - 1)
+            rows = rows[:, :count]
+        rows.sort()
+
+    shares = [each.numpy() for each in packed.chunk(torch.get_num_threads())]
+    if len(shares) == 1:
+        order(shares[0])
+    else:
+        with ThreadPoolExecutor(len(shares)) as threads:
+            list(threads.map(order, shares))
 
 
 def _sorted_with_columns(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """No two keys are equal once they hold their column, so NumPy's vectorized sort serves, though it is not stable."""
-    packed = _with_columns(keys)
-    shares = [each.numpy() for each in packed.chunk(torch.get_num_threads())]
-    if len(shares) == 1:
-        shares[0].sort()
-    else:
-        with ThreadPoolExecutor(len(shares)) as threads:
-            list(threads.map(np.ndarray.sort, shares))
+    _sort_first(packed := _with_columns(keys), keys.shape[1])
     high_halves = packed.view(torch.int32)[:, int(sys.byteorder == "little") :: 2]
-    return with_huge_pages(torch.empty_like(keys)).copy_(high_halves), packed.bitwise_and_((1 << 32) - 1)
+    return with_huge_pages(torch.empty_like(keys)).copy_(high_halves), packed.bitwise_and_(_COLUMN_BITS)
+
+
+def first_largest(keys: Tensor, k: int) -> Tensor:
+    """Where the `k` largest keys lie along the last dim, in order. The first wins a tie."""
+    last = (keys.ndim - 1,)
+    if not _has_room_for_columns(keys):
+        return fold_state(TopK(keys.dtype, True, k), last, keys, positions(keys, last))[1]
+    packed = _with_columns(keys, True)
+    if packed.numel() < _FEWEST_TO_PACK or not _numpy_can_read(packed):
+        return packed.topk(k, largest=False).indices
+    _sort_first(rows := contiguous(packed).view(-1, keys.shape[-1]), k)
+    return (rows[:, :k] & _COLUMN_BITS).view(*keys.shape[:-1], k)
 
 
 def sorted_rows(keys: Tensor) -> tuple[Tensor, Tensor]:
     """A stable sort of each row, and its indices."""
     keys = keys.contiguous()
     by_radix = keys.is_cpu and len(keys) and keys.shape[1] >= _SHORTEST_FOR_RADIX
-    packs = keys.element_size() <= 4 and keys.shape[1] < 2**31 and keys.numel() >= _FEWEST_TO_PACK
+    packs = _has_room_for_columns(keys) and keys.numel() >= _FEWEST_TO_PACK
     # Only the radix sort shares one row among threads.
     if packs and _numpy_can_read(keys) and not (by_radix and len(keys) < torch.get_num_threads()):
         return _sorted_with_columns(keys)

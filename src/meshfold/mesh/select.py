@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshfold.folds import Extreme, State
+from meshfold.folds import Extreme, State, integer_holding
 from meshfold.kernel.fused import local_kernel
 from meshfold.kernel.ordering import as_bits, count_true, keys_between, keys_of, may_filter, sort_keys, sorted_rows
 from meshfold.mesh.collective import Group
@@ -50,13 +50,9 @@ def _searching(keys: Tensor, found: Tensor, shift: int, bits: int) -> Tensor:
     return starts.diff(dim=-1, append=end.unsqueeze(-1))
 
 
-def _count_dtype(length: int) -> torch.dtype:
-    return torch.int32 if length < 2**31 else torch.int64
-
-
 def cheapest_rounds(ranks: int, places: int, width: int, length: int) -> tuple[int, int]:
     """What it costs to find some places among keys of `width` bits, and how many bits a round should count."""
-    count_bytes = places * _count_dtype(length).itemsize
+    count_bytes = places * integer_holding(length).itemsize
     return min((width // bits * merge_cost(count_bytes << bits, ranks), bits) for bits in (8, 4, 2))
 
 
@@ -66,7 +62,7 @@ def select(group: Group, keys: Tensor, places: Tensor, length: int, presorted: b
     `keys` is this rank's [rows, n]. Several targets need them `presorted`.
     """
     histogram: Histogram = partial(_searching if presorted else _counting, keys)
-    width, count_dtype = 8 * keys.element_size(), _count_dtype(length)
+    width, count_dtype = 8 * keys.element_size(), integer_holding(length)
     (_, bits), found = cheapest_rounds(group.size, places.numel(), width, length), torch.zeros_like(places)
     for shift in range(width - bits, -1, -bits):
         (counts,) = group.sum(histogram(found, shift, bits).to(count_dtype))

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from meshfold.folds import Best, Extreme, Fold, Owned, kept_shape
+from meshfold.folds import Best, Extreme, Fold, Owned, integer_holding, kept_shape
 from meshfold.kernel.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.kernel.ordering import count_true, key_bits, nan_key, sort_keys
@@ -152,7 +152,7 @@ class Mode(_Selection):
 
     def choose(self, site: Site, x: Tensor) -> tuple[Tensor, Tensor]:
         rows, group = sort_keys(x), site.group()
-        integer = torch.int32 if max(len(rows), self.count) < 2**31 else torch.int64
+        integer = integer_holding(max(len(rows), self.count))
         row = torch.arange(len(rows), dtype=integer, device=x.device).repeat_interleave(rows.shape[1])
         row, key, count = _tally(row, rows.flatten(), torch.ones_like(row))
         # Round floats differ only in their high bits, which the remainder by a prime mixes in.

@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from meshfold.folds import integer_holding
 from meshfold.kernel.fused import local_kernel
 from meshfold.kernel.grouping import Grouping
 from meshfold.kernel.memory import filled
@@ -27,8 +28,7 @@ def _row_of(name: Tensor, length: int) -> Tensor:
     return (name.double() / length).to(name.dtype)  # exact below 2**53, and unlike an integer division vectorized
 
 
-def _holding(count: int) -> torch.dtype:
-    return next(each for each in (torch.int16, torch.int32, torch.int64) if count <= torch.iinfo(each).max)
+_holding = partial(integer_holding, narrowest=torch.int16)  # names and indices travel
 
 
 class Sort(Op):

@@ -9,7 +9,7 @@ from torch import Tensor
 from meshfold.folds import Extreme, State, TopK, compute_dtype
 from meshfold.kernel.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
-from meshfold.kernel.ordering import as_bits, keys_between, keys_of, may_filter, sort_keys
+from meshfold.kernel.ordering import as_bits, first_largest, keys_between, keys_of, may_filter, sort_keys
 from meshfold.mesh.rule import Rule, dim_name, term
 from meshfold.mesh.site import Site
 from meshfold.ops.lookup import add_owned
@@ -25,18 +25,6 @@ def _block_bests(bits: Tensor, blocks: Tensor, largest: bool) -> Tensor:
     return fold_state(Extreme(keys.dtype, True), (keys.ndim - 1,), keys)[0].squeeze(-1)
 
 
-@local_kernel
-def _without_ties(keys: Tensor) -> Tensor:
-    return keys.long() * (1 << 32) + (1 << 31) - positions(keys, (keys.ndim - 1,))
-
-
-def _first_largest(keys: Tensor, k: int) -> Tensor:
-    """The positions of the `k` largest keys, in order. The first wins a tie."""
-    if keys.element_size() <= 4 and keys.shape[-1] < 2**31:
-        return _without_ties(keys).topk(k).indices
-    return fold_state(TopK(keys.dtype, True, k), (keys.ndim - 1,), keys, positions(keys, (keys.ndim - 1,)))[1]
-
-
 def _blocks_at(x: Tensor, blocks: Tensor, chosen: Tensor) -> Tensor:
     leading = tuple(range(x.ndim - 1))
     if not x.is_contiguous():
@@ -50,7 +38,7 @@ def _among_best_blocks(x: Tensor, fold: TopK, block: int) -> Tensor:
     count = x.shape[-1] // block
     blocks, rest = x[..., : count * block].unflatten(-1, (count, block)), x[..., count * block :]
     bests = _block_bests(as_bits(blocks), blocks, fold.largest)
-    ranked = _first_largest(bests, fold.k)
+    ranked = first_largest(bests, fold.k)
     chosen = ranked.sort(-1).values
     kept = _blocks_at(x, blocks, chosen).reshape(*x.shape[:-1], -1)
     kept = (torch.cat([kept, rest], -1) if rest.numel() else kept).reshape(math.prod(x.shape[:-1]), -1)
@@ -58,9 +46,9 @@ def _among_best_blocks(x: Tensor, fold: TopK, block: int) -> Tensor:
         floor = bests.gather(-1, ranked[..., -1:]).view(-1, 1)
         keys, columns = keys_between(kept, floor, None, not fold.largest)
         keys = keys.masked_fill(columns < 0, torch.iinfo(keys.dtype).min)
-        best = columns.gather(-1, _first_largest(keys, fold.k)).view(chosen.shape)
+        best = columns.gather(-1, first_largest(keys, fold.k)).view(chosen.shape)
     else:
-        best = _first_largest(sort_keys(kept, not fold.largest), fold.k).view(chosen.shape)
+        best = first_largest(sort_keys(kept, not fold.largest), fold.k).view(chosen.shape)
     chosen = torch.cat([chosen, chosen.new_full((*chosen.shape[:-1], 1), count)], -1)
     return chosen.gather(-1, best // block) * block + best % block
 
@@ -73,7 +61,7 @@ def _local_top(x: Tensor, fold: TopK) -> State:
     if 2 * fold.k * block <= length:
         best = _among_best_blocks(x, fold, block)
     else:
-        best = _first_largest(sort_keys(x, not fold.largest), fold.k)
+        best = first_largest(sort_keys(x, not fold.largest), fold.k)
     return x.gather(-1, best).to(compute_dtype(x.dtype)), best
 
 
