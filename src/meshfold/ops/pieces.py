@@ -155,11 +155,25 @@ class Differences(Cat):
         return [super().forward(site, *inputs)[0].diff(self.n, self.dim)]
 
 
+class NoDifferences(Op):
+    """With `n=0`, PyTorch copies the input and ignores what should go before and after it."""
+
+    def __init__(self, input: Operand) -> None:
+        self.operands = (input,)
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        dims = term(self.operands[0].ndim)
+        return Rule(f"{dims} -> {dims}", additive=True)
+
+    def native(self, call: Native, inputs: Tensors) -> Tensors:
+        return [inputs[0].clone()]
+
+
 @owns("diff", along="the elements that change hands, and their neighbours, in one exchange")
 def _diff(
     input: Operand, n: int = 1, dim: int = -1, prepend: Operand | None = None, append: Operand | None = None
-) -> Op | None:
-    return Differences([x for x in (prepend, input, append) if x], n, dim) if n else None
+) -> Op:
+    return Differences([x for x in (prepend, input, append) if x], n, dim) if n else NoDifferences(input)
 
 
 class Halves(Rearrangement):
