@@ -144,6 +144,7 @@ def test_a_slice(ranks, device, record_property, name):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(3600)  # max_pool2d has thousands of samples
 @pytest.mark.parametrize("name", INFOS)
 def test_all_samples(ranks, device, record_property, name):
     sweep_samples(ranks, device, record_property, name, most_samples=None, layouts_each=4)
