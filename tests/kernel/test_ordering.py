@@ -3,10 +3,16 @@
 import pytest
 import torch
 
+from meshfold.kernel.cpu import processor
 from meshfold.kernel.ordering import first_largest, sort_keys, sorted_rows
 
 
-@pytest.mark.usefixtures("threads")
+@pytest.fixture(params=[False, True], ids=["quick", "slow"])
+def either_processor(request, monkeypatch):
+    monkeypatch.setattr(processor, "partitions_slowly", lambda: request.param)
+
+
+@pytest.mark.usefixtures("threads", "either_processor")
 @pytest.mark.parametrize("shape", [(3, 7), (20_000, 1), (700, 31), (1, 20_001), (2, 33_000), (0, 33_000)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.bfloat16, torch.float32, torch.float64])
 def test_rows_of_any_bits_sort_stably(shape, dtype):
@@ -17,7 +23,7 @@ def test_rows_of_any_bits_sort_stably(shape, dtype):
         torch.testing.assert_close(sorted_rows(keys), (keys.gather(1, expected), expected))
 
 
-@pytest.mark.usefixtures("threads")
+@pytest.mark.usefixtures("threads", "either_processor")
 @pytest.mark.parametrize(
     ("shape", "k"), [((3, 7), 7), ((700, 31), 4), ((20_001,), 50), ((5, 7, 600), 1), ((40, 600), 400)], ids=str
 )
@@ -29,3 +35,26 @@ def test_the_first_of_the_largest_keys(shape, k, dtype):
     before = keys.clone()
     assert torch.equal(first_largest(keys, k), keys.argsort(dim=-1, stable=True, descending=True)[..., :k])
     assert torch.equal(keys, before)
+
+
+@pytest.mark.usefixtures("threads", "either_processor")
+@pytest.mark.parametrize("shape", [(40, 600), (3, 36_000)], ids=str)
+@pytest.mark.parametrize(("runs", "hint"), [(2, 2), (3, 3), (12, 12), (300, 2)])
+def test_sorted_pieces_merge_stably_whatever_the_hint(shape, runs, hint):
+    keys = torch.randint(-99, 99, shape, dtype=torch.int32).view(shape[0], runs, -1).sort().values.view(shape)
+    torch.testing.assert_close(sorted_rows(keys, hint), tuple(keys.sort(stable=True)))
+
+
+@pytest.mark.parametrize(
+    ("identity", "expected"),
+    [
+        ("cpu family\t: 25\nflags\t\t: avx2 avx512f\nvendor_id\t: AuthenticAMD", True),
+        ("cpu family\t: 25\nflags\t\t: avx2\nvendor_id\t: AuthenticAMD", False),
+        ("cpu family\t: 26\nflags\t\t: avx2 avx512f\nvendor_id\t: AuthenticAMD", False),
+        ("cpu family\t: 6\nflags\t\t: avx2 avx512f\nvendor_id\t: GenuineIntel", False),
+        ("arm", False),
+    ],
+)
+def test_only_zen_4_partitions_slowly(identity, expected, monkeypatch):
+    monkeypatch.setattr(processor, "identity", lambda: identity)
+    assert processor.partitions_slowly.__wrapped__() is expected

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from meshfold._torch import dispatch
 from meshfold.folds import Sum, TopK
+from meshfold.kernel.cpu import processor
 from meshfold.kernel.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
 from meshfold.kernel.memory import contiguous, with_huge_pages
@@ -18,6 +19,8 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHORTEST_FOR_RADIX = 1 << 15  # on the CPU, PyTorch sorts one list of integers by radix from here on
 _FEWEST_TO_PACK = 1 << 14
 _SHORTEST_TO_PARTITION = 256  # a shorter row is sorted whole in less time
+_MOST_RUNS_TO_MERGE = 8
+_KEYS_PER_PICK_FOR_HEAP = 64  # PyTorch's topk keeps a heap from here on
 _COLUMN_BITS = (1 << 32) - 1
 
 
@@ -72,14 +75,18 @@ def _has_room_for_columns(keys: Tensor) -> bool:
     return keys.element_size() <= 4 and keys.shape[-1] < 2**31
 
 
-def _sort_first(packed: Tensor, count: int) -> None:
-    """In place, by NumPy's vectorized sorts: each row then starts with its `count` smallest, in order."""
+def _quicksort_is_slow(keys: Tensor) -> bool:
+    return keys.shape[-1] > _SHORTEST_TO_PARTITION and processor.partitions_slowly()
+
+
+def _sort_first(packed: Tensor, count: int, merges: bool = False) -> None:
+    """In place, by NumPy's sorts: each row then starts with its `count` smallest, in order."""
 
     def order(rows: NDArray[np.int64]) -> None:
         if rows.shape[1] >= max(2 * count, _SHORTEST_TO_PARTITION):
             rows.partition(count - 1)
             rows = rows[:, :count]
-        rows.sort()
+        rows.sort(kind="stable" if merges else "quicksort")  # the stable one finds the runs by itself
 
     shares = [each.numpy() for each in packed.chunk(torch.get_num_threads())]
     if len(shares) == 1:
@@ -89,8 +96,8 @@ def _sort_first(packed: Tensor, count: int) -> None:
             list(threads.map(order, shares))
 
 
-def _sorted_with_columns(keys: Tensor) -> tuple[Tensor, Tensor]:
-    _sort_first(packed := _with_columns(keys), keys.shape[1])
+def _sorted_with_columns(keys: Tensor, merges: bool) -> tuple[Tensor, Tensor]:
+    _sort_first(packed := _with_columns(keys), keys.shape[1], merges)
     high_halves = packed.view(torch.int32)[:, int(sys.byteorder == "little") :: 2]
     return with_huge_pages(torch.empty_like(keys)).copy_(high_halves), packed.bitwise_and_(_COLUMN_BITS)
 
@@ -101,20 +108,23 @@ def first_largest(keys: Tensor, k: int) -> Tensor:
     if not _has_room_for_columns(keys):
         return fold_state(TopK(keys.dtype, True, k), last, keys, positions(keys, last))[1]
     packed = _with_columns(keys, True)
-    if packed.numel() < _FEWEST_TO_PACK or not _numpy_can_read(packed):
+    by_heap = k * _KEYS_PER_PICK_FOR_HEAP <= keys.shape[-1] and _quicksort_is_slow(keys)
+    if by_heap or packed.numel() < _FEWEST_TO_PACK or not _numpy_can_read(packed):
         return packed.topk(k, largest=False).indices
     _sort_first(rows := contiguous(packed).view(-1, keys.shape[-1]), k)
     return (rows[:, :k] & _COLUMN_BITS).view(*keys.shape[:-1], k)
 
 
-def sorted_rows(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """A stable sort of each row, and its indices."""
+def sorted_rows(keys: Tensor, runs: int | None = None) -> tuple[Tensor, Tensor]:
+    """A stable sort of each row, and its indices. `runs` is a hint: of how many sorted pieces a row consists."""
     keys = keys.contiguous()
     by_radix = keys.is_cpu and len(keys) and keys.shape[1] >= _SHORTEST_FOR_RADIX
     packs = _has_room_for_columns(keys) and keys.numel() >= _FEWEST_TO_PACK
+    merges = _quicksort_is_slow(keys) and runs is not None and runs <= _MOST_RUNS_TO_MERGE
     # Only the radix sort shares one row among threads.
-    if packs and _numpy_can_read(keys) and not (by_radix and len(keys) < torch.get_num_threads()):
-        return _sorted_with_columns(keys)
+    radix_wins = len(keys) < torch.get_num_threads() or (_quicksort_is_slow(keys) and not merges)
+    if packs and _numpy_can_read(keys) and not (by_radix and radix_wins):
+        return _sorted_with_columns(keys, merges)
     if not by_radix:
         return keys.sort(dim=1, stable=True)
     ranked, order = (with_huge_pages(keys.new_empty(keys.shape, dtype=each)) for each in (keys.dtype, torch.int64))

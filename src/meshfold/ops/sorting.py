@@ -96,7 +96,7 @@ class Sort(Op):
         if len(rows) > 1 and rows.numel():
             by_row = Grouping(_row_of(name, length), len(rows))
             values, name = by_row.apply(values), by_row.apply(name)
-        _, order = sorted_rows(sort_keys(values.view(rows.shape), self.descending))
+        _, order = sorted_rows(sort_keys(values.view(rows.shape), self.descending), runs=site.group().size)
         values, name = (filled(torch.gather, each.view(rows.shape), 1, order) for each in (values, name))
         return [name.sub_(starts)] if self.indices_only else [values, name.sub_(starts)]
 

@@ -7,10 +7,11 @@ import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from meshfold.kernel import disk_cache
+from meshfold.kernel.cpu import processor
 from meshfold.kernel.target import CompilerError
 
 # No -ffast-math: NaN, infinity and rounding must be PyTorch's. Integers wrap, as they do there.
@@ -20,16 +21,6 @@ FLAGS = (
     *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
 )
 _SECONDS_ALLOWED = 300
-_CPU_FIELDS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
-
-
-@cache
-def _cpu_identity() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return platform.processor()
-    return "\n".join(sorted({line for line in lines if line.startswith(_CPU_FIELDS)}))
 
 
 @dataclass(frozen=True)
@@ -59,7 +50,8 @@ def _find(chosen: str, search_path: str | None) -> Compiler | None:
         if found := shutil.which(name, path=search_path):
             binary = Path(found).resolve()
             status = binary.stat()
-            facts = (binary, status.st_size, status.st_mtime_ns, options, FLAGS, platform.machine(), _cpu_identity())
+            machine = platform.machine(), processor.identity()
+            facts = (binary, status.st_size, status.st_mtime_ns, options, FLAGS, machine)
             return Compiler((found, *options), repr(facts))
     return None
 
