@@ -198,7 +198,13 @@ template <class S, class V> INLINE void store(S* at, V x, i64 stride, i64 count)
   }
 }
 
-INLINE void prefetch(const void* at) { __builtin_prefetch(at); }
+INLINE void prefetch(const void* at) {
+#if defined(__znver4__) || (defined(__znver3__) && defined(__AVX512F__))  // g++ 12 takes a Zen 4 for a Zen 3
+  __builtin_prefetch(at, 0, 2);  // on these cores, a tile's passes overlap with a fetch into L2, but not into L1
+#else
+  __builtin_prefetch(at);
+#endif
+}
 
 // A store to an output. With `streams`, whole aligned vectors go past the cache, and so need not be read first.
 template <class S, class V> INLINE void put(S* at, V x, i64 stride, i64 count, bool streams) {
