@@ -124,6 +124,15 @@ def test_checkpointing_recomputes_with_the_same_ops(ranks, reentrant):
     assert sent(agree(ranks, step, (torch.randn(3, 2003 + reentrant).double(), S(1)))) < 5000
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_saved_tensors_can_be_offloaded(ranks, dim):
+    def call(x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
+            return x.softmax(1)
+
+    assert collectives(agree(ranks, call, (leaf(3, 2005), S(dim)))) == dim
+
+
 def test_gradients_accumulate(ranks):
     def step(x):
         x = x.requires_grad_()
@@ -140,6 +149,12 @@ def test_writing_to_what_backward_needs_raises(ranks, dim):
         y = x.softmax(1)
         return y.mul_(2)
 
+    def written_and_dropped(x):
+        y = x.softmax(1)
+        total = y.mean(0)
+        y.detach().T.mul_(2)
+        return total
+
     def written_input(x):
         hidden = x * 1
         y = hidden.var(1)
@@ -153,6 +168,7 @@ def test_writing_to_what_backward_needs_raises(ranks, dim):
         return y.mul_(2)
 
     fail_alike(ranks, RuntimeError, written_output, (leaf(4, 5), S(dim)))
+    fail_alike(ranks, RuntimeError, written_and_dropped, (leaf(4, 5), S(dim)))
     fail_alike(ranks, RuntimeError, written_input, (leaf(4, 5), S(dim)))
     agree(ranks, harmless, (leaf(4, 5), S(dim)))
 

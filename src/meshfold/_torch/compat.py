@@ -8,6 +8,8 @@ import torch
 _SPEC = "torch.distributed.tensor._dtensor_spec:DTensorSpec"
 _NAMES = (
     "torch._C:DisableTorchFunctionSubclass",
+    "torch._C:_DisableTorchDispatch",
+    "torch._C:_are_functorch_transforms_active",
     "torch._C:_disabled_torch_function_impl",
     "torch._C:_is_any_autocast_enabled",
     "torch:Tensor._make_wrapper_subclass",

@@ -133,3 +133,10 @@ class AutogradFunction(torch.autograd.Function):
     """`torch.autograd.Function`, with a type for `apply`."""
 
     apply: ClassVar[Callable[..., Any]]
+
+    @classmethod
+    def apply_directly(cls, *args: Any) -> Any:
+        """Without the Python part of `apply`, which serves functorch and takes as long as a small op."""
+        if torch._C._are_functorch_transforms_active():
+            return cls.apply(*args)
+        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]

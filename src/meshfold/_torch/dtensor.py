@@ -128,6 +128,17 @@ def version_counter(x: Tensor) -> Tensor | None:
     return counter
 
 
+def stand_in(result: DTensor) -> Tensor:
+    """To save where only its version matters. Autograd detaches a saved result, which for a DTensor is a whole op."""
+    local = result._local_tensor
+    if type(local) is not Tensor or dispatch.is_recording():
+        return result
+    with torch._C._DisableTorchDispatch():
+        counter = result.detach()
+        counter.data = local
+    return counter
+
+
 def versions(counters: Mapping[int, Tensor]) -> dict[int, int]:
     with torch._C.DisableTorchFunctionSubclass():
         return {key: counter._version for key, counter in counters.items()}

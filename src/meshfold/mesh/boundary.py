@@ -99,7 +99,7 @@ class _Leave(dispatch.AutogradFunction):
         if len(results) > 1:
             ctx.mark_non_differentiable(*(x for x, own in zip(results, locals_, strict=True) if not own.requires_grad))
         if watched:
-            ctx.save_for_backward(*[results[each] if type(each) is int else each for each in watched])
+            ctx.save_for_backward(*[dtensor.stand_in(results[each]) if type(each) is int else each for each in watched])
         return results
 
     @staticmethod
@@ -119,14 +119,14 @@ def enter(x: Tensor, entry: Entry) -> Tensor:
         return entry.unwrap(x)
     if not isinstance(x, DTensor):
         x = DTensor.from_local(x, entry.reverse.mesh)
-    local: Tensor = _Enter.apply(x, entry)
+    local: Tensor = _Enter.apply_directly(x, entry)
     return local
 
 
 def leave(locals_: Sequence[Tensor], exits: Sequence[Exit], watched: Sequence[Tensor | int] = ()) -> Sequence[DTensor]:
     """`watched` lists the DTensors whose data the backward reads: operands, and results by their position."""
     if torch.is_grad_enabled() and any(local.requires_grad for local in locals_):
-        results: Sequence[DTensor] = _Leave.apply(exits, watched, *locals_)
+        results: Sequence[DTensor] = _Leave.apply_directly(exits, watched, *locals_)
         return results
     return [exit.wrap(local) for exit, local in zip(exits, locals_, strict=True)]
 

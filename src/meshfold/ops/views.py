@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -29,7 +29,14 @@ ALONG = {
     "diagonal": "as diagonal_copy",
 }
 
-_Pieces = tuple[type, int | None, list[range]]  # the type of the list, the dim that is cut if any is, and where
+
+class _Pieces(NamedTuple):
+    kind: type  # of the list
+    dim: int | None  # None if each piece is the whole
+    runs: list[range]
+    view_lengths: list[int] | None  # if DTensor's own split serves
+
+
 _pieces: BoundedCache[_Pieces] = calls.plan_cache(512)
 
 
@@ -69,17 +76,28 @@ def _zeros(like: DTensor, dim: int, length: int) -> DTensor:
     return Exit(mesh, layout, layout).wrap(local)
 
 
+def _is_partition(x: DTensor, dim: int, runs: Sequence[range]) -> bool:
+    return [*(run.start for run in runs), dtensor.shape(x)[dim]] == [*accumulate(map(len, runs), initial=0)]
+
+
+def _can_split(x: DTensor, dim: int, runs: Sequence[range]) -> bool:
+    return not shards(x, dim) and _is_partition(x, dim, runs) and dtensor.splits_in_place(x)
+
+
+def _split_views(x: DTensor, lengths: list[int], dim: int) -> Sequence[Tensor]:
+    recorded = x.requires_grad and torch.is_grad_enabled()
+    return _Views.apply_directly(x, lengths, dim) if recorded else x.split_with_sizes(lengths, dim)
+
+
 def slices(x: DTensor, dim: int, runs: Sequence[range]) -> Sequence[Tensor]:
     """The elements at each of `runs`, as views or as copies that act like views."""
     lengths = [len(run) for run in runs]
-    is_partition = [*(run.start for run in runs), dtensor.shape(x)[dim]] == [*accumulate(lengths, initial=0)]
     if not shards(x, dim):
         with hook.unhooked():
-            if not (is_partition and dtensor.splits_in_place(x)):
-                return [torch.ops.aten.slice(x, dim, run.start, run.stop, run.step) for run in runs]
-            recorded = x.requires_grad and torch.is_grad_enabled()
-            return _Views.apply(x, lengths, dim) if recorded else x.split_with_sizes(lengths, dim)
-    if not is_partition:
+            if _can_split(x, dim, runs):
+                return _split_views(x, lengths, dim)
+            return [torch.ops.aten.slice(x, dim, run.start, run.stop, run.step) for run in runs]
+    if not _is_partition(x, dim, runs):
         return [piece(x, dim, run) for run in runs]
     copies.admit("split")
     pieces: Sequence[Tensor] = _ours("split_with_sizes_copy", x, lengths, dim)
@@ -151,7 +169,7 @@ def _cut(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     return torch.ops.aten.alias(x) if run == range(whole.shape[dim]) else slices(x, dim, [run])[0]
 
 
-def _runs(function: hook.Function, x: Tensor, args: Args, kwargs: Kwargs) -> _Pieces:
+def _runs(function: hook.Function, x: DTensor, args: Args, kwargs: Kwargs) -> _Pieces:
     """PyTorch's own function, run on a tensor without data, says where the pieces lie, or raises."""
     whole = torch.empty(x.shape, dtype=x.dtype, device="meta")
     others = arguments.tensors_in(*args, *kwargs.values())[1:]
@@ -160,21 +178,24 @@ def _runs(function: hook.Function, x: Tensor, args: Args, kwargs: Kwargs) -> _Pi
     dim = next((d for each in found for d in range(x.ndim) if each.shape[d] != x.shape[d]), None)
     starts = [0 if dim is None else each.storage_offset() // whole.stride(dim) for each in found]
     runs = [range(start, start + each.shape[dim or 0]) for start, each in zip(starts, found, strict=True)]
-    return type(found), dim, runs
+    are_views = dim is not None and _can_split(x, dim, runs)
+    return _Pieces(type(found), dim, runs, [*map(len, runs)] if are_views else None)
 
 
 def _split(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     with hook.unhooked():
         key, tensors = arguments.described(function, args, kwargs)
-        if not is_ours(x := tensors[0]):
+        if not is_ours(x := cast(DTensor, tensors[0])):
             return NotImplemented
         if len(tensors) > 1 or torch.compiler.is_compiling():
-            kind, dim, runs = _runs(function, x, args, kwargs)
+            kind, dim, runs, view_lengths = _runs(function, x, args, kwargs)
         else:
-            kind, dim, runs = _pieces.get(key) or _pieces.store(key, _runs(function, x, args, kwargs))
+            kind, dim, runs, view_lengths = _pieces.get(key) or _pieces.store(key, _runs(function, x, args, kwargs))
         if dim is None:
             return kind(torch.ops.aten.alias(x) for _ in runs)
-    return kind(slices(cast(DTensor, x), dim, runs))
+        if view_lengths:
+            return kind(_split_views(x, view_lengths, dim))
+    return kind(slices(x, dim, runs))
 
 
 def _diagonal(defaults: tuple[int, int], function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
