@@ -133,6 +133,7 @@ def small_ops(arena: Arena) -> Iterator[Row]:
     works: dict[str, Callable[[], Tensor]] = {
         "softmax along another dim": lambda: x.softmax(1),
         "the same, recorded by autograd": lambda: leaf.softmax(1),
+        "sum along another dim, recorded": lambda: leaf.sum(1),
         "add, which is DTensor's": lambda: x + x,
         "view, which is DTensor's": lambda: x.view(8, 8, 8),
         "slice of another dim": lambda: x[:, 1:],
