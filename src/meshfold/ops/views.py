@@ -80,10 +80,6 @@ def _is_partition(x: DTensor, dim: int, runs: Sequence[range]) -> bool:
     return [*(run.start for run in runs), dtensor.shape(x)[dim]] == [*accumulate(map(len, runs), initial=0)]
 
 
-def _can_split(x: DTensor, dim: int, runs: Sequence[range]) -> bool:
-    return not shards(x, dim) and _is_partition(x, dim, runs) and dtensor.splits_in_place(x)
-
-
 def _split_views(x: DTensor, lengths: list[int], dim: int) -> Sequence[Tensor]:
     recorded = x.requires_grad and torch.is_grad_enabled()
     return _Views.apply_directly(x, lengths, dim) if recorded else x.split_with_sizes(lengths, dim)
@@ -91,16 +87,13 @@ def _split_views(x: DTensor, lengths: list[int], dim: int) -> Sequence[Tensor]:
 
 def slices(x: DTensor, dim: int, runs: Sequence[range]) -> Sequence[Tensor]:
     """The elements at each of `runs`, as views or as copies that act like views."""
-    lengths = [len(run) for run in runs]
     if not shards(x, dim):
         with hook.unhooked():
-            if _can_split(x, dim, runs):
-                return _split_views(x, lengths, dim)
             return [torch.ops.aten.slice(x, dim, run.start, run.stop, run.step) for run in runs]
     if not _is_partition(x, dim, runs):
         return [piece(x, dim, run) for run in runs]
     copies.admit("split")
-    pieces: Sequence[Tensor] = _ours("split_with_sizes_copy", x, lengths, dim)
+    pieces: Sequence[Tensor] = _ours("split_with_sizes_copy", x, [*map(len, runs)], dim)
     for each, run in zip(pieces, runs, strict=True):
         copies.remember(each, x, partial(_read, dim, run), partial(_scatter, dim, run))
     return pieces
@@ -178,7 +171,7 @@ def _runs(function: hook.Function, x: DTensor, args: Args, kwargs: Kwargs) -> _P
     dim = next((d for each in found for d in range(x.ndim) if each.shape[d] != x.shape[d]), None)
     starts = [0 if dim is None else each.storage_offset() // whole.stride(dim) for each in found]
     runs = [range(start, start + each.shape[dim or 0]) for start, each in zip(starts, found, strict=True)]
-    are_views = dim is not None and _can_split(x, dim, runs)
+    are_views = dim is not None and not shards(x, dim) and _is_partition(x, dim, runs) and dtensor.splits_in_place(x)
     return _Pieces(type(found), dim, runs, [*map(len, runs)] if are_views else None)
 
 
