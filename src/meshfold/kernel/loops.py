@@ -50,7 +50,7 @@ class Dim:
 
 
 class Split:
-    """`whole = outer * factor + inner`. With `most_parts`, the factor grows until `outer` is no longer than that."""
+    """`whole = outer * factor + inner`. With `most_parts`, the factor grows until `outer` is at most that long."""
 
     def __init__(self, whole: Dim, factor: int, most_parts: int | None) -> None:
         self.whole, self.factor, self.most_parts = whole, factor, most_parts

@@ -20,7 +20,7 @@ from meshfold.kernel.loops import BLOCKS, THREADS, Dim, Mode, fixed_extent
 from meshfold.kernel.schedule import Loops, ScheduleError
 from meshfold.kernel.statements import Body, Combine, Declare, Loop, Multiply, Share, Slot, Statement, contains
 
-_MOST_LOCAL_BYTES = 1 << 13  # for one thread's buffer; far beyond this, it would no longer be in registers anyway
+_MOST_LOCAL_BYTES = 1 << 13  # for one thread's buffer; one far larger does not fit in registers anyway
 
 
 def _check(loops: Loops) -> None:
