@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from meshfold.ops.table import documented
+from meshfold.dtensor.table import documented
 
 rows = []
 for name, along in documented().items():

@@ -7,8 +7,8 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from meshfold._torch.dtensor import make_shard
-from meshfold.tools.pieces import Mismatch
 from meshfold.tools.placements import choices
+from meshfold.tools.shards import Mismatch
 from meshfold.tools.trial import Trial
 
 MESHES = [(1,), (2,), (3,), (4,), (2, 2), (2, 3), (1, 2), (2, 2, 2), (8,)]

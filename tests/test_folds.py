@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import INF, NAN
 
 from meshfold.folds import Best, Extreme, LogSumExp, Product, Sum, Surprise, TopK, Welford, merge_stacked
-from meshfold.kernel.folding import fold_state
+from meshfold.kernel.frontend.folding import fold_state
 
 F64 = torch.float64
 FINITE = st.integers(-12, 12).map(lambda n: n / 4)

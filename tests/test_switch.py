@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 import meshfold
 from meshfold.tools.meter import Meter
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 
 def test_importing_changes_nothing_in_pytorch():

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 import meshfold
 from meshfold.cli import main
-from meshfold.ops import table
+from meshfold.dtensor import table
 from meshfold.tools import samples
 from meshfold.tools.simulation import HangError, simulated_ranks
 

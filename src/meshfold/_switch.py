@@ -4,10 +4,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from meshfold._torch import compat, hook, implicit, sharded
-from meshfold.mesh import gathers
-from meshfold.mesh.planner import NOTABLE_BYTES
-from meshfold.ops import calls, copies, legacy, pending, table, tripwires
+from meshfold._torch import compat, hook, redistribute
+from meshfold.dtensor import calls, pending, sharded_tensor, table, tripwires, view_copies
+from meshfold.mesh.plan import reports
+from meshfold.mesh.plan.planner import NOTABLE_BYTES
 
 _switching = threading.Lock()
 _enabled = False
@@ -25,10 +25,10 @@ def enable(strict: bool = False, *, gather_limit: int = NOTABLE_BYTES) -> None:
     with _switching:
         if not _enabled:
             compat.require()
-            hook.install(table.handlers(), pending.shown, copies.watch, tripwires.armed)
-            implicit.install(gathers.check_implicit)
-            legacy.install()
-        _enabled, gathers.strict, gathers.limit = True, bool(strict), gather_limit
+            hook.install(table.handlers(), pending.shown, view_copies.watch, tripwires.armed)
+            redistribute.install(reports.check_implicit)
+            sharded_tensor.install()
+        _enabled, reports.strict, reports.limit = True, bool(strict), gather_limit
 
 
 def disable() -> None:
@@ -36,16 +36,16 @@ def disable() -> None:
     global _enabled
     with _switching:
         hook.uninstall()
-        implicit.uninstall()
-        sharded.uninstall()
+        redistribute.uninstall()
+        sharded_tensor.uninstall()
         calls.clear_caches()
-        _enabled = gathers.strict = False
+        _enabled = reports.strict = False
 
 
 @contextmanager
 def enabled(strict: bool = False, *, gather_limit: int = NOTABLE_BYTES) -> Iterator[None]:
     """`enable` for the length of a `with` block, after which the earlier state returns."""
-    was_enabled, was_strict, old_limit = _enabled, gathers.strict, gathers.limit
+    was_enabled, was_strict, old_limit = _enabled, reports.strict, reports.limit
     enable(strict, gather_limit=gather_limit)
     try:
         yield

@@ -10,7 +10,7 @@ from support import R, S, agree, leaf
 
 import meshfold
 from meshfold.kernel import EmulatorError, ScheduleError, fused, welford
-from meshfold.kernel.cuda import driver, emulator
+from meshfold.kernel.targets.cuda import driver, emulator
 
 EMULATOR = "cuda-emulator"
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import INF, NAN
 
 import meshfold
-from meshfold.kernel.cpu import launch
+from meshfold.kernel.targets.cpu import launch
 
 
 @pytest.fixture

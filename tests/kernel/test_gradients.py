@@ -7,7 +7,7 @@ from support import INF, R, S, agree, collectives, leaf, mostly_exhaustive, on, 
 
 import meshfold
 from meshfold.kernel import welford
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 

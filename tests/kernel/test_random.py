@@ -9,10 +9,10 @@ from forms import transposing
 from support import R, S, on
 
 import meshfold
-from meshfold.kernel.cpu.toolchain import find_compiler
-from meshfold.kernel.cuda.driver import compile_cubin
-from meshfold.kernel.printing import headers
-from meshfold.tools.pieces import distribute
+from meshfold.kernel.targets.cpu.toolchain import find_compiler
+from meshfold.kernel.targets.cuda.driver import compile_cubin
+from meshfold.kernel.targets.printing import headers
+from meshfold.tools.shards import distribute
 
 # Counter, key and result, from the known-answer file of D. E. Shaw Research's Random123.
 KNOWN_ANSWERS = [

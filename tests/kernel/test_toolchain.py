@@ -15,7 +15,7 @@ from core_cases import CORE
 from support import R, S, agree
 
 import meshfold
-from meshfold.kernel.cpu import launch, toolchain
+from meshfold.kernel.targets.cpu import launch, toolchain
 
 SOURCE = 'extern "C" int answer() { return 42; }'
 

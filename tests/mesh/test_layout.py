@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from support import P, R, S, Strided, on
 from torch.distributed.tensor import distribute_tensor
 
-from meshfold.mesh.boundary import relayout
+from meshfold.dtensor.boundary import relayout
 from meshfold.mesh.layout import Layout
-from meshfold.tools.pieces import assemble, distribute, piece_of
+from meshfold.tools.shards import assemble, distribute, piece_of
 
 
 def coordinates(mesh_shape):
@@ -27,14 +27,14 @@ def test_spans_partition_a_dim_and_translate_both_ways(length, cuts):
     layout = Layout(mesh_shape, tuple(Strided(0, factor) for _, factor in cuts), (length,), torch.float32)
     everything, seen = torch.arange(length), []
     for coordinate in coordinates(mesh_shape):
-        span = layout.span(0, coordinate)
-        indices = span.indices(everything.device)
-        local, owned = span.to_local(torch.arange(-1, length + 1))
-        assert indices.tolist() == sorted(indices.tolist()) == span.take(everything, 0).tolist()
+        held = layout.held(0, coordinate)
+        indices = held.indices(everything.device)
+        local, owned = held.to_local(torch.arange(-1, length + 1))
+        assert indices.tolist() == sorted(indices.tolist()) == held.take(everything, 0).tolist()
         assert (owned.nonzero().flatten() - 1).tolist() == indices.tolist()
-        assert local[owned].tolist() == list(range(span.size))
-        assert span.size <= layout.largest_shard
-        assert span.size or layout.has_empty_shard
+        assert local[owned].tolist() == list(range(held.size))
+        assert held.size <= layout.largest_shard
+        assert held.size or layout.has_empty_shard
         seen += indices.tolist()
     assert sorted(seen) == list(range(length))
 

@@ -5,8 +5,8 @@ from support import P, R, S, agree, collectives, leaf, placements_of, sent
 
 import meshfold
 from meshfold.mesh.layout import Layout
-from meshfold.mesh.planner import decide
-from meshfold.mesh.rule import Rule, RuleError
+from meshfold.mesh.plan.planner import decide
+from meshfold.mesh.plan.rule import Rule, RuleError
 
 ROWS = Rule("row column -> row", folded=frozenset({"column"}), state_bytes=24)
 SOLVE = Rule("... m m, ... m k -> ... m k", whole=frozenset({"m"}), linear=frozenset({1}))

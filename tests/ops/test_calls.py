@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ from support import P, R, S, agree, collectives, fail_alike, leaf, may_gather, o
 from torch import Tensor
 
 import meshfold
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 
 def custom(function):

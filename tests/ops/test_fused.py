@@ -10,7 +10,7 @@ from support import P, R, S, agree, collectives, leaf, may_gather, mostly_exhaus
 
 import meshfold
 from meshfold import ops
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 
 def rms_norm(x, gamma):

@@ -25,9 +25,9 @@ from test_core import along, as_dtype
 from torch import nn
 
 import meshfold
-from meshfold.ops import sorting
+from meshfold.ops.order import sort
 from meshfold.tools.meter import Meter
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 TRANSPOSING = ("group_norm", "batch_norm", "batch_norm_frozen", "instance_norm")  # `mT` is slow to plan on 2-D meshes
 
@@ -93,9 +93,7 @@ def test_low_precision(ranks, name, dtype):
 
 @pytest.fixture(params=["splitters", "whole rows"])
 def either_sort(request, monkeypatch):
-    monkeypatch.setattr(
-        sorting.Sort, "prepare", lambda self, _: setattr(self, "reshards", request.param != "splitters")
-    )
+    monkeypatch.setattr(sort.Sort, "prepare", lambda self, _: setattr(self, "reshards", request.param != "splitters"))
 
 
 @may_gather
@@ -139,7 +137,7 @@ def test_sort_of_rows_that_travel_as_long_runs(gloo, mesh):
 
 
 def test_sort_names_its_elements_with_64_bits_where_needed(ranks, monkeypatch):
-    monkeypatch.setattr(sorting, "_holding", lambda _: torch.int64)
+    monkeypatch.setattr(sort, "_holding", lambda _: torch.int64)
     agree(ranks, lambda x: x.sort(), (leaf(2, 23), S(1)), mesh=(3,))
 
 

@@ -13,10 +13,10 @@ from support import mostly_exhaustive
 from torch.testing._internal.common_methods_invocations import op_db
 
 from meshfold._torch import spellings
-from meshfold.ops import table
-from meshfold.ops.op import REGISTRY
-from meshfold.tools.pieces import Mismatch
+from meshfold.dtensor import table
+from meshfold.engine.op import REGISTRY
 from meshfold.tools.placements import choices
+from meshfold.tools.shards import Mismatch
 from meshfold.tools.trial import Trial
 
 OWNED = {*map(spellings.public_name, REGISTRY), *table.documented(), "linalg.diagonal"}

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import P, R, S, agree, collectives, leaf, on, sweep
 from torch import Tensor
 
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 VALUES = torch.tensor([3.0, -1, 4, -6, 5, 2, -7, 0.5])
 

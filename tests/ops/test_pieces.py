@@ -21,7 +21,7 @@ from support import (
 )
 
 from meshfold._torch.dtensor import local_of
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 CALLS = {
     "chunk": lambda x: x.chunk(4, 1),

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import NAN, P, R, S, Strided, agree, collectives, fail_alike, leaf, mostly_exhaustive, on, sent, sweep
 
 from meshfold.tools.meter import Meter
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from support import NAN, P, R, S, agree, collectives, fail_alike, leaf, may_gather, on, placements_of, sent, sweep
 
 import meshfold
-from meshfold.ops import seams
-from meshfold.tools.pieces import distribute
+from meshfold.ops.window import edges
+from meshfold.tools.shards import distribute
 from meshfold.tools.trial import Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -101,9 +101,9 @@ SEAM_LAYOUTS = [((2,), [S(2)]), ((4,), [S(2)]), ((2, 2), [S(2), S(2)]), ((2, 3),
 
 @pytest.mark.parametrize("seeds", [range(24), pytest.param(range(24, 400), marks=pytest.mark.exhaustive)], ids=len)
 def test_random_convolutions_without_a_frame(ranks, monkeypatch, seeds):
-    patched, patch = set(), seams.Seams.__call__
-    monkeypatch.setattr(seams, "SHARD_TO_FRAMES", 0)
-    monkeypatch.setattr(seams.Seams, "__call__", lambda *args: patched.add(seed) or patch(*args))
+    patched, patch = set(), edges.Seams.__call__
+    monkeypatch.setattr(edges, "SHARD_TO_FRAMES", 0)
+    monkeypatch.setattr(edges.Seams, "__call__", lambda *args: patched.add(seed) or patch(*args))
     for seed in seeds:
         chance = random.Random(seed)
         kernel, stride, dilation, groups = (chance.randint(1, most) for most in (5, 3, 2, 2))

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import meshfold
 from meshfold import ops
 from meshfold.tools.meter import Meter
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 LABELS = torch.tensor([1, 29, -100, 5])
 

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 
 def train(model, tokens, labels):

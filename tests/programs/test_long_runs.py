@@ -11,8 +11,8 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from meshfold._cache import BoundedCache
-from meshfold.ops import copies, tripwires
-from meshfold.tools.pieces import distribute
+from meshfold.dtensor import tripwires, view_copies
+from meshfold.tools.shards import distribute
 
 
 def caches():
@@ -49,7 +49,7 @@ def test_copies_leave_nothing_behind(gloo):
         for _ in range(2):  # the base goes only after its copy
             torch.distributed.barrier(mesh.get_group())
             gc.collect()
-        return len(copies.alive), len(tripwires.armed)
+        return len(view_copies.alive), len(tripwires.armed)
 
     assert on(gloo, (2,), job) == [(0, 0)] * 2
 
@@ -59,7 +59,7 @@ def test_ten_thousand_calls(gloo):
     def job(mesh):
         lengths = range(16_000, 19_000)  # four calls each, large enough for kernels
         start, filled, later = (work(mesh, part) for part in (lengths[:10], lengths[10:2200], lengths[2200:]))
-        return (filled - start) / 2190, (later - filled) / 800, len(copies.alive) + len(tripwires.armed), caches()
+        return (filled - start) / 2190, (later - filled) / 800, len(view_copies.alive) + len(tripwires.armed), caches()
 
     for while_filling, afterwards, live_copies, (bounded, functions) in on(gloo, (2,), job):
         assert afterwards < while_filling / 4, (while_filling, afterwards)

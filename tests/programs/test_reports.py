@@ -14,7 +14,7 @@ import meshfold
 from meshfold.cli.explain import _CALLS, example
 from meshfold.tools.explain import explanation, sent, steps
 from meshfold.tools.meter import Meter
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 
 def test_traffic_by_op_and_line(gloo):

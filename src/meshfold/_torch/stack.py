@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from meshfold._torch import implicit
+from meshfold._torch import redistribute
 
 _ENGINE = "_engine_run_backward"
 _MOVES = ("full_tensor", "redistribute", "distribute_tensor", "from_local")
@@ -30,7 +30,7 @@ def runs_engine(frame: FrameType) -> bool:
 
 def is_implicit(frames: Sequence[FrameType]) -> bool:
     """Whether one of DTensor's own ops is redistributing an operand."""
-    return any(frame.f_code.co_name == implicit.METHOD for frame in frames)
+    return any(frame.f_code.co_name == redistribute.METHOD for frame in frames)
 
 
 def outermost_op(frames: Sequence[FrameType]) -> str | None:

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from meshfold._version import __version__
 from meshfold.cli.options import positive
-from meshfold.mesh.gathers import GatherWarning, format_bytes
+from meshfold.mesh.plan.reports import GatherWarning, format_bytes
 from meshfold.tools import launch
 from meshfold.tools.bench import local, model, sharded
 from meshfold.tools.bench.race import Row, Settings

@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 from meshfold._switch import enabled
 from meshfold.cli.options import positive
-from meshfold.mesh.gathers import format_bytes
+from meshfold.mesh.plan.reports import format_bytes
 from meshfold.tools import launch
 from meshfold.tools.meter import Meter
 

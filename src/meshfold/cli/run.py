@@ -7,7 +7,7 @@ from pathlib import Path
 
 from meshfold._switch import enable
 from meshfold.cli.options import byte_count, positive
-from meshfold.mesh.planner import NOTABLE_BYTES
+from meshfold.mesh.plan.planner import NOTABLE_BYTES
 from meshfold.tools import launch
 from meshfold.tools.traffic import traffic
 

@@ -3,8 +3,8 @@
 The passes, in order: `trace`, `segment`, `stage`, `schedule`, `nest`, `indexing`, and a target's printer.
 """
 
-from meshfold.kernel.cuda.emulator import EmulatorError
-from meshfold.kernel.folding import welford
-from meshfold.kernel.schedule import Schedule, ScheduleError
+from meshfold.kernel.frontend.folding import welford
+from meshfold.kernel.passes.schedule import Schedule, ScheduleError
+from meshfold.kernel.targets.cuda.emulator import EmulatorError
 
 __all__ = ["EmulatorError", "Schedule", "ScheduleError", "welford"]

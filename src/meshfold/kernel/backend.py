@@ -9,10 +9,10 @@ from torch import Tensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch
-from meshfold.kernel.gradient import gradient_graph, moved_by
-from meshfold.kernel.graph import Graph, Input
+from meshfold.kernel.frontend.gradient import gradient_graph, moved_by
+from meshfold.kernel.frontend.graph import Graph, Input
 from meshfold.kernel.pipeline import Pipeline, Scheduler
-from meshfold.kernel.target import Target
+from meshfold.kernel.targets.base import Target
 
 Run = Callable[[Sequence[Tensor], int], Sequence[Tensor]]  # from the inputs and a seed to the outputs
 

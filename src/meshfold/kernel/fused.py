@@ -15,14 +15,14 @@ from meshfold._torch import dispatch
 from meshfold.folds import Fold
 from meshfold.kernel import listing
 from meshfold.kernel.backend import Backend, Differentiable
-from meshfold.kernel.cpu.launch import Cpu
-from meshfold.kernel.cuda.driver import Cuda
-from meshfold.kernel.cuda.emulator import Emulator
-from meshfold.kernel.gradient import is_differentiable
+from meshfold.kernel.frontend.gradient import is_differentiable
+from meshfold.kernel.frontend.trace import trace
+from meshfold.kernel.frontend.traced import UnsupportedDtypeError
 from meshfold.kernel.pipeline import Pipeline, Scheduler
-from meshfold.kernel.target import CompilerError, Target
-from meshfold.kernel.trace import trace
-from meshfold.kernel.traced import UnsupportedDtypeError
+from meshfold.kernel.targets.base import CompilerError, Target
+from meshfold.kernel.targets.cpu.launch import Cpu
+from meshfold.kernel.targets.cuda.driver import Cuda
+from meshfold.kernel.targets.cuda.emulator import Emulator
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")

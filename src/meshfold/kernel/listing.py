@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from meshfold.kernel import code, statements
-from meshfold.kernel.ir import Node, walk
-from meshfold.kernel.loops import Dim, fixed_extent
+from meshfold.kernel.ir import instructions, statements
+from meshfold.kernel.ir.loops import Dim, fixed_extent
+from meshfold.kernel.ir.nodes import Node, walk
+from meshfold.kernel.passes.schedule import Loops
+from meshfold.kernel.passes.segment import Address
+from meshfold.kernel.passes.stage import Stage
 from meshfold.kernel.pipeline import Pipeline
-from meshfold.kernel.printing import TYPES, name
-from meshfold.kernel.schedule import Loops
-from meshfold.kernel.segment import Address
-from meshfold.kernel.stage import Stage
+from meshfold.kernel.targets.printing import TYPES, name
 
 
 def _attribute(attr: object) -> str:
@@ -92,19 +92,20 @@ class _Nest:
                     yield f"{self._slots[owner]} = {kind} {', '.join(self._slots[slot] for slot in slots)}"
 
 
-def _instructions(body: Sequence[code.Instruction]) -> Iterator[str]:
+def _instructions(body: Sequence[instructions.Instruction]) -> Iterator[str]:
     for each in body:
-        if isinstance(each, code.For | code.If):
-            if isinstance(each, code.For):
+        if isinstance(each, instructions.For | instructions.If):
+            if isinstance(each, instructions.For):
                 yield f"{'parallel ' * each.parallel}for {each.index.name} in {name(each.start)}..{name(each.stop)}"
             else:
                 yield f"if {'' if each.expected else 'not '}{name(each.condition)}"
             yield from (f"  {line}" for line in _instructions(each.body))
-        elif isinstance(each, code.Allocate):
+        elif isinstance(each, instructions.Allocate):
             yield f"{each.buffer.name} = allocate({name(each.size)})"
         else:
             shown = [*([] if each.attr is None else [_attribute(each.attr)]), *map(name, each.args)]
-            yield f"{f'{each.target.name} = ' if isinstance(each, code.Let) else ''}{each.op}({', '.join(shown)})"
+            target = f"{each.target.name} = " if isinstance(each, instructions.Let) else ""
+            yield f"{target}{each.op}({', '.join(shown)})"
 
 
 def passes(pipeline: Pipeline) -> dict[str, str]:

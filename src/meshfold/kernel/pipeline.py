@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from meshfold.kernel.graph import Graph
-from meshfold.kernel.schedule import Schedule
-from meshfold.kernel.segment import segment
-from meshfold.kernel.stage import Binding, Stage, make_stage
-from meshfold.kernel.target import Launch, Target
+from meshfold.kernel.frontend.graph import Graph
+from meshfold.kernel.passes.schedule import Schedule
+from meshfold.kernel.passes.segment import segment
+from meshfold.kernel.passes.stage import Binding, Stage, make_stage
+from meshfold.kernel.targets.base import Launch, Target
 
 Scheduler = Callable[[Schedule], object]
 

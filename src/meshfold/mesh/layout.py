@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from meshfold._torch import dtensor
-from meshfold.mesh.span import Span
+from meshfold.mesh.index_set import IndexSet
 
 
 def _chunk(indices: range, parts: int, which: int) -> range:
@@ -25,18 +25,18 @@ class Cut(NamedTuple):
     ranks: int
     split_factor: int
 
-    def share(self, length: int, rank: int) -> Span:
+    def share(self, length: int, rank: int) -> IndexSet:
         pieces = (_chunk(range(length), self.split_factor, piece) for piece in range(self.split_factor))
-        return Span.of(_chunk(piece, self.ranks, rank) for piece in pieces)
+        return IndexSet.of(_chunk(piece, self.ranks, rank) for piece in pieces)
 
 
 @lru_cache(maxsize=4096)
-def held(length: int, cuts: tuple[Cut, ...], coordinate: tuple[int, ...]) -> Span:
+def held(length: int, cuts: tuple[Cut, ...], coordinate: tuple[int, ...]) -> IndexSet:
     """What the rank at `coordinate` holds of a dim. Nested is not flat: 7 over 2 x 3 gives 2, 2, 0, 1, 1, 1."""
-    span = Span.of([range(length)])
+    own = IndexSet.of([range(length)])
     for cut in cuts:
-        span = span.pick(cut.share(span.size, coordinate[cut.mesh_dim]))
-    return span
+        own = own.pick(cut.share(own.size, coordinate[cut.mesh_dim]))
+    return own
 
 
 @lru_cache(maxsize=4096)
@@ -93,11 +93,11 @@ class Layout:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def span(self, dim: int, coordinate: tuple[int, ...]) -> Span:
+    def held(self, dim: int, coordinate: tuple[int, ...]) -> IndexSet:
         return held(self.shape[dim], self.cuts[dim], coordinate)
 
     def local_shape(self, coordinate: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(self.span(dim, coordinate).size for dim in range(len(self.shape)))
+        return tuple(self.held(dim, coordinate).size for dim in range(len(self.shape)))
 
     @property
     def largest_shard(self) -> int:

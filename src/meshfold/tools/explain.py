@@ -18,10 +18,11 @@ from torch.overrides import TorchFunctionMode
 
 from meshfold._switch import enabled
 from meshfold._torch import dispatch, dtensor, groups, hook, spellings, stack
-from meshfold.mesh import carry, exchange, faults, merge, move, route, select, wire
-from meshfold.mesh.boundary import Exit
-from meshfold.mesh.gathers import GatherWarning, format_bytes
+from meshfold.dtensor.boundary import Exit
+from meshfold.mesh.algorithms import route, scan, select
+from meshfold.mesh.comm import errors, exchange, merge, reshard, wire
 from meshfold.mesh.layout import Layout
+from meshfold.mesh.plan.reports import GatherWarning, format_bytes
 from meshfold.tools.meter import Listener
 from meshfold.tools.tables import table
 from meshfold.tools.traffic import library_frames
@@ -31,12 +32,12 @@ Placements = Sequence[Sequence[Placement] | None]
 
 _MECHANISMS: dict[CodeType, str] = {
     select.select.__code__: "selection",
-    carry.totals_in_order.__code__: "carry",
+    scan.totals_in_order.__code__: "carry",
     exchange.Exchange.carry.__code__: "exchange",
     route.Route.__init__.__code__: "routing",
     route.Route.carry.__code__: "routing",
-    move.move.__code__: "reshard",
-    faults.BadValues.raise_if_any.__code__: "error check",
+    reshard.move.__code__: "reshard",
+    errors.BadValues.raise_if_any.__code__: "error check",
 }
 _FOOTNOTE = (
     "Bytes are those that this rank sends. Stock DTensor may leave a sum pending, and its values are not checked."
@@ -51,7 +52,7 @@ def _algorithm(frames: Sequence[FrameType]) -> str:
         if frame.f_code in _MECHANISMS:
             return _MECHANISMS[frame.f_code]
     checks = (each.f_back.f_code for each in frames if each.f_back and each.f_code is wire.gather_from_all.__code__)
-    if faults.fail_together.__code__ in checks:
+    if errors.fail_together.__code__ in checks:
         return "error check"
     return "DTensor's own, with a redistribution" if stack.is_implicit(frames) else "collective"
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import groups, stack
-from meshfold.mesh.gathers import LIBRARIES, format_bytes
+from meshfold.mesh.plan.reports import LIBRARIES, format_bytes
 from meshfold.tools.meter import Listener
 from meshfold.tools.tables import table
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Placement
 from meshfold._torch import dispatch
 from meshfold.mesh.layout import Layout
 from meshfold.tools.meter import Meter
-from meshfold.tools.pieces import Mismatch, Piece, assemble, distribute, piece_of
+from meshfold.tools.shards import Mismatch, Piece, assemble, distribute, piece_of
 from meshfold.tools.simulation import HangError, MeshShape, Ranks
 
 Placements = Sequence[Placement] | None  # None leaves a tensor plain

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from meshfold._switch import enabled
 from meshfold._torch import dispatch, dtensor
-from meshfold.mesh.gathers import GatherWarning
-from meshfold.tools.pieces import Mismatch
+from meshfold.mesh.plan.reports import GatherWarning
 from meshfold.tools.placements import choices
+from meshfold.tools.shards import Mismatch
 from meshfold.tools.simulation import MeshShape, Ranks, simulated_ranks
 from meshfold.tools.trial import Trial
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from meshfold.mesh.site import Site
+from meshfold.engine.op import Gradients, Operand, Saved, Tensors
+from meshfold.mesh.plan.context import RankContext
 from meshfold.ops.fused.library import FusedOp, Result, define, require, require_floats, require_tensors
-from meshfold.ops.op import Gradients, Operand, Saved, Tensors
-from meshfold.ops.pieces import Halves
-from meshfold.ops.reduction import widened
+from meshfold.ops.reduce.base import widened
+from meshfold.ops.shape.split_cat import Halves
 
 
 class _SwiGlu(Halves, FusedOp):
@@ -26,11 +26,11 @@ class _SwiGlu(Halves, FusedOp):
     def _halves(self, x: Tensor) -> list[Tensor]:
         return [widened(x.narrow(self.dim, start, self.lengths[0])) for start in (0, self.lengths[0])]
 
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         a, b = self._halves(inputs[0])
         return [torch.nn.functional.silu(a) * b]
 
-    def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
         a, b = self._halves(saved.inputs[0])
         gate = a.sigmoid()
         gated = gradients[0] * gate

@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import hook
+from meshfold.dtensor import view_copies
+from meshfold.dtensor.boundary import relayout
+from meshfold.dtensor.pending import assign, settled
+from meshfold.engine.dry_run import real_shapes
+from meshfold.engine.op import Declaration, Op, Operand, Tensors
 from meshfold.folds import compute_dtype
-from meshfold.mesh.boundary import relayout
-from meshfold.mesh.exchange import Coordinate, Exchange
+from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.layout import Layout
-from meshfold.mesh.rule import Rule
-from meshfold.mesh.site import Site
-from meshfold.mesh.span import Span
-from meshfold.ops import copies
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule
 from meshfold.ops.fused.library import call_on_mesh, require, require_tensors
-from meshfold.ops.op import Declaration, Op, Operand, Tensors
-from meshfold.ops.pending import assign, settled
-from meshfold.ops.rehearsal import real_shapes
 
 _NAME = "grouped_matmul_add_"
 
@@ -97,28 +97,28 @@ class _Products(Op):
         pending = dtype in (torch.float32, torch.float64)
         return replace(rule, folded=frozenset({"row"}), defers_sum=pending, state_bytes=4)
 
-    def _groups(self, site: Site, coordinate: Coordinate) -> range:
-        owed, each = site.output_layout().span(0, coordinate).run, 1 if self.y.ndim == 3 else self.k
+    def _groups(self, context: RankContext, coordinate: Coordinate) -> range:
+        owed, each = context.output_layout().held(0, coordinate).run, 1 if self.y.ndim == 3 else self.k
         return range(owed.start // each, -(-owed.stop // each)) if owed else range(0)
 
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
-        x, w, held = inputs[0], inputs[1], site.span(0)
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        x, w, held = inputs[0], inputs[1], context.held(0)
         rows = _rows_of_groups(inputs[2], self.rows)
 
-        def rows_at(coordinate: Coordinate) -> list[Span]:
-            return [Span.of(rows[group] for group in self._groups(site, coordinate))]
+        def rows_at(coordinate: Coordinate) -> list[IndexSet]:
+            return [IndexSet.of(rows[group] for group in self._groups(context, coordinate))]
 
         if self.moves_rows:
-            group = site.group_splitting("group")
-            exchange = Exchange(group, 0, lambda c: [site.plan.inputs[0].span(0, c)], rows_at)
+            group = context.group_splitting("group")
+            exchange = Exchange(group, 0, lambda c: [context.plan.inputs[0].held(0, c)], rows_at)
             (x,), (w,), (held,) = exchange(group, x), exchange(group, w), exchange.wanted
-        groups = self._groups(site, site.coordinate)
+        groups = self._groups(context, context.coordinate)
         runs = [range(rows[groups.start].start if groups else 0), *(rows[group] for group in groups)]
-        products = _products(x, w, [(held & Span.of([run])).size for run in runs], compute_dtype(site.dtypes[0]))
+        products = _products(x, w, [(held & IndexSet.of([run])).size for run in runs], compute_dtype(context.dtypes[0]))
         if self.y.ndim == 2:
-            owed = site.output_span(0).run
+            owed = context.held_of_output(0).run
             products = products.flatten(0, 1).narrow(0, owed.start - groups.start * self.k if owed else 0, len(owed))
-        return site.group().sum(products)
+        return context.group().sum(products)
 
 
 def _rehearsal(x: Tensor, w: Tensor, group_ends: Tensor, y: Tensor, steers: bool) -> Tensor:
@@ -153,7 +153,7 @@ def grouped_matmul_add_(y: Tensor, x: Tensor, w: Tensor, group_ends: Tensor | Se
     _check(y, x, w, group_ends)
     if any(isinstance(each, DTensor) for each in (y, x, w, group_ends)):
         require(isinstance(y, DTensor), _NAME, "y to be a DTensor, like the others", "a plain tensor", TypeError)
-        copies.watch(Tensor.add_, (y,), {}, lambda: _add_on_mesh(cast(DTensor, y), x, w, group_ends))
+        view_copies.watch(Tensor.add_, (y,), {}, lambda: _add_on_mesh(cast(DTensor, y), x, w, group_ends))
     elif torch.is_grad_enabled() and any(each.requires_grad for each in (y, x, w)):
         lengths = [0, *map(len, _rows_of_groups(group_ends, len(x)))]
         y.add_(_products(x, w, lengths, y.dtype).reshape(y.shape))

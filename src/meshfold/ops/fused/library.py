@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, hook
+from meshfold.dtensor import calls, view_copies
+from meshfold.engine.autograd import own_gradients
+from meshfold.engine.dry_run import real_shapes
+from meshfold.engine.op import Declaration, Gradients, Op, Operand, Tensors
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.layout import Layout
-from meshfold.mesh.site import Alone
-from meshfold.ops import calls, copies
-from meshfold.ops.gradients import own_gradients
-from meshfold.ops.op import Declaration, Gradients, Op, Operand, Tensors
-from meshfold.ops.rehearsal import real_shapes
+from meshfold.mesh.plan.context import Alone
 
 Result = tuple[Sequence[int], torch.dtype]
 
@@ -55,10 +55,10 @@ def _alone(op: FusedOp) -> Alone:
 
 def _forward(parse: Callable[..., FusedOp], described: Sequence[Any], *inputs: Tensor) -> Tensors:
     op = parse(*described)
-    site = _alone(op)
-    op.validate(site, [(x, Layout.of(x, ())) for x in inputs])
-    outputs = op.forward(site, *inputs)
-    site.raise_faults()
+    context = _alone(op)
+    op.validate(context, [(x, Layout.of(x, ())) for x in inputs])
+    outputs = op.forward(context, *inputs)
+    context.raise_faults()
     return [x.to(dtype).reshape(shape) for x, (shape, dtype) in zip(outputs, op.results(), strict=True)]
 
 
@@ -133,7 +133,7 @@ def call_anywhere(declaration: Declaration, function: hook.Function, *args: Any)
 
 
 def call_on_mesh(declaration: Declaration, function: hook.Function, *args: Any) -> Any:
-    result = copies.watch(function, args, {}, partial(calls.call, declaration, function, args, {}))
+    result = view_copies.watch(function, args, {}, partial(calls.call, declaration, function, args, {}))
     if result is NotImplemented:
         raise RuntimeError(f"{declaration.name} was called on a rank that is not in the mesh of its arguments")
     return result

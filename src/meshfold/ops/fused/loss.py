@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfold.engine.op import Gradients, Operand, Saved, Tensors
 from meshfold.folds import Sum, compute_dtype, state_dtype
 from meshfold.kernel.fused import local_kernel
-from meshfold.mesh.rule import Rule, dim_name, term
-from meshfold.mesh.site import Site
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule, dim_name, term
 from meshfold.ops.fused.library import FusedOp, Result, define, require, require_floats, require_tensors
-from meshfold.ops.losses import REDUCTIONS, CrossEntropy, LabelCrossEntropy, SoftCrossEntropy
-from meshfold.ops.op import Gradients, Operand, Saved, Tensors
-from meshfold.ops.reduction import local_state, widened
+from meshfold.ops.losses.classes import REDUCTIONS, CrossEntropy, LabelCrossEntropy, SoftCrossEntropy
+from meshfold.ops.reduce.base import local_state, widened
 
 
 @local_kernel
@@ -50,12 +50,14 @@ class _WithZLoss(CrossEntropy, FusedOp):
         return replace(rule, pattern=", ".join([rule.pattern, *more]), sizes={"none": 0})
 
     def finish_rows(
-        self, site: Site, x: Tensor, losses: Tensor, counted: Tensor, weights: Tensor, *rows: Tensor
+        self, context: RankContext, x: Tensor, losses: Tensor, counted: Tensor, weights: Tensor, *rows: Tensor
     ) -> Tensors:
         peak, log_total = rows[:2]
         logsumexp = peak + log_total
         penalties = torch.where(counted & (self.z_loss > 0), self.z_loss * logsumexp.square(), 0)
-        loss, z_term, divisor = self.reduce_rows(site, weights, torch.where(counted, losses, 0) + penalties, penalties)
+        loss, z_term, divisor = self.reduce_rows(
+            context, weights, torch.where(counted, losses, 0) + penalties, penalties
+        )
         log_probabilities = _log_probabilities(x, peak, log_total) if self.return_aux else x.new_empty(0)
         return [loss, divisor, *rows, z_term, logsumexp, log_probabilities]
 
@@ -63,7 +65,7 @@ class _WithZLoss(CrossEntropy, FusedOp):
         """Off a mesh, values for each row have lost their class dim."""
         return x.unsqueeze(self.dim) if x is not None and 0 < x.ndim < self.input.ndim else x
 
-    def backward(self, site: Site, saved: Saved, *gradients: Tensor | None) -> Gradients:
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor | None) -> Gradients:
         saved = replace(saved, outputs={n: self._by_row(x) for n, x in saved.outputs.items()})
         *own, of_z_term, of_logsumexp = map(self._by_row, gradients[:-1])
         of_log_probabilities = gradients[-1] if self.return_aux else None
@@ -74,9 +76,9 @@ class _WithZLoss(CrossEntropy, FusedOp):
             slopes.append(torch.where(self.counted(saved.inputs[1]), slope, 0))
         if of_log_probabilities is not None:
             (total,) = local_state(of_log_probabilities, Sum(self.input.dtype), (self.dim,))
-            slopes.append(-site.group({dim_name(self.dim)}).total(total)[0].to(saved.outputs[3].dtype))
+            slopes.append(-context.group({dim_name(self.dim)}).total(total)[0].to(saved.outputs[3].dtype))
         own[3] = sum(slopes[1:], slopes[0]) if slopes else None
-        of_x, *others = super().backward(site, saved, *own)
+        of_x, *others = super().backward(context, saved, *own)
         return [of_x if of_x is None or of_log_probabilities is None else of_x + of_log_probabilities, *others]
 
 

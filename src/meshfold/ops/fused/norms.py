@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from meshfold.engine.op import Gradients, Operand, Saved, Tensors
 from meshfold.folds import compute_dtype, kept_shape
 from meshfold.kernel.fused import local_kernel
-from meshfold.mesh.rule import Rule, term
-from meshfold.mesh.site import Site
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule, term
 from meshfold.ops.fused.library import FusedOp, Result, define, require, require_floats, require_tensors
-from meshfold.ops.normalization import Normalization
-from meshfold.ops.op import Gradients, Operand, Saved, Tensors
-from meshfold.ops.reduction import widened
+from meshfold.ops.norms.base import Normalization
+from meshfold.ops.reduce.base import widened
 
 
 class _RmsNorm(Normalization, FusedOp):
@@ -58,14 +58,14 @@ class _AddRmsNorm(_RmsNorm):
         rule, full = super().rule(dtype), term(self.input.ndim)
         return replace(rule, pattern=f"{full}, {rule.pattern}, {full}")
 
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         total = _added(*inputs[:2])
-        return [*super().forward(site, total, inputs[2]), total]
+        return [*super().forward(context, total, inputs[2]), total]
 
-    def backward(self, site: Site, saved: Saved, *gradients: Tensor | None) -> Gradients:
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor | None) -> Gradients:
         wanted = [any(saved.needs_gradient[:2]), saved.needs_gradient[2]]
         of_norm = Saved({0: saved.outputs[3], 1: saved.inputs[2]}, saved.outputs, wanted)
-        of_total, *of_gamma = super().backward(site, of_norm, *gradients[:3])
+        of_total, *of_gamma = super().backward(context, of_norm, *gradients[:3])
         if of_total is not None and gradients[3] is not None:
             of_total = _added(of_total, gradients[3])
         return [of_total, of_total, *of_gamma]

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from meshfold.engine.op import Gradients, Operand, Saved, Tensors
 from meshfold.folds import Sum
-from meshfold.kernel.folding import fold_state
+from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
-from meshfold.mesh.exchange import Coordinate, Exchange
-from meshfold.mesh.rule import Rule
-from meshfold.mesh.site import Site
-from meshfold.mesh.span import Span
+from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.mesh.index_set import IndexSet
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule
 from meshfold.ops.fused.library import FusedOp, Result, define, require, require_floats, require_tensors
-from meshfold.ops.op import Gradients, Operand, Saved, Tensors
-from meshfold.ops.reduction import widened
+from meshfold.ops.reduce.base import widened
 
 
 def _summed_to(terms: Tensor, shape: Sequence[int]) -> Tensor:
@@ -66,10 +66,10 @@ class _Rotary(FusedOp):
         a, b = self._partners(x)
         return self._joined(_two_products(a, cos[0], b, -sin[0]), _two_products(b, cos[1], a, sin[1]))
 
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         return [self._turned(inputs[0], self._partners(inputs[1]), self._partners(inputs[2]))]
 
-    def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
         (x, cos, sin), (gradient,), wanted = saved.inputs.values(), gradients, saved.needs_gradient
         results: list[Tensor | None] = [None] * 3
         if wanted[0]:
@@ -86,38 +86,41 @@ class _Rotary(FusedOp):
 class _SplitRotary(_Rotary):
     """With the last dim split, `rotate` fetches the partners that other ranks hold."""
 
-    def _partners_of(self, site: Site, coordinate: Coordinate) -> Span:
-        own = site.plan.inputs[0].span(self.input.ndim - 1, coordinate)
+    def _partners_of(self, context: RankContext, coordinate: Coordinate) -> IndexSet:
+        own = context.plan.inputs[0].held(self.input.ndim - 1, coordinate)
         if self.interleaved:
-            return Span.union(Span.of([range(run.start & ~1, run.stop + 1 & ~1)]) for run in own.runs)
-        return Span.union([own.shifted(-self.half), own.shifted(self.half)]) & Span.of([range(2 * self.half)])
+            return IndexSet.union(IndexSet.of([range(run.start & ~1, run.stop + 1 & ~1)]) for run in own.runs)
+        return IndexSet.union([own.shifted(-self.half), own.shifted(self.half)]) & IndexSet.of([range(2 * self.half)])
 
-    def prepare(self, site: Site) -> None:
-        last, layout = self.input.ndim - 1, site.plan.inputs[0]
+    def prepare(self, context: RankContext) -> None:
+        last, layout = self.input.ndim - 1, context.plan.inputs[0]
         self.exchange = Exchange(
-            site.group_splitting("...1"), last, lambda c: [layout.span(last, c)], lambda c: [self._partners_of(site, c)]
+            context.group_splitting("...1"),
+            last,
+            lambda c: [layout.held(last, c)],
+            lambda c: [self._partners_of(context, c)],
         )
 
-    def _rotated(self, site: Site, x: Tensor) -> Tensor:
-        own = site.span(x.ndim - 1).indices(x.device)
+    def _rotated(self, context: RankContext, x: Tensor) -> Tensor:
+        own = context.held(x.ndim - 1).indices(x.device)
         partner = own ^ 1 if self.interleaved else (own + self.half) % max(2 * self.half, 1)
-        fetched = self.exchange(site.group(), x)[0].index_select(-1, self.exchange.wanted[0].to_local(partner)[0])
+        fetched = self.exchange(context.group(), x)[0].index_select(-1, self.exchange.wanted[0].to_local(partner)[0])
         return fetched * torch.where(own < partner, -1, 1).to(x.dtype)
 
-    def forward(self, site: Site, *inputs: Tensor) -> Tensors:
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, cos, sin = inputs
-        return [_two_products(x, cos, self._rotated(site, x), sin)]
+        return [_two_products(x, cos, self._rotated(context, x), sin)]
 
-    def backward(self, site: Site, saved: Saved, *gradients: Tensor) -> Gradients:
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
         (x, cos, sin), (gradient,), wanted = saved.inputs.values(), gradients, saved.needs_gradient
         results: list[Tensor | None] = [None] * 3
         if wanted[0]:
-            turned = self._rotated(site, _product_summed_to(gradient, sin, gradient.shape))
+            turned = self._rotated(context, _product_summed_to(gradient, sin, gradient.shape))
             results[0] = _two_products(gradient, cos, turned, turned.new_full((), -1))
         if wanted[1]:
             results[1] = _product_summed_to(gradient, x, cos.shape)
         if wanted[2]:
-            results[2] = _product_summed_to(gradient, self._rotated(site, x), sin.shape)
+            results[2] = _product_summed_to(gradient, self._rotated(context, x), sin.shape)
         return results
 
 

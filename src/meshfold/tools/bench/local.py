@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshfold import ops
-from meshfold.ops.fusing import fuse
+from meshfold.extend.fusing import fuse
 from meshfold.tools.bench.race import Contender, Row, Settings, race, require_agreement, tensors_of
 
 Function = Callable[..., Any]

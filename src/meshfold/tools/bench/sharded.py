@@ -17,7 +17,7 @@ from meshfold._switch import enabled
 from meshfold._torch import dtensor
 from meshfold.tools.bench.race import Contender, Row, Settings, agree, race, require_agreement, tensors_of
 from meshfold.tools.meter import Meter
-from meshfold.tools.pieces import distribute
+from meshfold.tools.shards import distribute
 
 Work = Callable[..., Any]
 _SMALL_CALLS = 1000

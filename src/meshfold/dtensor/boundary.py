@@ -1,0 +1,138 @@
+"""The crossings between DTensors and local tensors. Each is the other's gradient, to any order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from meshfold._torch import dispatch, dtensor, hook
+from meshfold.folds import Dims
+from meshfold.kernel.ir.strides import dense_strides
+from meshfold.kernel.targets import memory
+from meshfold.mesh.comm.reshard import move
+from meshfold.mesh.layout import Layout
+
+
+def memory_order(x: Tensor) -> Dims | None:
+    """The dims of `x` from outermost to innermost; None for row-major."""
+    return None if x.is_contiguous() or 0 in x.stride() else tuple(sorted(range(x.ndim), key=lambda d: -x.stride()[d]))
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a local tensor becomes a DTensor."""
+
+    mesh: DeviceMesh
+    computed: Layout
+    returned: Layout
+    order: Dims | None = None  # of the dims in memory; row-major by default
+    passed_through: frozenset[int] = frozenset()  # mesh dims on which a pending sum came in with an operand
+    copies: bool = False  # autograd cannot see that two DTensors share a local tensor, and would add to both
+
+    @cached_property
+    def spec(self) -> dtensor.Spec:
+        layout = self.returned
+        strides = dense_strides(layout.shape, self.order or tuple(range(len(layout.shape))))
+        return dtensor.make_spec(
+            self.mesh, layout.placements, layout.shape, strides, layout.dtype, layout.strided_means_order
+        )
+
+    def wrap(self, local: Tensor) -> DTensor:
+        local = local.clone() if self.copies else local
+        if self.computed is not self.returned:
+            local = move(local, self.computed, self.returned, self.mesh)
+        # DTensor decides whether a view is possible from the global strides, so the local ones must agree.
+        if self.order:
+            back = sorted(range(local.ndim), key=self.order.__getitem__)
+            return dtensor.wrap(local.permute(self.order).contiguous().permute(back), self.spec)
+        return dtensor.wrap(memory.contiguous(local), self.spec)
+
+    @cached_property
+    def reverse(self) -> "Entry":
+        """How this tensor's gradient comes in."""
+        placements = [Replicate() if m in self.passed_through else p for m, p in enumerate(self.computed.placements)]
+        layout = self.computed.placed(placements)
+        return Entry(self.computed.settled(), Exit(self.mesh, layout, layout))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """How a DTensor becomes a local tensor, and how its gradient goes back."""
+
+    layout: Layout
+    reverse: Exit
+
+    def unwrap(self, x: Tensor) -> Tensor:
+        local = dtensor.local_of(x) if isinstance(x, DTensor) else x
+        local = local.detach() if local.requires_grad else local
+        if isinstance(x, DTensor) and x.placements == self.layout.placements:
+            return local
+        return move(local, Layout.of(x, self.layout.mesh_shape), self.layout, self.reverse.mesh)
+
+
+class _Enter(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, entry: Entry) -> Tensor:
+        ctx.exit = entry.reverse
+        return entry.unwrap(x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # A missing gradient arrives as zeros: some ops give none for an empty shard, and ranks must not differ.
+        with hook.unhooked():
+            return leave([gradient], [ctx.exit])[0], None
+
+
+class _Leave(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(
+        ctx: Any, exits: Sequence[Exit], watched: Sequence[Tensor | int], *locals_: Tensor
+    ) -> tuple[DTensor, ...]:
+        ctx.exits = exits
+        ctx.set_materialize_grads(False)
+        results = tuple([exit.wrap(local.detach()) for exit, local in zip(exits, locals_, strict=True)])
+        if len(results) > 1:
+            ctx.mark_non_differentiable(*(x for x, own in zip(results, locals_, strict=True) if not own.requires_grad))
+        if watched:
+            ctx.save_for_backward(*[dtensor.stand_in(results[each]) if type(each) is int else each for each in watched])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.saved_tensors  # noqa: B018 (raises if one was written to, which its local tensor would not show)
+        with hook.unhooked():
+            pairs = zip(gradients, ctx.exits, strict=True)
+            return (
+                None,
+                None,
+                *(None if gradient is None else enter(gradient, exit.reverse) for gradient, exit in pairs),
+            )
+
+
+def enter(x: Tensor, entry: Entry) -> Tensor:
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return entry.unwrap(x)
+    if not isinstance(x, DTensor):
+        x = DTensor.from_local(x, entry.reverse.mesh)
+    local: Tensor = _Enter.apply_directly(x, entry)
+    return local
+
+
+def leave(locals_: Sequence[Tensor], exits: Sequence[Exit], watched: Sequence[Tensor | int] = ()) -> Sequence[DTensor]:
+    """`watched` lists the DTensors whose data the backward reads: operands, and results by their position."""
+    if torch.is_grad_enabled() and any(local.requires_grad for local in locals_):
+        results: Sequence[DTensor] = _Leave.apply_directly(exits, watched, *locals_)
+        return results
+    return [exit.wrap(local) for exit, local in zip(exits, locals_, strict=True)]
+
+
+def relayout(x: DTensor, layout: Layout) -> DTensor:
+    """Like `redistribute`, but exact for low precision and NaN. `layout` may not add a pending reduction."""
+    mesh = x.device_mesh
+    back = Exit(mesh, layout.settled(), Layout.of(x, mesh.shape).settled())
+    return leave([enter(x, Entry(layout, back))], [Exit(mesh, layout, layout)])[0]

@@ -1,0 +1,1 @@
+"""Declaring an op, and running it on one rank's local tensors."""

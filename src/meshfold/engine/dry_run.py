@@ -1,0 +1,77 @@
+"""Try a call on miniature tensors, to learn its dtypes and raise its errors as one process would."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfold._torch import dispatch
+from meshfold.engine.arguments import Args, Kwargs, canonical, converted, replaced
+from meshfold.engine.op import Declaration
+
+
+def _miniature(x: Tensor, shape: Sequence[int], well_posed: bool) -> Tensor:
+    small = torch.zeros(shape, dtype=x.dtype, device="cpu" if x.is_meta else x.device)
+    if well_posed and x.dtype == torch.int32:
+        small += 1  # pivots count from 1
+    elif well_posed and small.ndim >= 2:
+        small.diagonal(0, -2, -1).fill_(1)
+    return small.requires_grad_(x.requires_grad)
+
+
+def small_sizes(tensors: Sequence[Tensor]) -> dict[int, int]:
+    """Sizes keep their order, and 0 to 3 stay, so shapes fit together exactly when the real ones do."""
+    return {size: n for n, size in enumerate(sorted({0, 1, 2, 3, *(size for x in tensors for size in x.shape)}))}
+
+
+def real_shapes(shapes: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+    """For a rehearsal that touches no elements: its tensors have one each, however large they look."""
+    return shapes
+
+
+def rehearse(
+    declaration: Declaration,
+    function: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs,
+    inputs: Sequence[Tensor],
+    outs: Sequence[Tensor],
+) -> Any:
+    """`inputs` and `outs` are the call's tensors in order. Meta tensors would not do: they check less."""
+    small = small_sizes(inputs)
+    real = [x.shape for x in inputs]
+    tried = declaration.shapes(real) if declaration.shapes else [[small[size] for size in shape] for shape in real]
+
+    def attempt(
+        args: Args, kwargs: Kwargs, stand_in: Callable[[Tensor, Sequence[int]], Tensor], shapes: Sequence[Sequence[int]]
+    ) -> Any:
+        args, kwargs = replaced(args, kwargs, [*map(stand_in, inputs, shapes), *(stand_in(x, [0]) for x in outs)])
+        if declaration.rehearsal:
+            return declaration.rehearsal(*args, **(canonical(kwargs) if declaration.aliases else kwargs))
+        return function(*args, **kwargs)
+
+    def shrunk(name: str, value: Any) -> Any:
+        return declaration.shrink[name](value, small) if name in declaration.shrink else value
+
+    def miniature(x: Tensor, shape: Sequence[int]) -> Tensor:
+        if declaration.shapes and 0 not in shape:
+            return _miniature(x, [], False).detach().expand(shape).requires_grad_(x.requires_grad)
+        return _miniature(x, shape, declaration.well_posed)
+
+    def meta(x: Tensor, shape: Sequence[int]) -> Tensor:
+        return torch.empty(shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
+
+    # Saved-tensor hooks must not see this: a checkpoint would count tensors that its recomputation never saves.
+    with dispatch.without_dispatch_modes(), dispatch.without_saved_tensor_hooks():
+        try:
+            return attempt(*converted(declaration.parameters, args, kwargs, shrunk), miniature, tried)
+        except Exception as error:
+            if tried is not real and any(character.isdigit() for character in str(error)):
+                try:
+                    attempt(args, kwargs, meta, real)
+                except Exception as with_real_sizes:
+                    if type(with_real_sizes) is type(error):
+                        raise with_real_sizes from None
+                error.add_note(f"Sizes above may be scaled down; the shapes were {[list(x.shape) for x in inputs]}.")
+            raise

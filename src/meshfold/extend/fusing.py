@@ -1,0 +1,161 @@
+"""`meshfold.fuse`, also on DTensors: a fold along a sharded dim is cut into a kernel, a merge and another kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from meshfold._cache import BoundedCache
+from meshfold._torch import dtensor, hook
+from meshfold.dtensor import view_copies
+from meshfold.dtensor.crossing import Executor
+from meshfold.engine.op import Native, Op, Operand, Tensors
+from meshfold.extend.graph_dims import GraphDims, LocalGraph
+from meshfold.kernel.backend import Backend, Run
+from meshfold.kernel.frontend.graph import Graph, Input
+from meshfold.kernel.fused import Arguments, Fused, Returned
+from meshfold.kernel.ir.nodes import Node, node
+from meshfold.kernel.ir.strides import row_major
+from meshfold.kernel.pipeline import Scheduler
+from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.comm.merge import merge_across
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule
+
+
+def _parts(fold: Node) -> list[Node]:
+    return [node("part", dtype, fold, attr=n, shape=fold.shape) for n, (_, dtype) in enumerate(fold.attr[0].identity())]
+
+
+class _GraphOnMesh(Op):
+    always_forward = even_if_unsplit = True
+
+    def __init__(self, graph: Graph, local: Backend) -> None:
+        self.operands = tuple(Operand(n, each.shape, each.dtype, False) for n, each in enumerate(graph.inputs))
+        self._dims, self._local = GraphDims(graph), local
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        return self._dims.rule()
+
+    def _rounds(self, crossing: set[Node]) -> list[list[Node]]:
+        """The folds that cross ranks, grouped so that each needs only those of earlier groups."""
+        depth: dict[Node, int] = {}
+        for each in self._dims.nodes:
+            depth[each] = max((depth[arg] for arg in each.args), default=0) + (each in crossing)
+        levels = range(1, max(depth.values(), default=0) + 1)
+        return [[each for each in self._dims.nodes if each in crossing and depth[each] == level] for level in levels]
+
+    def prepare(self, context: RankContext) -> None:
+        dims, splits = self._dims, context.plan.splits
+        self._context, self._held = (
+            context,
+            {
+                label: context.held(dim, n)
+                for n, labels in enumerate(context.plan.rule.inputs)
+                for dim, label in enumerate(labels)
+                if label and label in splits.values()
+            },
+        )
+        local = LocalGraph(dims, {label: held.size for label, held in self._held.items()})
+
+        def compiled(outputs: Sequence[tuple[Node, torch.dtype]], errors: list[str]) -> Run:
+            values = local.nodes([value for value, _ in outputs])
+            shrunk = [(value, dtype) for value, (_, dtype) in zip(values, outputs, strict=True)]
+            return self._local.compile(replace(local.graph.continued(), outputs=shrunk, errors=errors))
+
+        self._steps: list[tuple[Run, list[Node]]] = []
+        for folds in self._rounds({x for x in dims.nodes if x.op == "fold" and dims.reduced(x) & self._held.keys()}):
+            parts = [part for fold in folds for part in _parts(fold)]
+            self._steps.append((compiled([(part, part.dtype) for part in parts], []), folds))
+            local.known |= {part: local.add_input(local.shape(part.args[0]), part.dtype) for part in parts}
+        self._finish = compiled(dims.graph.outputs, dims.graph.errors)
+
+    def run(self, seed: int, inputs: Tensors) -> Tensors:
+        context, device = self._context, cast(torch.device, self._local.device)
+        known = [
+            *(x.resolve_neg().contiguous() for x in inputs),
+            *(held.indices(device) for held in self._held.values()),
+        ]
+        for kernels, folds in self._steps:
+            parts = iter(kernels(known, seed))
+            states = {fold: tuple(next(parts) for _ in fold.attr[0].identity()) for fold in folds}
+            for mesh_dim, label in context.plan.splits.items():
+                if due := [fold for fold in folds if label in self._dims.reduced(fold)]:
+                    merged = merge_across([(fold.attr[0], states[fold]) for fold in due], context.mesh, mesh_dim)
+                    states.update(zip(due, (state for _, state in merged), strict=True))
+            known += [part.contiguous() for state in states.values() for part in state]
+        return self._finish(known, seed)
+
+    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
+        return self.native(call, inputs)
+
+
+@dataclass(frozen=True)
+class _MeshBackend(Backend):
+    """Graphs are traced at the global size. Plain tensors count as replicated."""
+
+    mesh: DeviceMesh
+    identity: int  # of the mesh: those of different process groups can compare equal
+
+    @property
+    def _local(self) -> Backend:
+        return Backend(self.target, self.device)
+
+    def describe(self, x: Tensor) -> Input | None:
+        with hook.unhooked():
+            on_mesh = isinstance(x, DTensor) and x.device_mesh == self.mesh and x.device == self.device
+            if x.is_complex() or not (on_mesh or self._local.describe(x)):
+                return None
+            return Input(tuple(x.shape), row_major(tuple(x.shape)), x.dtype)
+
+    def admitted(self, x: Tensor, needs_gradient: bool) -> Tensor:
+        return x if isinstance(x, DTensor) else DTensor.from_local(x, self.mesh)
+
+    def compile(self, graph: Graph, scheduler: Scheduler | None = None) -> Run:
+        executors: BoundedCache[Executor] = BoundedCache(16)
+        self.target.require_compiler()
+
+        def run(inputs: Sequence[Any], seed: int) -> Sequence[Tensor]:
+            with hook.unhooked():
+                if (executor := executors.get(key := tuple(map(dtensor.cache_key, inputs)))) is None:
+                    results = [torch.empty(0, dtype=dtype) for _, dtype in graph.outputs]
+                    op, count = _GraphOnMesh(graph, self._local), len(results) - len(graph.errors)
+                    executor = executors.store(
+                        key, Executor("a fused function", op, inputs, results[:count], self.mesh)
+                    )
+                return executor.run(inputs, partial(cast(_GraphOnMesh, executor.op).run, seed))
+
+        return run
+
+    def seed(self) -> int:
+        """That of the first rank, so that ranks need not be seeded alike."""
+        everyone = Group(self.mesh, tuple(range(self.mesh.ndim)), tuple(self.mesh.get_coordinate() or ()))
+        return int(everyone.gather(torch.tensor(super().seed(), device=self.device))[0])
+
+
+class FusedAnywhere(Fused[Arguments, Returned]):
+    def _backend(self, tensors: Sequence[Tensor]) -> Backend | None:
+        plain, mesh = super()._backend(tensors), next((x.device_mesh for x in tensors if isinstance(x, DTensor)), None)
+        if plain is None or mesh is None or mesh.get_coordinate() is None:
+            return plain
+        view_copies.watch(self._function, tuple(tensors), {}, lambda: None)  # brings stale pieces up to date
+        return _MeshBackend(plain.target, plain.device, mesh, id(mesh))
+
+
+def fuse(
+    fn: Callable[Arguments, Returned], *, target: str = "cpu", schedule: Scheduler | None = None
+) -> Fused[Arguments, Returned]:
+    """Compile a function of pointwise ops, views, casts and reductions into fused kernels, with their backward.
+
+    target: "cpu", "cuda", or "cuda-emulator", which runs the CUDA text on CPU tensors.
+    schedule: gets a `meshfold.kernel.Schedule` for each forward kernel on plain tensors, and shapes its loops.
+        It may return NotImplemented to leave one to the automatic scheduler.
+
+    `fn` is traced once for each layout of its arguments, so it should depend on nothing else.
+    """
+    return FusedAnywhere(fn, target, schedule)

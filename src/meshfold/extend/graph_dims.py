@@ -1,0 +1,151 @@
+"""Find which dims of a traced graph's values must be split alike, and shrink the graph to one rank's part."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import torch
+
+from meshfold.kernel.frontend.graph import Graph, Input
+from meshfold.kernel.frontend.traced import expanded, pointwise, widened
+from meshfold.kernel.ir.nodes import Node, Shape, node, walk
+from meshfold.kernel.ir.strides import matched_dims, rescaled, row_major
+from meshfold.mesh.plan.rule import Rule
+
+
+class GraphDims:
+    """The graph's inputs are row-major. A dim is whole if it is sliced, reshaped or joined, or meets itself."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, list(walk(value for value, _ in graph.outputs))
+        self._leaders: dict[Hashable, Hashable] = {}
+        self._names: dict[Hashable, str] = {}
+        self._pinned: list[tuple[Hashable, int]] = []
+        for each in self.nodes:
+            self._relate(each)
+        self.whole = {self._name(*each) for each in self._pinned}
+        for labels in map(self.labels, self.nodes):
+            self.whole |= {label for label in labels if label and labels.count(label) > 1}
+
+    def _leader(self, dim: Hashable) -> Hashable:
+        while dim in self._leaders:
+            dim = self._leaders[dim]
+        return dim
+
+    def _join(self, first: Hashable, second: Hashable) -> None:
+        if (first := self._leader(first)) != (second := self._leader(second)):
+            self._leaders[first] = second
+
+    def _name(self, owner: Hashable, dim: int) -> str:
+        return self._names.setdefault(self._leader((owner, dim)), f"d{len(self._names)}")
+
+    def shape(self, value: Node | int) -> Shape:
+        return self.graph.inputs[value].shape if isinstance(value, int) else value.shape
+
+    def labels(self, value: Node | int) -> list[str | None]:
+        """Of a node, or of an input by its number."""
+        value = value.attr if isinstance(value, Node) and value.op == "input" else value
+        return [self._name(value, dim) if size != 1 else None for dim, size in enumerate(self.shape(value))]
+
+    def _relate(self, value: Node) -> None:
+        if value.op in ("window", "scatter"):
+            view, base = (value, value.args[0]) if value.op == "window" else (value.args[0], value)
+            if base.op != "arange":
+                self._relate_view(view, value.attr, base.attr if base.op == "input" else base)
+            return
+        for arg in value.args:
+            shift = len(value.shape) - len(arg.shape)
+            pairs = enumerate(value.attr) if value.op == "rearrange" else enumerate(range(-shift, len(arg.shape)))
+            for dim, of_arg in pairs:
+                if value.op == "cat" and dim == value.attr:
+                    self._pinned += [(value, dim), (arg, dim)]
+                elif of_arg is not None and of_arg >= 0 and arg.shape[of_arg] == value.shape[dim] != 1:
+                    self._join((value, dim), (arg, of_arg))
+        if value.op == "fold":
+            for arg in value.args[1:]:
+                for dim in value.attr[1]:
+                    self._join((value.args[0], dim), (arg, dim))
+
+    def _relate_view(self, view: Node, place: tuple[Shape, int], base: Node | int) -> None:
+        matched = matched_dims(view.shape, *place, self.shape(base))
+        for dim, of_base in enumerate(matched):
+            if of_base is not None:
+                self._join((view, dim), (base, of_base))
+            elif place[0][dim]:
+                self._pinned.append((view, dim))
+        self._pinned += [(base, dim) for dim in range(len(self.shape(base))) if dim not in matched]
+
+    def reduced(self, fold: Node) -> set[str]:
+        labels = self.labels(fold.args[0])
+        return {label for dim in fold.attr[1] if (label := labels[dim])}
+
+    def rule(self) -> Rule:
+        inputs, outputs = range(len(self.graph.inputs)), [value for value, _ in self.graph.outputs]
+        outputs = outputs[: len(outputs) - len(self.graph.errors)]
+        given = {label for n in inputs for label in self.labels(n) if label}
+        sizes = {label: size for x in outputs for label, size in zip(self.labels(x), x.shape, strict=True) if label}
+        left, right = (
+            ", ".join(" ".join(each or "1" for each in self.labels(x)) for x in side) for side in (inputs, outputs)
+        )
+        folded = {label for each in self.nodes if each.op == "fold" for label in self.reduced(each)}
+        return Rule(
+            f"{left} -> {right}",
+            folded=frozenset(folded & given - self.whole),
+            whole=frozenset(self.whole & given),
+            sizes=sizes,
+            state_bytes=16,
+            returns=bool(outputs),
+        )
+
+
+class LocalGraph:
+    """One rank's nodes. After the graph's own inputs it takes the global indices of each label in `lengths`."""
+
+    def __init__(self, dims: GraphDims, lengths: Mapping[str, int]) -> None:
+        self._dims, self._lengths = dims, lengths
+        self.graph = Graph(numbers=list(dims.graph.numbers))
+        for n, layout in enumerate(dims.graph.inputs):
+            self.add_input(self.shape(n), layout.dtype)
+        self._indices = {label: self.add_input((length,), torch.int64) for label, length in lengths.items()}
+        self.known: dict[Node, Node] = {}
+
+    def add_input(self, shape: Shape, dtype: torch.dtype) -> Node:
+        return self.graph.add_input(Input(shape, row_major(shape), dtype))
+
+    def shape(self, value: Node | int) -> Shape:
+        sizes = zip(self._dims.labels(value), self._dims.shape(value), strict=False)
+        return tuple(self._lengths.get(label or "", size) for label, size in sizes)
+
+    def nodes(self, values: Sequence[Node]) -> list[Node]:
+        for each in walk(values, lambda each: each not in self.known):
+            if each not in self.known:
+                self.known[each] = self._shrunk(each)
+        return [self.known[each] for each in values]
+
+    def _shrunk(self, value: Node) -> Node:
+        attr = value.attr
+        if value.op == "window" and value.args[0].op == "arange":
+            return self._positions(value)
+        if value.op in ("window", "scatter"):
+            base = (
+                value if value.op == "scatter" else value.args[0].attr if value.args[0].op == "input" else value.args[0]
+            )
+            *strides, offset = (
+                rescaled(step, self._dims.shape(base), self.shape(base)) for step in (*attr[0], attr[1])
+            )
+            attr = tuple(strides), offset
+        shape = () if value.op == "input" else self.shape(value)
+        return node(value.op, value.dtype, *(self.known[arg] for arg in value.args), attr=attr, shape=shape)
+
+    def _positions(self, value: Node) -> Node:
+        """Counting goes by global indices, which makes argmax and random numbers those of one process."""
+        (strides, offset), shape, labels = value.attr, self.shape(value), self._dims.labels(value)
+        own = tuple(0 if label in self._indices else stride for label, stride in zip(labels, strides, strict=True))
+        found = node("window", value.dtype, value.args[0], attr=(own, offset), shape=shape)
+        for dim, label in enumerate(labels):
+            if label and label in self._indices and strides[dim]:
+                along = tuple(0 if each == dim else None for each in range(len(shape)))
+                index = widened(
+                    node("rearrange", torch.int64, self._indices[label], attr=along, shape=shape), value.dtype
+                )
+                step = pointwise("mul", value.dtype, index, self.graph.add_number(strides[dim], value.dtype))
+                found = pointwise("add", value.dtype, found, step)
+        return expanded(found, shape)

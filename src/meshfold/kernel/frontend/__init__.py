@@ -1,0 +1,1 @@
+"""From a PyTorch function to a graph, and to the graph of its backward."""

@@ -1,0 +1,80 @@
+"""A fold's `lift` and `merge` as scalar expressions, found by tracing their one definition."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from meshfold.folds import Fold, State
+from meshfold.kernel.frontend.trace import Tracer, tracing
+from meshfold.kernel.frontend.traced import Traced, traced
+from meshfold.kernel.ir.nodes import Node, node, rewrite
+
+
+def _node(x: Tensor) -> Node:
+    assert isinstance(x, Traced)
+    return x.node
+
+
+class _Tile:
+    """The `Block` of a kernel: its reductions become `reduce` nodes."""
+
+    def _reduce(self, kind: str, x: Tensor) -> Tensor:
+        return traced(node("reduce", x.dtype, _node(x), attr=kind))
+
+    def sum(self, x: Tensor) -> Tensor:
+        return self._reduce("add", x)
+
+    def prod(self, x: Tensor) -> Tensor:
+        return self._reduce("mul", x)
+
+    def max(self, x: Tensor) -> Tensor:
+        return self._reduce("max", x)
+
+    def min(self, x: Tensor) -> Tensor:
+        return self._reduce("min", x)
+
+    def first(self, x: Tensor) -> Tensor:
+        return self._reduce("first", x)
+
+    def count(self, x: Tensor) -> Tensor:
+        return traced(node("reduce", torch.int64, attr="count"))
+
+
+def _trace(function: Callable[..., State], dtypes: Sequence[torch.dtype]) -> tuple[Node, ...]:
+    with tracing(Tracer(None)):
+        state = function(*(traced(node("argument", dtype, attr=index)) for index, dtype in enumerate(dtypes)))
+    return tuple(map(_node, state))
+
+
+@lru_cache(maxsize=256)
+def _lift_code(fold: Fold, dtypes: tuple[torch.dtype, ...]) -> tuple[Node, ...]:
+    return _trace(lambda *inputs: fold.lift(_Tile(), *inputs), dtypes)
+
+
+@lru_cache(maxsize=256)
+def _merge_code(fold: Fold) -> tuple[Node, ...]:
+    dtypes = [dtype for _, dtype in fold.identity()]
+    return _trace(lambda *both: fold.merge(both[: len(dtypes)], both[len(dtypes) :]), dtypes * 2)
+
+
+def _applied(code: Sequence[Node], arguments: Sequence[Node]) -> tuple[Node, ...]:
+    return rewrite(code, lambda each: arguments[each.attr] if each.op == "argument" else None)
+
+
+def identities(folds: Sequence[Fold]) -> tuple[Node, ...]:
+    return tuple(node("const", dtype, attr=value) for fold in folds for value, dtype in fold.identity())
+
+
+def lift(fold: Fold, inputs: Sequence[Node]) -> tuple[Node, ...]:
+    return _applied(_lift_code(fold, tuple(each.dtype for each in inputs)), inputs)
+
+
+def merge_all(folds: Sequence[Fold], left: Sequence[Node], right: Sequence[Node]) -> tuple[Node, ...]:
+    """`left` and `right` list the parts of all folds, one fold after the other."""
+    merged: list[Node] = []
+    for fold in folds:
+        parts = slice(len(merged), len(merged) + len(fold.identity()))
+        merged += _applied(_merge_code(fold), (*left[parts], *right[parts]))
+    return tuple(merged)

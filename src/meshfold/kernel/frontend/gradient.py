@@ -1,0 +1,137 @@
+"""Generate the backward of a graph. It is a graph too, so it is compiled, sharded and differentiated alike."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from meshfold.kernel.frontend.derivatives import FOLD_SLOPES, SLOPES, chain, total
+from meshfold.kernel.frontend.graph import Graph, Input
+from meshfold.kernel.frontend.trace import Tracer, tracing
+from meshfold.kernel.frontend.traced import Traced, expanded, traced, widened
+from meshfold.kernel.ir.nodes import Node, Shape, node, walk
+from meshfold.kernel.ir.strides import matched_dims, overlaps
+
+_STRUCTURAL = ("window", "rearrange", "cat", "scatter", "part")
+
+
+def moved_by(graph: Graph, wanted: Sequence[bool]) -> set[Node]:
+    """The nodes through which the wanted inputs get a gradient."""
+    moved: set[Node] = set()
+    for each in walk(value for value, _ in graph.outputs):
+        if each.dtype.is_floating_point and each.op != "detach":
+            moved |= {each} if (wanted[each.attr] if each.op == "input" else moved.intersection(each.args)) else set()
+    return moved
+
+
+def is_differentiable(graph: Graph) -> bool:
+    for each in moved_by(graph, [True] * len(graph.inputs)):
+        known = type(each.attr[0]) in FOLD_SLOPES if each.op == "fold" else each.op in (*SLOPES, *_STRUCTURAL, "input")
+        if not known or (each.op == "window" and overlaps(each)):
+            return False
+    return True
+
+
+def _node(x: Tensor) -> Node:
+    assert isinstance(x, Traced)
+    return x.node
+
+
+def _rearranged(value: Node, dims: Sequence[int | None], shape: Shape) -> Node:
+    return node("rearrange", value.dtype, value, attr=tuple(dims), shape=shape)
+
+
+def _gathered(gradient: Node, dims: Sequence[int | None], shape: Shape) -> Node:
+    """The gradient of rearranging a value of `shape` to `dims`: sums over the new dims, and puts the others back."""
+    new = tuple(n for n, dim in enumerate(dims) if dim is None and gradient.shape[n] != 1)
+    summed = _node(total(traced(gradient), new)) if new else gradient
+    return _rearranged(summed, [dims.index(dim) if dim in dims else None for dim in range(len(shape))], shape)
+
+
+def _broadcast_dims(result: Shape, shape: Shape) -> list[int | None]:
+    return [None] * (len(result) - len(shape)) + [dim if size != 1 else None for dim, size in enumerate(shape)]
+
+
+def _memory_order(layout: Input) -> list[int]:
+    return sorted(range(len(layout.shape)), key=lambda dim: -layout.strides[dim])
+
+
+class _Backward:
+    def __init__(self, graph: Graph, moved: set[Node]) -> None:
+        self._graph, self._moved = graph, moved
+        self.found: dict[Node, Node] = {}  # an input's has its dims in the order in which they lie in memory
+        self._of_parts: dict[Node, dict[int, Tensor]] = {}
+
+    def add(self, value: Node, gradient: Node) -> None:
+        if value in self._moved:
+            gradient = widened(gradient, value.dtype)
+            known = self.found.get(value)
+            self.found[value] = _node(traced(known) + traced(gradient)) if known else gradient
+
+    def pass_through(self, value: Node) -> None:
+        if value in self._of_parts:
+            self._through_fold(value, self._of_parts[value])
+        elif value in self.found and value.op != "input":
+            for arg, gradient in self._of_args(value, self.found[value]):
+                self.add(arg, gradient)
+
+    def _of_args(self, value: Node, gradient: Node) -> Iterator[tuple[Node, Node]]:
+        first = value.args[0]
+        if value.op == "part":
+            self._of_parts.setdefault(first, {})[value.attr] = traced(gradient)
+        elif value.op == "rearrange":
+            yield first, _gathered(gradient, value.attr, first.shape)
+        elif value.op == "window":
+            yield first, self._of_window(value, gradient)
+        elif value.op == "scatter":
+            yield first, node("window", gradient.dtype, gradient, attr=value.attr, shape=first.shape)
+        elif value.op == "cat":
+            pieces = traced(gradient).split_with_sizes([arg.shape[value.attr] for arg in value.args], value.attr)
+            yield from zip(value.args, map(_node, pieces), strict=True)
+        else:
+            slopes = SLOPES[value.op](traced(value), *map(traced, value.args))
+            for arg, slope in zip(value.args, slopes, strict=True):
+                if slope is not None and arg in self._moved:
+                    spread = _node(chain(traced(gradient), slope))
+                    same = arg.shape == value.shape
+                    yield arg, spread if same else _gathered(spread, _broadcast_dims(value.shape, arg.shape), arg.shape)
+
+    def _of_window(self, value: Node, gradient: Node) -> Node:
+        base, (strides, offset) = value.args[0], value.attr
+        layout = self._graph.inputs[base.attr] if base.op == "input" else None
+        shape = tuple(layout.shape[dim] for dim in _memory_order(layout)) if layout else base.shape
+        dims = matched_dims(value.shape, strides, offset, shape)
+        if all(size == 1 or dim in dims for dim, size in enumerate(shape)):
+            return _gathered(gradient, dims, shape)
+        repeated = tuple(dim for dim, size in enumerate(value.shape) if size != 1 and not strides[dim])
+        summed = _node(total(traced(gradient), repeated)) if repeated else gradient
+        return node("scatter", gradient.dtype, summed, attr=value.attr, shape=shape)
+
+    def _through_fold(self, value: Node, of_parts: Mapping[int, Tensor]) -> None:
+        (fold, dims), dtype = value.attr, value.dtype
+        parts = enumerate(fold.identity())
+        state = [traced(node("part", each, value, attr=n, shape=value.shape)) for n, (_, each) in parts]
+        narrow = [part.to(dtype) if part.is_floating_point() else part for part in state]  # for more lanes
+        slopes = FOLD_SLOPES[type(fold)](dims, narrow, *map(traced, value.args))
+        for arg, of_arg in zip(value.args, slopes, strict=True):
+            for part in of_arg.keys() & of_parts.keys():
+                self.add(arg, expanded(_node(chain(of_parts[part].to(dtype), of_arg[part])), arg.shape))
+
+
+def gradient_graph(graph: Graph, wanted: Sequence[bool], given: Sequence[Input | None]) -> tuple[Graph, list[int]]:
+    """It takes the inputs and then the `given` gradients of outputs. Also says which inputs its outputs are for."""
+    result = graph.continued()
+    backward = _Backward(graph, moved_by(graph, wanted))
+    with tracing(Tracer(result)):
+        for (value, _), layout in zip(graph.outputs, given, strict=False):
+            if layout:
+                backward.add(value, result.add_input(layout))
+        for value in reversed(list(walk(value for value, _ in graph.outputs))):
+            backward.pass_through(value)
+    reached = {value.attr: gradient for value, gradient in backward.found.items() if value.op == "input"}
+    outputs = []
+    for n, gradient in reached.items():
+        layout = graph.inputs[n]
+        order = _memory_order(layout)
+        outputs.append((_rearranged(gradient, map(order.index, range(len(order))), layout.shape), layout.dtype))  # type: ignore[arg-type]
+    return replace(result, outputs=outputs), list(reached)

@@ -1,0 +1,217 @@
+"""Pass 1: run a function on tensors without data, and record what it does as a graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfold._torch import dispatch, hook
+from meshfold.kernel.frontend.decompose import DECOMPOSITIONS
+from meshfold.kernel.frontend.graph import Graph, Input
+from meshfold.kernel.frontend.philox import SAMPLERS
+from meshfold.kernel.frontend.primitives import PRIMITIVES
+from meshfold.kernel.frontend.traced import (
+    Traced,
+    UnsupportedDtypeError,
+    pointwise,
+    rounded,
+    stand_in,
+    traced,
+    viewed,
+    widened,
+)
+from meshfold.kernel.ir.nodes import Node, UnsupportedOpError, node
+
+Describe = Callable[[Tensor], Input | None]
+
+_TAKES_SHAPE_AT = {"full": 0, "zeros": 0, "ones": 0, "new_full": 1, "new_zeros": 1, "new_ones": 1}
+
+
+def _mapped(function: Callable[[Any], Any], given: Any) -> Any:
+    """An op's arguments, with `function` applied to each tensor. A pytree would take longer than the op."""
+    if isinstance(given, dict):
+        return {name: _mapped(function, each) for name, each in given.items()}
+    if isinstance(given, list | tuple):
+        return [_mapped(function, each) for each in given]
+    return function(given) if isinstance(given, Tensor) else given
+
+
+def _refuse_complex(x: Tensor) -> None:
+    if x.is_complex():
+        raise UnsupportedDtypeError("kernels read complex numbers only through view_as_real")
+
+
+def _rehearse(op: dispatch.Overload, args: Any, kwargs: Any) -> Any:
+    """Run `op` on one-element tensors, for PyTorch's own dtypes and errors."""
+    name = dispatch.op_name(op)
+    small, small_kwargs = _mapped(stand_in, (args, kwargs))
+    if name in _TAKES_SHAPE_AT:
+        small[_TAKES_SHAPE_AT[name]] = [1]
+    elif name == "arange":
+        small = [type(bound)(1) for bound in args]
+    elif name == "native_layer_norm":
+        small[1] = [1] * len(args[1])
+    elif name in ("var", "std", "var_mean", "std_mean"):
+        small_kwargs["correction"] = 0
+    return op(*small, **small_kwargs)
+
+
+class Tracer(dispatch.EagerMode):
+    """Without a graph, numbers go into the code; otherwise they are passed at run time, so sizes may be among them.
+
+    With `recorded`, the graph is to be differentiated.
+    """
+
+    def __init__(self, graph: Graph | None, describe: Describe = lambda _: None, recorded: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._graph, self._describe, self.recorded = graph, describe, recorded
+        self._adopted: dict[int, Traced] = {}
+        self.captured: list[Tensor] = []
+        self.refusals: list[tuple[Node, str]] = []
+        self.draws = 0
+
+    def number(self, value: float, dtype: torch.dtype) -> Node:
+        if isinstance(value, complex):
+            raise UnsupportedDtypeError("there are no kernels for complex numbers")
+        return self._graph.add_number(value, dtype) if self._graph else node("const", dtype, attr=value)
+
+    def refuse(self, condition: Node, message: str) -> None:
+        self.refusals.append((condition, message))
+
+    def add_input(self, x: Tensor) -> Traced:
+        layout = self._describe(x)
+        if not (layout and self._graph) or (x.is_complex() and x.requires_grad and self.recorded):
+            raise UnsupportedDtypeError(
+                f"this target has no kernels for a {type(x).__name__} of {x.dtype} on {x.device}"
+            )
+        if x.is_complex():  # its node is the pairs of real numbers, for `view_as_real` to hand out
+            pairs = Input((*layout.shape, 2), (*(2 * stride for stride in layout.strides), 1), x.dtype.to_real())
+            result = Traced.make(layout.shape, layout.strides, x.dtype)
+            result.node = traced(self._graph.add_input(pairs), pairs.dtype).node
+        else:
+            result = traced(self._graph.add_input(layout), x.dtype)
+        result.writable = False
+        return result
+
+    def adopt(self, x: Tensor) -> Traced:
+        if isinstance(x, Traced):
+            return x
+        if id(x) not in self._adopted:
+            self._adopted[id(x)] = self.add_input(x)
+            self.captured.append(x)
+        return self._adopted[id(x)]
+
+    def __torch_dispatch__(self, func: dispatch.Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = _mapped(self.adopt, (args, kwargs or {}))
+        name = dispatch.op_name(func)
+        if self.recorded and not torch.is_grad_enabled():
+            raise UnsupportedDtypeError("autograd must follow a function that has a no_grad block or its own backward")
+        if kwargs.get("device") is not None and kwargs["device"].type != "cpu":
+            if not self._describe(torch.empty(0, device=kwargs["device"])):
+                raise UnsupportedDtypeError(f"this target has no kernels for {kwargs['device']}")
+            kwargs["device"] = torch.device("cpu")
+        if dispatch.is_composite(func):
+            with self:
+                return func.decompose(*args, **kwargs)
+        if name == "view_as_real" and args[0].is_complex():
+            return _read_only(traced(args[0].node, args[0].dtype.to_real()))
+        _mapped(_refuse_complex, (args, kwargs))
+        if name == "detach" and self.recorded:
+            return _read_only(traced(pointwise("detach", args[0].node.dtype, args[0].node), args[0].dtype))
+        if (func.is_view or name == "_unsafe_view") and name != "as_strided":
+            return self._view(func, args, kwargs)
+        in_place = dispatch.mutates(func)
+        if name in SAMPLERS and not dispatch.out_names(func):
+            with self:
+                result = SAMPLERS[name](self, *args, **kwargs)
+        else:
+            result = self._apply(func, name.removesuffix("_") if in_place else name, args, kwargs)
+        return self._overwrite(func, args[0], result) if in_place else result
+
+    def _apply(self, func: dispatch.Overload, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name == "div" and kwargs.get("rounding_mode") == "floor":
+            name = "floor_divide"
+        if name == "_local_scalar_dense":
+            raise UnsupportedOpError("fuse cannot trace .item(), or control flow that depends on a tensor's values")
+        if dispatch.out_names(func) or not (name in PRIMITIVES or name in DECOMPOSITIONS):
+            raise UnsupportedOpError(f"fuse cannot trace {func}: it handles pointwise ops, views, casts and reductions")
+        return self._compute(name, _rehearse(func, args, kwargs), args, kwargs)
+
+    def _compute(self, name: str, rehearsed: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name in PRIMITIVES:
+            return _typed(PRIMITIVES[name](self, rehearsed.dtype, *args, **kwargs), rehearsed.dtype)
+        with self:
+            result = DECOMPOSITIONS[name](*args, **({} if name == "floor_divide" else kwargs))
+        if isinstance(rehearsed, Tensor):
+            return _typed(result.node, rehearsed.dtype)
+        return tuple(
+            r if each is None else _typed(each.node, r.dtype) for each, r in zip(result, rehearsed, strict=True)
+        )
+
+    def _view(self, op: dispatch.Overload, args: Any, kwargs: Any) -> Any:
+        x: Traced = args[0]
+        before = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+        def follow(after: Tensor) -> Traced:
+            if after.dtype != x.dtype:
+                raise UnsupportedOpError(f"fuse cannot trace {op}: it reinterprets bits")
+            view = traced(viewed(x.node, before, after), x.dtype)
+            view.writable = x.writable = False
+            return view
+
+        return dispatch.tree_map_only(Tensor, follow, op(before, *args[1:], **kwargs))
+
+    def _overwrite(self, op: dispatch.Overload, target: Traced, result: Traced) -> Traced:
+        if not target.writable:
+            raise UnsupportedOpError(
+                f"fuse cannot trace {op} on an input or a tensor that has views; write it out of place"
+            )
+        if result.shape != target.shape:
+            raise RuntimeError(
+                f"output with shape {list(target.shape)} doesn't match the broadcast shape {list(result.shape)}"
+            )
+        target.node = result.node
+        return target
+
+
+def _typed(value: Node, dtype: torch.dtype) -> Traced:
+    """Narrow integers wrap after every op. Narrow floats stay in float32 until they are cast or stored."""
+    return traced(widened(value, dtype) if dtype.is_floating_point else rounded(value, dtype), dtype)
+
+
+def _read_only(x: Traced) -> Traced:
+    x.writable = False
+    return x
+
+
+@contextmanager
+def tracing(tracer: Tracer) -> Iterator[None]:
+    plainly = dispatch.without_dispatch_modes, dispatch.without_saved_tensor_hooks, hook.unhooked
+    with ExitStack() as stack:
+        for context in (
+            *plainly,
+            partial(torch.inference_mode, False),
+            partial(torch.set_grad_enabled, tracer.recorded),
+        ):
+            stack.enter_context(context())
+        with tracer:
+            yield
+
+
+def trace(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], describe: Describe, recorded: bool
+) -> tuple[Graph, list[Tensor]]:
+    """The graph's inputs are `inputs`, and then the tensors that the function captured, which are returned too."""
+    graph = Graph()
+    tracer = Tracer(graph, describe, recorded)
+    with dispatch.without_dispatch_modes(), torch.inference_mode(False):
+        arguments = [tracer.add_input(x) for x in inputs]
+        with tracing(tracer):
+            outputs = list(function(*arguments))
+            outputs += [traced(condition).any() for condition, _ in tracer.refusals]
+        graph.outputs = [(traced(tracer.adopt(x).node, x.dtype).node, x.dtype) for x in outputs]
+    graph.errors = [message for _, message in tracer.refusals]
+    return graph, tracer.captured

@@ -1,0 +1,1 @@
+"""From instructions to a kernel that runs, for each kind of processor."""

@@ -1,0 +1,81 @@
+"""What a target adds to the passes: a scheduler, a printer, and a way to run the text."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshfold.kernel.ir.instructions import Program
+from meshfold.kernel.ir.nodes import SEED
+from meshfold.kernel.ir.statements import Body
+from meshfold.kernel.passes.schedule import Loops, Schedule
+from meshfold.kernel.passes.segment import Buffer
+from meshfold.kernel.passes.stage import Binding, Stage
+
+
+class CompilerError(RuntimeError):
+    """There is no compiler for the target, or it failed."""
+
+
+class Kernel(NamedTuple):
+    """A stage after each of the later passes."""
+
+    loops: Loops
+    nest: Body
+    program: Program
+    source: str
+
+
+class Launch(ABC):
+    """A compiled stage, with all its arguments but the tensors and the seed."""
+
+    def __init__(self, kernel: Kernel, binding: Binding) -> None:
+        accesses = list(zip(kernel.loops.stage.accesses, binding.addresses, strict=True))
+        integers = list(binding.extents)
+        for access, address in accesses:
+            integers += [stride for stride, known in zip(address.strides, access.strides, strict=True) if known is None]
+        integers += [address.offset for address in binding.addresses if address.buffer is None]
+        integers += [number for number in binding.scalars if isinstance(number, int)]
+        reals = [number for number in binding.scalars if isinstance(number, float)]
+        self._seeds = {n for n, number in enumerate(integers) if number is SEED}
+        self._integers = (ctypes.c_int64 * len(integers))(*integers)
+        self.reals = (ctypes.c_double * len(reals))(*reals)
+        self._places = [
+            (address.buffer, address.offset * access.dtype.itemsize)
+            for access, address in accesses
+            if access.dtype and address.buffer is not None
+        ]
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        return [tensors[buffer].data_ptr() + offset for buffer, offset in self._places]
+
+    def integers(self, seed: int) -> "ctypes.Array[ctypes.c_int64]":
+        if not self._seeds:
+            return self._integers
+        return type(self._integers)(*(seed if n in self._seeds else each for n, each in enumerate(self._integers)))
+
+    @abstractmethod
+    def __call__(self, tensors: Sequence[Tensor], seed: int) -> None: ...
+
+
+class Target(ABC):
+    device_type = "cpu"  # of the tensors
+    on_gpu = False  # whether loops can be bound to threads and blocks
+
+    @abstractmethod
+    def generate(self, stage: Stage, sizes: tuple[int, ...], schedule: Schedule | None) -> Kernel:
+        """Without a schedule, the target chooses one."""
+
+    @abstractmethod
+    def load(self, kernel: Kernel, binding: Binding, device: torch.device) -> Launch: ...
+
+    def require_compiler(self) -> None:  # noqa: B027
+        """Raise `CompilerError` now, if a later compile is bound to."""
+
+    def allocate(self, buffer: Buffer, device: torch.device) -> Tensor:
+        assert buffer.strides is not None
+        tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device=device)
+        return tensor.zero_() if buffer.zeroed else tensor

@@ -1,0 +1,111 @@
+"""Pass 7: what the C++ and CUDA printers share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib import resources
+
+import torch
+
+from meshfold.kernel.ir.instructions import Allocate, Do, For, If, Instruction, Let, Operand, Program, Value
+
+TYPES = {
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "and": "&", "or": "|", "xor": "^"}
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_INFIXES = ARITHMETIC | COMPARISONS | {"shift_left": "<<", "shift_right": ">>"}
+_PREFIXES = {"copy": "", "detach": "", "neg": "-", "invert": "~", "not": "!"}
+
+
+@cache
+def headers(*names: str) -> str:
+    return "\n".join((resources.files("meshfold.kernel.targets") / name).read_text() for name in names)
+
+
+def name(operand: Operand) -> str:
+    return operand.name if isinstance(operand, Value) else f"{operand}LL"
+
+
+def _literal(value: float, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return "true" if value else "false"
+    if not dtype.is_floating_point:
+        return f"{int(value)}LL" if value > -(2**63) else "(-9223372036854775807LL - 1)"
+    if math.isnan(value):
+        return "not_a_number()"
+    return repr(float(value)) if math.isfinite(value) else f"{'-' * (value < 0)}infinity()"
+
+
+def scalar_expression(op: str, dtype: torch.dtype, args: Sequence[str], attr: object = None) -> str:
+    if op == "const":
+        assert isinstance(attr, int | float)
+        return _literal(attr, dtype)
+    if op in _INFIXES:
+        return f" {_INFIXES[op]} ".join(args)
+    if op in _PREFIXES:
+        return _PREFIXES[op] + args[0]
+    op = {"at_least": "max", "at_most": "min"}.get(op, op)  # they differ only in the gradient of a tie
+    if op == "cast":
+        return f"{TYPES[dtype]}({args[0]})"
+    if op == "round":
+        assert isinstance(attr, torch.dtype)
+        return f"round_to<{TYPES[attr]}>({args[0]})"
+    if op == "position":
+        return f"{TYPES[dtype]}({args[0]} + {args[1]})"
+    return call(op, args)
+
+
+def call(op: str, args: Sequence[str]) -> str:
+    """Memory operations take a pointer and an offset first."""
+    if op in ("load", "load_fresh", "store", "prefetch", "arrive", "synchronize_grid"):
+        args = [f"{args[0]} + {args[1]}", *args[2:]]
+    return f"{op}({', '.join(args)})"
+
+
+def pointer_type(buffer: Value, program: Program) -> str:
+    return f"{'' if buffer in program.written else 'const '}{TYPES[buffer.dtype]}*"
+
+
+class Printer(ABC):
+    @abstractmethod
+    def let(self, let: Let) -> Iterator[str]: ...
+
+    @abstractmethod
+    def allocate(self, allocation: Allocate) -> Iterator[str]: ...
+
+    def effect(self, effect: Do) -> Iterator[str]:
+        args = [name(arg) for arg in effect.args]
+        yield f"{args[0]} = {args[1]};" if effect.op == "assign" else f"{call(effect.op, args)};"
+
+    def loop(self, loop: For, start: str | None = None, stop: str | None = None) -> Iterator[str]:
+        index = loop.index.name
+        yield f"for (i64 {index} = {start or name(loop.start)}; {index} < {stop or name(loop.stop)}; ++{index}) {{"
+        yield from self.block(loop.body)
+        yield "}"
+
+    def block(self, body: Sequence[Instruction]) -> list[str]:
+        return [f"  {line}" for instruction in body for line in self._lines(instruction)]
+
+    def _lines(self, instruction: Instruction) -> Iterator[str]:
+        match instruction:
+            case Let():
+                yield from self.let(instruction)
+            case Do():
+                yield from self.effect(instruction)
+            case Allocate():
+                yield from self.allocate(instruction)
+            case For():
+                yield from self.loop(instruction)
+            case If(condition, expected, body):
+                yield from (f"if ({'' if expected else '!'}{name(condition)}) {{", *self.block(body), "}")

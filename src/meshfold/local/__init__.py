@@ -1,0 +1,1 @@
+"""Sorting and grouping on one rank."""

@@ -1,0 +1,1 @@
+"""Ways to compute across ranks that are more than one fold."""

@@ -1,0 +1,1 @@
+"""Moving bytes, states and tensors between ranks."""

@@ -1,0 +1,77 @@
+"""Errors that depend on data, and so are seen by some ranks only. All ranks must raise them, or the rest would hang."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshfold._torch import dispatch
+from meshfold.folds import Extreme
+from meshfold.mesh.comm import wire
+from meshfold.mesh.comm.merge import Folded, merge_across
+
+Result = TypeVar("Result")
+
+_WORST = Extreme(torch.int64, largest=True)
+_NONE = torch.iinfo(torch.int64).min
+_ERROR_TYPES = (dispatch.LinAlgError, NotImplementedError, IndexError, ValueError, RuntimeError)
+_MESSAGE_BYTES = 1024
+
+
+class BadValues:
+    """News of bad values in operands, which rides on the op's own merges where it can."""
+
+    def __init__(self) -> None:
+        self._worst: list[Tensor] = []
+        self._errors: list[Callable[[int], Exception]] = []
+        self._untold: set[int] = set()
+
+    def note(self, values: Tensor, bad: Tensor, mesh_dims: set[int], make_error: Callable[[int], Exception]) -> None:
+        flagged = torch.where(bad, values.long().clamp(min=_NONE + 1), _NONE)
+        self._worst.append(flagged.amax() if flagged.numel() else flagged.new_full((), _NONE))
+        self._errors.append(make_error)
+        self._untold |= mesh_dims
+
+    def merge_with(self, folded: Sequence[Folded], mesh: DeviceMesh, mesh_dim: int) -> Sequence[Folded]:
+        if mesh_dim not in self._untold:
+            return merge_across(folded, mesh, mesh_dim)
+        self._untold.remove(mesh_dim)
+        merged = merge_across([*folded, *((_WORST, (each,)) for each in self._worst)], mesh, mesh_dim)
+        self._worst = [worst for _, (worst,) in merged[len(folded) :]]
+        return merged[: len(folded)]
+
+    def raise_if_any(self, mesh: DeviceMesh) -> None:
+        for mesh_dim in sorted(self._untold):
+            self.merge_with([], mesh, mesh_dim)
+        for worst, make_error in zip(self._worst, self._errors, strict=True):
+            if not worst.is_cpu or dispatch.is_recording():
+                dispatch.assert_on_device(worst == _NONE, "meshfold: an index, label or probability is out of bounds")
+            elif (value := int(worst)) != _NONE:
+                raise make_error(value)
+
+
+def fail_together(work: Callable[[], Result], mesh: DeviceMesh, mesh_dims: Iterable[int]) -> Result:
+    """Run `work`. If it raises on one rank, raise the same on all. Success costs a byte on each of `mesh_dims`."""
+    error: Exception | None = None
+    device = mesh.device_type
+    try:
+        result = work()
+    except _ERROR_TYPES as caught:
+        caught.add_note(f"This happened on rank {mesh.get_rank()}; a batch element's number counts within its shard.")
+        error = caught
+    for mesh_dim in mesh_dims:
+        kind = next((n for n, each in enumerate(_ERROR_TYPES, 1) if isinstance(error, each)), 0)
+        (kinds,) = wire.gather_from_all([torch.tensor(kind, dtype=torch.uint8, device=device)], mesh, mesh_dim)
+        if kinds.any():
+            text = "\n".join([str(error), *getattr(error, "__notes__", ())]).encode()[:_MESSAGE_BYTES]
+            padded = torch.tensor(list(text.ljust(_MESSAGE_BYTES)), dtype=torch.uint8, device=device)
+            (texts,) = wire.gather_from_all([padded], mesh, mesh_dim)
+            first = int(kinds.nonzero()[0])
+            error = error or _ERROR_TYPES[int(kinds[first]) - 1](
+                bytes(texts[first].tolist()).decode(errors="ignore").strip()
+            )
+    if error:
+        raise error
+    return result

@@ -1,0 +1,158 @@
+"""Change a tensor's layout. The steps are plain data, so the planner prices what later runs."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Partial
+
+from meshfold._torch import dtensor
+from meshfold.folds import Extreme, compute_dtype
+from meshfold.mesh.comm import wire
+from meshfold.mesh.comm.merge import merge_across
+from meshfold.mesh.index_set import IndexSet
+from meshfold.mesh.layout import Cut, Layout, held
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Carry out a pending reduction, or with `stays_pending` only turn an average into a sum."""
+
+    mesh_dim: int
+    placement: Partial
+    stays_pending: bool
+    received: int  # bytes, on the rank that receives most
+
+
+@dataclass(frozen=True)
+class Recut:
+    """Undo the last cut of one dim, make a new cut of another, or both in one exchange."""
+
+    undone: tuple[int, tuple[Cut, ...]] | None  # a dim, and its cuts before the step
+    made: tuple[int, Cut] | None
+    received: int
+
+
+Step = Settle | Recut
+
+
+@lru_cache(maxsize=4096)
+def steps(source: Layout, target: Layout) -> tuple[Step, ...]:
+    found: list[Step] = []
+    origin = (0,) * len(source.mesh_shape)
+    cuts = list(source.cuts)
+
+    def shard_bytes() -> int:
+        return (
+            math.prod(held(*each, origin).size for each in zip(source.shape, cuts, strict=True)) * source.dtype.itemsize
+        )
+
+    for mesh_dim, (old, new) in enumerate(zip(source.placements, target.placements, strict=True)):
+        if isinstance(old, Partial) and old != new:
+            ranks, stays = source.mesh_shape[mesh_dim], new.is_partial()
+            found.append(Settle(mesh_dim, old, stays, 0 if stays else 2 * shard_bytes() * (ranks - 1) // ranks))
+
+    while tuple(cuts) != target.cuts:
+        astray = [dim for dim, goal in enumerate(target.cuts) if cuts[dim] != goal[: len(cuts[dim])]]
+        wanted = {
+            goal[len(cuts[dim])].mesh_dim: (dim, goal[len(cuts[dim])])
+            for dim, goal in enumerate(target.cuts)
+            if dim not in astray and cuts[dim] != goal
+        }
+        busy = {cut.mesh_dim for each in cuts for cut in each}
+        made = next((cut for mesh_dim, cut in wanted.items() if mesh_dim not in busy), None)
+        undone, received = None, 0
+        if made is None:
+            dim = max(astray, key=lambda dim: cuts[dim][-1].mesh_dim in wanted)
+            undone, last = (dim, cuts[dim]), cuts[dim][-1]
+            made, (*outer, _) = wanted.get(last.mesh_dim), cuts[dim]
+            goal = target.cuts[dim][: len(outer) + 1]
+            if goal[:-1] == tuple(outer) and len(goal) > len(outer) and goal[-1].mesh_dim == last.mesh_dim:
+                made = dim, goal[-1]  # the same ranks, with another split factor
+            received = shard_bytes() * (last.ranks - 1) // (last.ranks if made else 1)
+            cuts[dim] = cuts[dim][:-1]
+        if made:
+            cuts[made[0]] += (made[1],)
+        found.append(Recut(undone, made, received))
+    return tuple(found)
+
+
+def _settle(local: Tensor, step: Settle, mesh: DeviceMesh) -> Tensor:
+    placement, ranks = step.placement, mesh.size(step.mesh_dim)
+    if step.stays_pending:
+        return local / ranks
+    if type(placement) is not Partial:
+        return dtensor.reduce_partial(placement, local, mesh, step.mesh_dim)
+    if ranks == 1:
+        return local
+    wide = local.resolve_conj().to(compute_dtype(local.dtype))
+    if placement.reduce_op in ("max", "min"):  # an all-reduce would drop NaN
+        ((_, (extreme,)),) = merge_across(
+            [(Extreme(local.dtype, placement.reduce_op == "max"), (wide,))], mesh, step.mesh_dim
+        )
+        return extreme
+    if placement.reduce_op == "avg":
+        return dtensor.reduce_partial(Partial(), wide, mesh, step.mesh_dim) / ranks
+    return dtensor.reduce_partial(placement, wide, mesh, step.mesh_dim)
+
+
+def resized(x: Tensor, dim: int, length: int) -> tuple[int, ...]:
+    return (*x.shape[:dim], length, *x.shape[dim + 1 :])
+
+
+def _joined(pieces: list[Tensor], shares: list[IndexSet], dim: int, cut: Cut) -> Tensor:
+    whole = torch.cat(pieces, dim)
+    if cut.split_factor == 1:
+        return whole
+    return whole.index_select(dim, torch.cat([share.indices(whole.device) for share in shares]).argsort())
+
+
+def _redealt(local: Tensor, dim: int, old: list[IndexSet], new: list[IndexSet], mesh: DeviceMesh, cut: Cut) -> Tensor:
+    """Go from one division of a dim to another among the same ranks, sending only what changes hands."""
+    rank = mesh.get_local_rank(cut.mesh_dim)
+    held_indices, wanted = old[rank].indices(local.device), new[rank].indices(local.device)
+    sent = [local.index_select(dim, share.to_local(held_indices)[1].nonzero().flatten()) for share in new]
+    places = [share.to_local(wanted)[1].nonzero().flatten() for share in old]
+    received = wire.exchange(sent, [resized(local, dim, len(each)) for each in places], mesh, cut.mesh_dim)
+    return torch.cat(received, dim).index_select(dim, torch.cat(places).argsort())
+
+
+def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], mesh: DeviceMesh, coordinate: tuple[int, ...]) -> Tensor:
+    def part(rank: int) -> Tensor:
+        assert step.made
+        dim, cut = step.made
+        return cut.share(local.shape[dim], rank).take(local, dim)
+
+    if step.undone is None:
+        assert step.made
+        return part(coordinate[step.made[1].mesh_dim])
+    dim, (*outer, cut) = step.undone
+    length = held(shape[dim], tuple(outer), coordinate).size
+    shares = [cut.share(length, rank) for rank in range(cut.ranks)]
+    if step.made and step.made[0] == dim:
+        return _redealt(local, dim, shares, [step.made[1].share(length, rank) for rank in range(cut.ranks)], mesh, cut)
+    if step.made:
+        sent = [part(rank) for rank in range(cut.ranks)]
+        shapes = [resized(sent[coordinate[cut.mesh_dim]], dim, share.size) for share in shares]
+        return _joined(wire.exchange(sent, shapes, mesh, cut.mesh_dim), shares, dim, cut)
+    padded = torch.cat([local, local.new_zeros(resized(local, dim, shares[0].size - local.shape[dim]))], dim)
+    (stacked,) = wire.gather_from_all([padded], mesh, cut.mesh_dim)
+    return _joined(
+        [piece.narrow(dim, 0, share.size) for piece, share in zip(stacked, shares, strict=True)], shares, dim, cut
+    )
+
+
+def move(local: Tensor, source: Layout, target: Layout, mesh: DeviceMesh) -> Tensor:
+    """This rank's part under `target`, given its part under `source`. Autograd does not see this."""
+    if source.placements == target.placements:
+        return local
+    coordinate = tuple(mesh.get_coordinate() or ())
+    for step in steps(source, target):
+        if isinstance(step, Settle):
+            local = _settle(local, step, mesh)  # stays wide until the last pending mesh dim is done
+        else:
+            local = _recut(local.to(source.dtype), step, source.shape, mesh, coordinate)
+    return local.to(source.dtype)

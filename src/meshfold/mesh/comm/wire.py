@@ -1,0 +1,82 @@
+"""Tensors as bytes, so that one collective carries any mix of dtypes on any backend."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshfold._torch import dtensor
+from meshfold.kernel.targets.memory import joined
+
+COLLECTIVE_BYTES = 1 << 18  # the fixed cost of one collective, as bytes that could be moved in that time
+
+Parcels = Sequence[Sequence[Tensor]]  # for each rank, its rows in one or more pieces
+
+
+def _as_bytes(x: Tensor) -> Tensor:
+    flat = x.resolve_conj().resolve_neg().reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
+def _from_bytes(data: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if not data.is_contiguous() or data.storage_offset() % dtype.itemsize:
+        data = data.clone(memory_format=torch.contiguous_format)
+    return data.view(-1).view(dtype).view(shape) if data.numel() else data.new_empty(shape, dtype=dtype)
+
+
+def _unpack(rows: Tensor, like: Sequence[Tensor], skip: int) -> list[Tensor]:
+    """Split a row of bytes from each rank into tensors like `like`, without their first `skip` dims."""
+    shapes = [x.shape[skip:] for x in like]
+    pieces = rows.split([math.prod(shape) * x.element_size() for shape, x in zip(shapes, like, strict=True)], dim=1)
+    return [_from_bytes(p, (len(rows), *shape), x.dtype) for p, shape, x in zip(pieces, shapes, like, strict=True)]
+
+
+def gather_from_all(tensors: Sequence[Tensor], mesh: DeviceMesh, mesh_dim: int) -> list[Tensor]:
+    """Each tensor as all ranks have it, stacked. Shapes must agree among the ranks."""
+    data, ranks = torch.cat([_as_bytes(x) for x in tensors]), mesh.size(mesh_dim)
+    received = dtensor.all_gather(data, mesh, mesh_dim) if len(data) else data
+    return _unpack(received.view(ranks, len(data)), tensors, skip=0)
+
+
+def transpose(tensors: Sequence[Tensor], mesh: DeviceMesh, mesh_dim: int) -> list[Tensor]:
+    """Rank i gets row i of each tensor from all ranks, stacked. Shapes must agree among the ranks."""
+    ranks = mesh.size(mesh_dim)
+    rows = torch.cat([_as_bytes(x).view(ranks, x[0].numel() * x.element_size()) for x in tensors], dim=1)
+    lengths = [rows.shape[1]] * ranks
+    return _unpack(
+        dtensor.all_to_all(rows.view(-1), lengths, lengths, mesh, mesh_dim).view(rows.shape), tensors, skip=1
+    )
+
+
+def exchange(
+    pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], mesh: DeviceMesh, mesh_dim: int | None
+) -> list[Tensor]:
+    """Send piece i to rank i, and receive a piece of each of `shapes`."""
+    dtype = pieces[0].dtype
+    sent = [_as_bytes(piece) for piece in pieces]
+    lengths = [math.prod(shape) * dtype.itemsize for shape in shapes]
+    received = dtensor.all_to_all(joined(sent), lengths, [len(data) for data in sent], mesh, mesh_dim)
+    return [_from_bytes(data, shape, dtype) for data, shape in zip(received.split(lengths), shapes, strict=True)]
+
+
+def send_rows(columns: Sequence[Parcels], received: list[int], mesh: DeviceMesh, mesh_dim: int) -> list[Tensor]:
+    """Send parcel i of each column to rank i, and join what arrives: `received[i]` rows from rank i."""
+    own, like = mesh.get_local_rank(mesh_dim), [column[0][0] for column in columns]
+    widths = [math.prod(x.shape[1:]) * x.element_size() for x in like]
+    # A rank's own parcel stays out of the collective, which spares it two copies.
+    data = [
+        [_as_bytes(x[:0] if rank == own else x) for parcel in parcels for x in parcel]
+        for rank, parcels in enumerate(zip(*columns, strict=True))
+    ]
+    coming = [0 if rank == own else n for rank, n in enumerate(received)]
+    lengths = [n * sum(widths) for n in coming], [sum(map(len, each)) for each in data]
+    arrived = dtensor.all_to_all(joined([*chain(*data)]), *lengths, mesh, mesh_dim)
+    parts, results = arrived.split([n * width for n in coming for width in widths]), []
+    for n, (column, x) in enumerate(zip(columns, like, strict=True)):
+        others = parts[n :: len(columns)]
+        whole = joined([*others[:own], *map(_as_bytes, column[own]), *others[own + 1 :]])
+        results.append(_from_bytes(whole, (sum(received), *x.shape[1:]), x.dtype))
+    return results

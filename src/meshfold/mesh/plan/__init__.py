@@ -1,0 +1,1 @@
+"""From an op's rule and its operands' layouts to a plan."""

@@ -1,0 +1,248 @@
+"""Apply a rule to the operands' layouts: price the ways to split the work, and take the cheapest.
+
+A plan depends only on what all ranks know alike, or they would issue different collectives.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch.distributed.tensor import Partial, Placement, Replicate
+
+from meshfold._torch import dtensor
+from meshfold.folds import is_low_precision
+from meshfold.mesh.comm import reshard
+from meshfold.mesh.comm.merge import merge_cost
+from meshfold.mesh.comm.wire import COLLECTIVE_BYTES
+from meshfold.mesh.layout import Layout
+from meshfold.mesh.plan.rule import BoundRule, Labels
+
+# Finishing a pending sum, or merging a state as large as the shard, is routine for small tensors.
+NOTABLE_BYTES = 1 << 20
+
+
+class Split(NamedTuple):
+    """A mesh dim divides the dims with this label."""
+
+    label: str
+    split_factor: int
+
+
+class Pending(NamedTuple):
+    """A mesh dim carries the pending sum of these operands through."""
+
+    operands: tuple[int, ...]
+
+
+Role = Split | Pending | None  # with None, all ranks of the mesh dim do the same work
+
+
+class Gather(NamedTuple):
+    """The movement of a whole operand, which the user should hear of."""
+
+    operand: int
+    mesh_dim: int
+    sent: int  # bytes, by all ranks together
+    reason: str
+
+
+def _partial_where(pending: Iterable[bool]) -> list[Placement]:
+    return [Partial() if each else Replicate() for each in pending]
+
+
+@dataclass(frozen=True)
+class Plan:
+    rule: BoundRule
+    sources: tuple[Layout, ...]
+    roles: tuple[Role, ...]
+
+    @property
+    def mesh_shape(self) -> tuple[int, ...]:
+        return self.sources[0].mesh_shape
+
+    @cached_property
+    def splits(self) -> Mapping[int, str]:
+        """The label that each mesh dim divides. Those with one rank divide nothing."""
+        roles = enumerate(self.roles)
+        return {
+            mesh_dim: role.label
+            for mesh_dim, role in roles
+            if isinstance(role, Split) and self.mesh_shape[mesh_dim] > 1
+        }
+
+    @cached_property
+    def merged(self) -> tuple[int, ...]:
+        """The mesh dims across which states are merged."""
+        rule = self.rule.rule
+        return tuple(
+            mesh_dim for mesh_dim, label in self.splits.items() if label in rule.folded and not rule.defers_sum
+        )
+
+    @cached_property
+    def is_local(self) -> bool:
+        """Whether PyTorch's own op, run on each shard, gives the result."""
+        rule = self.rule.rule
+        return not (rule.folded | rule.indexed | rule.exchanged) & set(self.splits.values())
+
+    def _layout(
+        self,
+        labels: Labels,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        elsewhere: Sequence[Placement],
+        plain: Collection[str] = (),
+    ) -> Layout:
+        placements = tuple(
+            dtensor.make_shard(labels.index(role.label), 1 if role.label in plain else role.split_factor)
+            if isinstance(role, Split) and role.label in labels
+            else fallback
+            for role, fallback in zip(self.roles, elsewhere, strict=True)
+        )
+        as_order = any(source.strided_means_order for source in self.sources)
+        return Layout(self.mesh_shape, placements, shape, dtype, as_order)
+
+    def _pending_for(self, operand: int) -> list[bool]:
+        return [isinstance(role, Pending) and operand in role.operands for role in self.roles]
+
+    @cached_property
+    def inputs(self) -> tuple[Layout, ...]:
+        """The layouts in which the op needs its operands."""
+        return tuple(
+            self._layout(labels, source.shape, source.dtype, _partial_where(self._pending_for(n)))
+            for n, (labels, source) in enumerate(zip(self.rule.inputs, self.sources, strict=True))
+        )
+
+    def output(self, index: int, dtype: torch.dtype) -> Layout:
+        rule = self.rule.rule
+        pending = [
+            isinstance(role, Pending) or (rule.defers_sum and m in self.splits) for m, role in enumerate(self.roles)
+        ]
+        labels, shape = self.rule.outputs[index], self.rule.output_shapes[index]
+        return self._layout(labels, shape, dtype, _partial_where(pending), plain=rule.exchanged)
+
+    def gradient(self, operand: int) -> tuple[Layout, Layout]:
+        """The layout in which an operand's gradient comes out of the op, and the one in which it is returned."""
+        source = self.sources[operand]
+        elsewhere = _partial_where(mesh_dim in self.splits for mesh_dim in range(len(self.roles)))
+        computed = self._layout(self.rule.inputs[operand], source.shape, source.dtype, elsewhere)
+        rest = computed.settled() if is_low_precision(source.dtype) else computed
+
+        def returned(old: Placement, new: Placement) -> Placement:
+            if dtensor.sharding(old):
+                return old
+            # DTensor cannot squeeze a sharded dim, as the backward of `x[:, None]` would have to.
+            return Replicate() if (sharding := dtensor.sharding(new)) and source.shape[sharding[0]] == 1 else new
+
+        return computed, source.placed([*map(returned, source.placements, rest.placements)])
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """What one rank contributes to a merge."""
+        shown = dict.fromkeys(label for labels in self.rule.inputs for label in labels if label)
+        rows = tuple(label for label in shown if label not in self.rule.rule.folded)
+        shape = tuple(self.rule.sizes[label] for label in rows)
+        layout = self._layout(rows, shape, torch.uint8, [Replicate()] * len(self.roles))
+        return layout.largest_shard * self.rule.rule.state_bytes
+
+    def moves(self) -> Iterator[tuple[int, reshard.Step]]:
+        """The steps that communicate, each with its operand."""
+        for operand, layouts in enumerate(zip(self.sources, self.inputs, strict=True)):
+            yield from ((operand, step) for step in reshard.steps(*layouts) if step.received)
+
+    @cached_property
+    def cost(self) -> int:
+        # A move counts as two collectives, since its gradient must come back.
+        moving = sum(2 * COLLECTIVE_BYTES + step.received for _, step in self.moves())
+        moving += COLLECTIVE_BYTES * len(self.rule.rule.exchanged.intersection(self.splits.values()))
+        return moving + sum(merge_cost(self.state_bytes, self.mesh_shape[mesh_dim]) for mesh_dim in self.merged)
+
+    def gathers(self) -> Iterator[Gather]:
+        ranks = math.prod(self.mesh_shape)
+        sizes = [math.prod(source.shape) for source in self.sources]
+        for operand, step in self.moves():
+            sent = step.received * ranks
+            if isinstance(step, reshard.Settle):
+                if self.sources[operand].nbytes >= NOTABLE_BYTES:
+                    yield Gather(operand, step.mesh_dim, sent, "its pending reduction carried out")
+            elif step.undone:
+                dim, cuts = step.undone
+                label, rule = self.rule.inputs[operand][dim], self.rule.rule
+                if label in rule.becomes or (step.made and step.made[0] == dim):
+                    continue
+                if label in rule.whole - rule.fetched:
+                    yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} whole")
+                elif sizes[operand] == max(sizes):  # moving labels or weights to the data is no gather
+                    wanted = "sharded like its other operands" if sizes[1:] else "whole"
+                    yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} {wanted}")
+        # A result that is no smaller than the data: top-k of nearly everything, or a gather of it.
+        if not self.merged:
+            return
+        outputs = max(self.output(n, self.sources[0].dtype).largest_shard for n in range(len(self.rule.outputs)))
+        if 2 * outputs > sizes[0] > self.inputs[0].largest_shard < outputs and self.sources[0].nbytes >= NOTABLE_BYTES:
+            yield Gather(0, self.merged[0], self.state_bytes * ranks, "most of it on every rank")
+
+    def gathers_for(self, reason: str | None) -> tuple[Gather, ...]:
+        """What to report if the op's own exchange brings most of the first operand to one rank."""
+        mesh_dims = [m for m, label in self.splits.items() if label in self.rule.rule.exchanged]
+        notable = self.sources[0].nbytes >= NOTABLE_BYTES
+        return (Gather(0, mesh_dims[0], self.sources[0].nbytes, reason),) if reason and notable else ()
+
+
+def _may_stay_pending(source: Layout, mesh_dim: int) -> bool:
+    """With few bits, rounding each rank's share is not rounding their sum."""
+    placement = source.placements[mesh_dim]
+    is_sum = type(placement) is Partial and placement in (Partial("sum"), Partial("avg"))
+    return is_sum and source.dtype in (torch.float32, torch.float64)
+
+
+def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int) -> tuple[list[Role], list[Role]]:
+    """What a mesh dim could do with some operand left as it is, and what it could do after resharding."""
+    natural: list[Role] = []
+    sharded: list[Labels] = []
+    for operand, (labels, source) in enumerate(zip(rule.inputs, sources, strict=True)):
+        placement = source.placements[mesh_dim]
+        if sharding := dtensor.sharding(placement):
+            sharded.append(labels)
+            if (label := labels[sharding[0]]) and label not in rule.rule.whole:
+                factor = 1 if label in rule.rule.ordered else sharding[1]
+                natural.append(Split(rule.rule.becomes.get(label, label), factor))
+        elif operand in rule.rule.linear and _may_stay_pending(source, mesh_dim):
+            natural.append(Pending((operand,)))
+    if rule.rule.additive and all(_may_stay_pending(source, mesh_dim) for source in sources):
+        natural = [Pending(tuple(range(len(sources))))]
+    bound = rule.rule.folded | rule.rule.whole
+    ranks = sources[0].mesh_shape[mesh_dim]
+    free = [
+        label for labels in sharded for label in labels if label and label not in bound and rule.sizes[label] >= ranks
+    ]
+    resharded: list[Role] = [Split(rule.rule.becomes.get(label, label), 1) for label in free]
+    if not natural:
+        return [*resharded, None] if ranks > 1 else [None], []
+    # A result that keeps the split dim would only have to be moved back.
+    kept = isinstance(natural[0], Split) and any(natural[0].label in labels for labels in rule.outputs)
+    agreed = len(set(natural)) == 1
+    return natural, [] if kept and agreed else resharded
+
+
+class Decision(NamedTuple):
+    plan: Plan
+    gathers: tuple[Gather, ...]  # empty if the plan moves an operand only because that is cheaper
+
+
+def decide(rule: BoundRule, sources: Sequence[Layout]) -> Decision:
+    options = [_roles(rule, sources, mesh_dim) for mesh_dim in range(len(sources[0].mesh_shape))]
+
+    def cheapest(choices: Sequence[Sequence[Role]], price: Callable[[Plan], tuple[int, ...]]) -> Plan:
+        plans = [Plan(rule, tuple(sources), roles) for roles in itertools.product(*map(dict.fromkeys, choices))]
+        return min(plans, key=price) if len(plans) > 1 else plans[0]
+
+    plan = cheapest([natural for natural, _ in options], lambda plan: (any(plan.gathers()), plan.cost))
+    unavoidable = any(plan.gathers())
+    if plan.cost > 2 * COLLECTIVE_BYTES:  # below that, no move can win
+        moved = cheapest([natural + resharded for natural, resharded in options], lambda plan: (plan.cost,))
+        plan = moved if moved.cost + COLLECTIVE_BYTES < plan.cost or unavoidable else plan
+    return Decision(plan, tuple(plan.gathers()) if unavoidable else ())

@@ -1,0 +1,91 @@
+"""Tell the user when an op has to move a whole operand."""
+
+import math
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshfold._cache import BoundedCache
+from meshfold._torch import dtensor
+from meshfold.mesh.comm import reshard
+from meshfold.mesh.layout import Layout
+from meshfold.mesh.plan.planner import NOTABLE_BYTES, Gather
+
+
+class GatherError(RuntimeError):
+    """Under `strict=True`, an op would have to move a whole operand."""
+
+
+class GatherWarning(UserWarning):
+    """An op has to move a whole operand."""
+
+
+GatherError.__module__ = GatherWarning.__module__ = "meshfold"
+
+LIBRARIES = (str(Path(__file__).parents[2]) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+
+strict = False
+limit = NOTABLE_BYTES  # in strict mode, the largest tensor that one of DTensor's own ops may gather
+_warned: BoundedCache[bool] = BoundedCache(4096)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def describe(op: str, gathers: Sequence[Gather], sources: Sequence[Layout], mesh: DeviceMesh) -> str:
+    first = gathers[0]
+    source = sources[first.operand]
+    mesh_dim = repr(mesh.mesh_dim_names[first.mesh_dim]) if mesh.mesh_dim_names else first.mesh_dim
+    return (
+        f"{op} of {source} needs {first.reason}, but it is {source.placements[first.mesh_dim]!r} on mesh dim "
+        f"{mesh_dim} (this sends {format_bytes(sum(gather.sent for gather in gathers))})."
+    )
+
+
+def _levels_to_user() -> int:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def report(description: str) -> None:
+    advice = "Shard it another way, or redistribute it yourself"
+    if strict:
+        raise GatherError(f"{description} {advice}, or drop strict=True.")
+    if description not in _warned:
+        _warned.store(description, True)
+        warnings.warn(f"{description} {advice}.", GatherWarning, stacklevel=_levels_to_user())
+
+
+def _undone(source: Layout, target: Layout) -> Iterator[Gather]:
+    for step in reshard.steps(source.settled(), target.settled()):
+        if isinstance(step, reshard.Recut) and step.undone:
+            dim, cuts = step.undone
+            reason = f"dim {dim} {'sharded another way' if step.made and step.made[0] == dim else 'whole'}"
+            yield Gather(0, cuts[-1].mesh_dim, step.received * math.prod(source.mesh_shape), reason)
+
+
+def report_move(op: str, source: Layout, target: Layout, mesh: DeviceMesh) -> None:
+    """For a move that no plan has priced. It counts if it leaves a mesh dim without shards."""
+    lost = source.sharding_mesh_dims - target.sharding_mesh_dims
+    if lost and source.nbytes >= NOTABLE_BYTES:
+        report(describe(op, list(_undone(source, target)), [source], mesh))
+
+
+def check_implicit(op: str, source: dtensor.Spec, target: dtensor.Spec) -> None:
+    """Called before one of DTensor's own ops redistributes an operand. Finishing a pending sum is no gather."""
+    if strict and (layout := Layout.of_spec(source)).nbytes > limit:  # noqa: SIM102
+        if found := list(_undone(layout, layout.placed(target.placements))):
+            description = describe(f"{op}, which is DTensor's own op,", found, [layout], source.mesh)
+            raise GatherError(f"{description} Redistribute it yourself, raise gather_limit, or drop strict=True.")

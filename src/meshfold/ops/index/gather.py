@@ -1,0 +1,123 @@
+"""gather and take_along_dim."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfold._torch import hook, spellings
+from meshfold.engine import arguments
+from meshfold.engine.arguments import Args, Kwargs
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, linear_in_first, owns
+from meshfold.folds import Owned
+from meshfold.mesh.algorithms.owned import add_owned, read_owned
+from meshfold.mesh.layout import Layout
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule, dim_name, term
+from meshfold.ops.index.index_select import ALONG, Indexed, is_worth_routing
+
+
+class GatherOp(Op):
+    """Sends one number for each index. The gradient stays sharded, and sends nothing."""
+
+    reads_inputs = (1,)
+
+    def __init__(self, input: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> None:
+        if sparse_grad and input.needs_gradient:
+            raise NotImplementedError("gather of a DTensor needs sparse_grad=False: DTensors cannot be sparse")
+        self.operands, self.input, self.index, self.dim = (input, index), input, index, input.dim(dim)
+        # PyTorch checks little of an empty index, and takes a 0-d tensor for one of length 1.
+        self.aligned = input.ndim == index.ndim > 0 and 0 not in index.shape
+        # An index may be shorter than the input on other dims too. It then reads the start of them.
+        self.cropped = [
+            d for d in range(input.ndim) if self.aligned and d != self.dim and input.shape[d] != index.shape[d]
+        ]
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        if not self.aligned:
+            names = frozenset(term(self.input.ndim).split())
+            index = " ".join(f"i{d}" for d in range(self.index.ndim))
+            return Rule(f"{term(self.input.ndim)}, {index} -> {index}", whole=names)
+        own = {d: f"i{d}" for d in (self.dim, *self.cropped)}
+        index = term(self.index.ndim, own)
+        return Rule(
+            f"{term(self.input.ndim)}, {index} -> {index}",
+            folded=frozenset(map(dim_name, own)),
+            indexed=frozenset(own[d] for d in self.cropped),
+            linear=frozenset({0}),
+            state_bytes=dtype.itemsize,
+        )
+
+    def validate(self, context: RankContext, inputs: Sequence[tuple[Tensor, Layout]]) -> None:
+        (index, layout), size = inputs[1], self.input.shape[self.dim] if self.input.ndim else 1
+        message = f"is out of bounds for dimension {self.dim} with size {size}"
+        context.note_faults(
+            index, (index < 0) | (index >= size), layout, lambda bad: RuntimeError(f"index {bad} {message}")
+        )
+
+    def _crop_index(self, context: RankContext, dim: int, shape: Sequence[int], device: torch.device) -> Tensor:
+        wanted = context.held(dim, operand=1).indices(device)
+        return wanted.view([-1 if d == dim else 1 for d in range(len(shape))]).expand(shape)
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        x, index = inputs
+        for dim in self.cropped:
+            shape = (*x.shape[:dim], index.shape[dim], *x.shape[dim + 1 :])
+            x = read_owned(x, dim, context.held(dim), self._crop_index(context, dim, shape, x.device))
+        return context.merge(Owned(x.dtype), (read_owned(x, self.dim, context.held(self.dim), index),))
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
+        gradient = gradients[0]
+        for dim in (self.dim, *self.cropped):
+            index = (
+                saved.inputs[1] if dim == self.dim else self._crop_index(context, dim, gradient.shape, gradient.device)
+            )
+            shape = (*gradient.shape[:dim], context.held(dim).size, *gradient.shape[dim + 1 :])
+            gradient = add_owned(gradient, dim, context.held(dim), index, shape)
+        return [gradient]
+
+
+class RoutedGather(Indexed):
+    looks_at_values = True
+    error, wraps = RuntimeError, False
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        name, index = dim_name(self.dims[0]), term(self.input.ndim, {self.dims[0]: "i"})
+        rule = Rule(f"{term(self.input.ndim)}, {index} -> {index}", ordered=frozenset({name}), follows={"i": name})
+        return linear_in_first(rule, self.operands, dtype)
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        x, index = (each.movedim(self.dims[0], 0) for each in inputs)
+        return [self.delivery(context, index, by_element=True).read(x).view(index.shape).movedim(0, self.dims[0])]
+
+
+@owns("gather", along=ALONG)
+def _gather(input: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> Op:
+    op = GatherOp(input, dim, index, sparse_grad)
+    routed = op.aligned and not op.cropped and is_worth_routing(input, op.dim, index, op.dim)
+    return RoutedGather(input, [*[None] * op.dim, index]) if routed else op
+
+
+def _expanded(x: Tensor, shape: Sequence[int]) -> Tensor:
+    for dim, size in enumerate(shape):
+        x = x if x.shape[dim] == size else x.select(dim, 0).unsqueeze(dim)  # DTensor cannot expand a sharded dim
+    return x.expand(shape)
+
+
+def _take_along_dim(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    given = dict(zip(("input", "indices", "dim"), args, strict=False)) | arguments.canonical(kwargs)
+    x, index, dim = given["input"], given["indices"], given.get("dim")
+    if "out" in given:
+        return NotImplemented
+    with hook.unhooked():
+        metas = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in (x, index)]
+        shape = list(torch.take_along_dim(metas[0], metas[1], dim).shape)
+    if dim is None:
+        return torch.gather(x.flatten(), 0, index.flatten())
+    index, shape[dim] = _expanded(index, shape), x.shape[dim]
+    return torch.gather(_expanded(x, shape), dim, index % max(shape[dim], 1))
+
+
+def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:
+    yield from ((function, _take_along_dim) for function in spellings.spellings("take_along_dim"))

@@ -1,0 +1,236 @@
+"""Write by index: scatter, index_add, index_put and their kin. In each, PyTorch's own op does the writing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfold.engine.op import Op, Operand, Tensors, owns
+from meshfold.folds import is_low_precision
+from meshfold.mesh.algorithms.owned import with_spare
+from meshfold.mesh.comm.reshard import resized
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, term
+from meshfold.ops.index.index_select import Indexed, are_positions
+
+Write = Callable[..., Tensor]  # from a tensor, a dim, an index and maybe values, to a new tensor
+
+
+class Put(Indexed):
+    """How the work is split depends on the index.
+
+    Where it is whole, each rank keeps the updates to its own range, and nothing is sent. Where it is sharded, updates
+    are routed to their owners; or, if they are added to a shorter and whole dim, ranks add up their own first.
+    """
+
+    def __init__(
+        self, write: Write, adds: bool, input: Operand, indices: Sequence[Operand | None], values: Operand | None
+    ) -> None:
+        super().__init__(input, indices)
+        self.write, self.values, self.dim = write, values, self.dims[0]
+        self.operands += (values,) if values else ()
+        self.reads_inputs = tuple(range(1 if adds else 0, len(self.operands)))
+        along, index = self.list_dim(), self.indices[0]
+        spread = along is not None and along in index.sharded
+        self.folds = (
+            adds and spread and self.dim not in input.sharded and input.shape[self.dim] <= index.shape[along or 0]
+        )
+        self.looks_at_values = spread and not self.folds
+
+    def list_dim(self) -> int | None:
+        """The dim of the index along which it may be split."""
+        return 0 if len(self.indices) == len(self.shape) == 1 else None
+
+    def value_term(self) -> str:
+        assert self.values
+        picked = self.picked_names()
+        return " ".join([*["1"] * self.values.ndim, *picked][len(picked) :]) if self.values.ndim else ""
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        full, name, names = term(self.input.ndim), dim_name(self.dim), frozenset(self.names) - {"1"}
+        terms = [full, self.index_terms(), *([self.value_term()] if self.values else [])]
+        rule = Rule(f"{', '.join(terms)} -> {full}", indexed=dim_names(self.dims))
+        if self.folds:
+            return replace(rule, folded=names, state_bytes=dtype.itemsize)
+        if self.looks_at_values:
+            return replace(rule, ordered=frozenset({name}), follows=dict.fromkeys(names, name))
+        return replace(rule, whole=names, fetched=names)
+
+    def apply(self, x: Tensor, indices: Tensors, values: Tensors) -> Tensor:
+        return self.write(x, self.dim, *indices, *values)
+
+    def _in_own_range(self, context: RankContext, x: Tensor, indices: Tensors, values: Tensors) -> Tensor:
+        """Updates to other ranks' ranges go to a spare place, which keeps all shapes independent of the data."""
+        (first, *others), owned = self.located(context, indices)
+        padded = x
+        for dim in self.dims:
+            padded = with_spare(padded, dim) if dim == self.dim or not x.shape[dim] else padded
+        written = self.apply(padded, [torch.where(owned, first, x.shape[self.dim]), *others], values)
+        return written[tuple(map(slice, x.shape))]
+
+    def _routed(self, context: RankContext, x: Tensor, index: Tensor, values: Tensors) -> Tensor:
+        rows = [each.expand(resized(x, self.dim, len(index))).movedim(self.dim, 0) for each in self.aligned(values)]
+        places, *arrived = self.delivery(context, index).deliver(next(iter(rows), None))
+        return self.apply(x, [places], [each.movedim(0, self.dim) for each in arrived])
+
+    def aligned(self, values: Tensors) -> Tensors:
+        return [each.reshape(each.shape[max(each.ndim - self.input.ndim, 0) :]) for each in values]
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        x, indices, values = inputs[0], inputs[1 : 1 + len(self.dims)], inputs[1 + len(self.dims) :]
+        if self.looks_at_values:
+            return [self._routed(context, x, indices[0], values)]
+        if not context.plan.merged:
+            return [self._in_own_range(context, x, indices, values)]
+        dtype = torch.float32 if is_low_precision(x.dtype) and not x.is_complex() else x.dtype
+        start = torch.where(x.new_tensor(context.group().rank == 0, dtype=torch.bool), x, 0).to(dtype)
+        return context.group().sum(self._in_own_range(context, start, indices, [each.to(dtype) for each in values]))
+
+
+class Scatter(Put):
+    """The index has an entry for each element."""
+
+    error = RuntimeError
+    wraps = False
+
+    def __init__(self, write: Write, adds: bool, input: Operand, dim: int, index: Operand, src: Operand | None) -> None:
+        super().__init__(write, adds, input, [*[None] * dim, index], src)
+        # An index may be shorter than the others. It then stands for their start, so those dims must be whole.
+        self.cropped = {d for d in range(input.ndim) if d != dim and input.shape[d] != index.shape[d]}
+        self.cropped |= {d for d in range(input.ndim) if src and src.shape[d] != index.shape[d]}
+        self.names = [] if dim in self.cropped else ["i"]
+        if self.cropped:
+            self.folds = self.looks_at_values = False
+
+    def list_dim(self) -> int | None:
+        return self.dim
+
+    def _term(self, prefix: str) -> str:
+        return term(self.input.ndim, {self.dim: "i"} | {dim: f"{prefix}{dim}" for dim in self.cropped})
+
+    def index_terms(self) -> str:
+        return self._term("i")
+
+    def value_term(self) -> str:
+        return self._term("v")
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        own = {f"{prefix}{dim}" for prefix in "iv"[: len(self.operands) - 1] for dim in self.cropped}
+        rule = super().rule(dtype)
+        return replace(rule, whole=rule.whole | own | dim_names(self.cropped - {self.dim}), fetched=rule.fetched | own)
+
+    def _routed(self, context: RankContext, x: Tensor, index: Tensor, values: Tensors) -> Tensor:
+        x, index, *rows = (each.movedim(self.dim, 0) for each in (x, index, *values))
+        delivery = self.delivery(context, index, by_element=True)
+        written = self.write(delivery.table(x), 0, *delivery.deliver(next(iter(rows), None)))
+        return written.view(x.shape).movedim(0, self.dim)
+
+
+class Degenerate(Op):
+    """PyTorch checks little of an empty index, which changes nothing, and takes a 0-d tensor for one of length 1."""
+
+    def __init__(self, input: Operand, index: Operand, values: Operand | None) -> None:
+        self.operands = (input, index, values) if values else (input, index)
+        self.keeps_shards = 0 in index.shape and input.ndim > 1
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        terms = [[f"{prefix}{dim}" for dim in range(x.ndim)] for prefix, x in zip("div", self.operands, strict=False)]
+        whole = frozenset(name for names in terms[self.keeps_shards :] for name in names)
+        return Rule(f"{', '.join(map(' '.join, terms))} -> {' '.join(terms[0])}", whole=whole, fetched=whole)
+
+
+def _scatter(write: Write, adds: bool, input: Operand, dim: int, index: Operand, src: Operand | None) -> Op:
+    if 0 in index.shape or {input.ndim, index.ndim, (src or index).ndim} != {max(input.ndim, 1)}:
+        return Degenerate(input, index, src)
+    return Scatter(write, adds, input, input.dim(dim), index, src)
+
+
+def _with(function: Write, *args: Any, **kwargs: Any) -> Write:
+    return lambda *first: function(*first, *args, **kwargs)
+
+
+_ALONG = "nothing if the index is whole. Otherwise each update once, or the sums if they go to a shorter, whole dim"
+
+
+@owns("scatter", along=_ALONG)
+def _plain_scatter(
+    input: Operand,
+    dim: int,
+    index: Operand,
+    src: Operand | float | None = None,
+    value: float | None = None,
+    reduce: str | None = None,
+) -> Op:
+    options = {"reduce": reduce} if reduce else {}
+    if isinstance(src, Operand):
+        return _scatter(_with(torch.scatter, **options), reduce == "add", input, dim, index, src)
+    return _scatter(_with(torch.scatter, value if src is None else src, **options), False, input, dim, index, None)
+
+
+@owns("scatter_add", along=_ALONG)
+def _scatter_add(input: Operand, dim: int, index: Operand, src: Operand) -> Op:
+    return _scatter(torch.scatter_add, True, input, dim, index, src)
+
+
+@owns("scatter_reduce", along=_ALONG)
+def _scatter_reduce(
+    input: Operand, dim: int, index: Operand, src: Operand, reduce: str, include_self: bool = True
+) -> Op:
+    write = _with(torch.scatter_reduce, reduce, include_self=include_self)
+    return _scatter(write, reduce == "sum" and include_self, input, dim, index, src)
+
+
+def _by_rows(write: Write, adds: bool, input: Operand, dim: int, index: Operand, source: Operand) -> Op:
+    if not input.ndim or source.ndim != input.ndim:
+        return Degenerate(input, index, source)
+    op = Put(write, adds, input, [*[None] * input.dim(dim), index], source)
+    op.wraps = False
+    if not index.ndim:
+        op.names = ["1"]
+    return op
+
+
+@owns("index_add", along=_ALONG)
+def _index_add(input: Operand, dim: int, index: Operand, source: Operand, alpha: float = 1) -> Op:
+    return _by_rows(partial(torch.index_add, alpha=alpha), True, input, dim, index, source)
+
+
+@owns("index_copy", along=_ALONG)
+def _index_copy(input: Operand, dim: int, index: Operand, source: Operand) -> Op:
+    return _by_rows(torch.index_copy, False, input, dim, index, source)
+
+
+class Fill(Put):
+    """The value's gradient counts each place once, however often the index names it."""
+
+    def list_dim(self) -> int | None:
+        return None
+
+
+@owns("index_fill", along="nothing, but the index must be whole")
+def _index_fill(input: Operand, dim: int, index: Operand, value: float | Operand) -> Op:
+    tensor = value if isinstance(value, Operand) else None
+    if not input.ndim:
+        return Degenerate(input, index, tensor)
+    write = torch.index_fill if tensor else _with(torch.index_fill, value)
+    return Fill(write, False, input, [*[None] * input.dim(dim), index], tensor)
+
+
+class IndexPut(Put):
+    def __init__(self, input: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool) -> None:
+        super().__init__(torch.index_put, accumulate, input, indices, values)
+        self.accumulate = accumulate
+
+    def apply(self, x: Tensor, indices: Tensors, values: Tensors) -> Tensor:
+        written: Tensor = torch.ops.aten.index_put(x, self.subscript(indices), values[0].to(x.dtype), self.accumulate)
+        return written
+
+
+@owns("index_put", along=_ALONG)
+def _index_put(
+    input: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool = False
+) -> Op | None:
+    return IndexPut(input, indices, values, accumulate) if are_positions(indices) else None

@@ -1,0 +1,217 @@
+"""`x[...]` and `x[...] = value`, taken apart as PyTorch does: first numbers and slices, then tensors."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshfold._torch import dtensor, hook, spellings
+from meshfold.dtensor import calls, pending, view_copies
+from meshfold.engine.arguments import Args, Kwargs
+from meshfold.engine.dry_run import real_shapes
+from meshfold.engine.op import Declaration, Operand
+from meshfold.mesh.layout import Layout
+from meshfold.mesh.plan import reports
+from meshfold.ops.shape import views
+from meshfold.ops.shape.slice_scatter import Assignment, Box, result_like
+
+_MASKS = (torch.bool, torch.uint8)
+_EVERYTHING = slice(None)
+
+Entry = int | slice | Tensor | None
+
+
+def _entry(given: Any, device: torch.device) -> Any:
+    if given is None or given is ... or type(given) in (int, slice):
+        return given
+    if not isinstance(given, Tensor):
+        if hasattr(given, "__index__") and not isinstance(given, bool) and not getattr(given, "ndim", 0):
+            return operator.index(given)
+        if isinstance(given, str) or not (isinstance(given, bool) or hasattr(given, "__len__")):
+            torch.empty(1)[cast(Any, given)]  # raises PyTorch's error
+        given = torch.as_tensor(given, device=device)
+        return given.long() if given.is_floating_point() else given
+    is_number = not given.ndim and given.dtype not in _MASKS and not (given.is_floating_point() or given.is_complex())
+    return int(given) if is_number else given
+
+
+def _dims_taken(entry: Any) -> int:
+    if isinstance(entry, Tensor) and entry.dtype in _MASKS:
+        return entry.ndim
+    return 0 if entry is None or entry is ... else 1
+
+
+def _entries(x: Tensor, subscript: Any) -> list[Entry]:
+    """With the ellipsis spelled out, so that they cover all dims."""
+    nested = isinstance(subscript, list) and len(subscript) < 32
+    if nested and any(each is None or each is ... or isinstance(each, slice | Sequence | Tensor) for each in subscript):
+        subscript = tuple(subscript)
+    entries = [_entry(each, x.device) for each in (subscript if isinstance(subscript, tuple) else [subscript])]
+    if (spare := x.ndim - sum(map(_dims_taken, entries))) < 0:
+        raise IndexError(f"too many indices for tensor of dimension {x.ndim}")
+    place = next((n for n, each in enumerate(entries) if each is ...), len(entries))
+    return [*entries[:place], *[_EVERYTHING] * spare, *(each for each in entries[place:] if each is not ...)]
+
+
+def _by_dim(x: Tensor, entries: Sequence[Entry]) -> list[int | range | None]:
+    """An index or a run for each dim of `x`, and None for each new dim. Tensors leave their dims as they are."""
+    sizes, found = enumerate(x.shape), list[int | range | None]()
+    for entry in entries:
+        if not _dims_taken(entry):
+            found.append(None)
+        for _ in range(_dims_taken(entry)):
+            dim, size = next(sizes)
+            if isinstance(entry, int) and not -size <= entry < size:
+                raise IndexError(f"index {entry} is out of bounds for dimension {dim} with size {size}")
+            if isinstance(entry, slice) and entry.step is not None and entry.step <= 0:
+                raise ValueError("step must be greater than zero")
+            found.append(range(size)[_EVERYTHING if isinstance(entry, Tensor) else cast(slice, entry)])
+    return found
+
+
+def _positions(mask: Tensor) -> Sequence[Tensor]:
+    """Every rank needs the whole mask, to know the size of what it picks."""
+    if isinstance(mask, DTensor):
+        layout = Layout.of(mask, mask.device_mesh.shape)
+        reports.report_move("indexing by a mask", layout, layout.replicated(), mask.device_mesh)
+        mask = mask.full_tensor()
+    return torch.atleast_1d(mask).nonzero(as_tuple=True)  # type: ignore[no-any-return]
+
+
+def _indices(viewed: Tensor, entries: Sequence[Entry]) -> list[Tensor | None]:
+    """For the dims that numbers and slices have left."""
+    found: list[Tensor | None] = []
+    for entry in entries:
+        if isinstance(entry, Tensor) and entry.dtype in _MASKS:
+            if entry.shape != viewed.shape[len(found) : len(found) + entry.ndim]:
+                raise IndexError(f"a mask of shape {list(entry.shape)} does not fit {list(viewed.shape)} there")
+            found += _positions(entry)
+        elif not isinstance(entry, int):
+            found.append(entry if isinstance(entry, Tensor) else None)
+    while found[-1] is None:
+        found.pop()
+    return found
+
+
+def _viewed(x: DTensor, places: Sequence[int | range | None]) -> DTensor:
+    """True views come first: they leave less to send."""
+    sizes, is_sharded = iter(x.shape), (dtensor.shards(x, dim) for dim in range(x.ndim))
+    free: list[int | slice | None] = []
+    due: list[tuple[int, int | range]] = []
+    for place in places:
+        if place is None:
+            free.append(None)
+        elif (next(is_sharded), place != range(next(sizes))) == (True, True):
+            due.append((sum(not isinstance(each, int) for each in free), place))
+            free.append(_EVERYTHING)
+        else:
+            free.append(place if isinstance(place, int) else slice(place.start, place.stop, place.step))
+    with hook.unhooked():
+        result = x[(*free, ...)]
+    for dim, place in reversed(due):
+        result = views.piece(cast(DTensor, result), dim, place)
+    return cast(DTensor, result)
+
+
+def _leaves_shards_alone(x: DTensor, subscript: Any) -> bool:
+    """A quick test for the commonest calls, which DTensor's own views serve."""
+    entries, dim = subscript if type(subscript) is tuple else (subscript,), 0
+    for n, entry in enumerate(entries):
+        if type(entry) is slice or type(entry) is int:
+            if entry != _EVERYTHING and dtensor.shards(x, dim):
+                return False
+            dim += 1
+        elif entry is ...:
+            dim = dtensor.ndim(x) - sum(each is not None for each in entries[n + 1 :])
+        elif entry is not None:
+            return False
+    return True
+
+
+def _get(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    x, subscript = args
+    if not isinstance(x, DTensor) or _leaves_shards_alone(x, subscript) or not views.is_ours(x):
+        return NotImplemented
+    entries = _entries(x, subscript)
+    viewed = _viewed(x, _by_dim(x, entries))
+    if not any(isinstance(each, Tensor) for each in entries):
+        return viewed
+    return torch.ops.aten.index(viewed, _indices(viewed, entries))
+
+
+def _assigned(input: Operand, value: Operand, box: Box, along: Sequence[int | None], in_place: bool) -> Assignment:
+    return Assignment(input, value, box, along, in_place)
+
+
+_ASSIGNMENT = Declaration("x[...] = value", _assigned, __name__, shapes=real_shapes)
+
+
+def _assign(x: DTensor, places: Sequence[int | range | None], value: Tensor) -> None:
+    dims = iter(range(x.ndim))
+    numbered = [(None if place is None else next(dims), place) for place in places]
+    shown = [(dim, 1 if place is None else len(place)) for dim, place in numbered if not isinstance(place, int)]
+    matched = [*[(None, 1)] * value.ndim, *shown][len(shown) :]
+    if any(size not in (1, length) for size, (_, length) in zip(value.shape, matched, strict=True)):
+        raise RuntimeError(f"a value of shape {list(value.shape)} does not fit {[length for _, length in shown]}")
+    box = [range(each, each + 1) if isinstance(each, int) else each for each in places if each is not None]
+    in_place = not pending.is_recorded(x, value)
+    arguments = x, value, box, [dim for dim, _ in matched], in_place
+    pending.assign(_ASSIGNMENT.name, x, calls.call(_ASSIGNMENT, result_like, arguments, {}))
+
+
+def _as_tensor(value: Any, x: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    number = torch.empty((), dtype=x.dtype, device=x.device)
+    number[...] = value
+    return number
+
+
+def _fill_masked(x: DTensor, mask: Tensor, trailing: int, value: Tensor) -> None:
+    with hook.unhooked():
+        mask = mask if isinstance(mask, DTensor) else DTensor.from_local(mask, x.device_mesh)
+        value = value if isinstance(value, DTensor) else DTensor.from_local(value.to(x.device), x.device_mesh)
+    filled = torch.where(mask.bool()[(..., *[None] * trailing)], value.squeeze().to(x.dtype), pending.settled(x))
+    view_copies.watch(Tensor.copy_, (x,), {}, partial(pending.assign, _ASSIGNMENT.name, x, filled))
+
+
+def _set(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    x, subscript, value = args
+    if not views.is_ours(x):
+        return NotImplemented
+    entries, value = _entries(x, subscript), _as_tensor(value, x)
+    places = _by_dim(x, entries)
+    tensors = [(n, each) for n, each in enumerate(entries) if isinstance(each, Tensor)]
+    if not tensors:
+        return _assign(x, places, value)
+    is_whole = all(isinstance(each, Tensor) or each == _EVERYTHING for each in entries) and None not in places
+    viewed = x if is_whole else _viewed(x, places)
+    (place, first), *others = tensors
+    trailing = sum(not isinstance(each, int) for each in entries[place + 1 :])
+    fits = first.shape == viewed.shape[: viewed.ndim - trailing][viewed.ndim - trailing - first.ndim :]
+    if first.dtype in _MASKS and first.ndim and fits and not others and value.numel() == 1:
+        _fill_masked(viewed, first, trailing, value)
+    else:
+        torch.ops.aten.index_put_(viewed, _indices(viewed, entries), value)
+    return None
+
+
+def _with_positions(handler: hook.Handler, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    if (
+        len(args) > 1
+        and isinstance(args[1], list | tuple)
+        and any(x is not None and x.dtype in _MASKS for x in args[1])
+    ):
+        args = args[0], _indices(args[0], args[1]), *args[2:]
+    return handler(function, args, kwargs)
+
+
+def handlers(others: Mapping[hook.Function, hook.Handler]) -> Iterator[tuple[hook.Function, hook.Handler]]:
+    for name in ("index", "index_put", "index_put_"):
+        yield from ((each, partial(_with_positions, others[each])) for each in spellings.spellings(name))
+    yield Tensor.__getitem__, _get
+    yield Tensor.__setitem__, _set

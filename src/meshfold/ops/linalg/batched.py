@@ -1,0 +1,160 @@
+"""Batched linear algebra: PyTorch's own op runs on each rank's matrices, which must be whole."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from meshfold.engine.op import Native, Op, Operand, Tensors, owns
+from meshfold.mesh.plan.rule import Rule, term
+
+ALONG = "batch dims cost nothing; matrix dims must be whole"
+_SOLVE = "batch dims and the columns of the right-hand side cost nothing; other matrix dims must be whole"
+
+
+class Batched(Op):
+    """In `pattern`, `...` and `free` are free and all other names whole. `k` is the smaller of `m` and `n`."""
+
+    def __init__(self, pattern: str, operands: Sequence[Operand], may_fail: bool, linear_in: int | None = None) -> None:
+        self.pattern, self.operands, self.may_fail, self.linear_in = pattern, tuple(operands), may_fail, linear_in
+        self.reads_inputs = tuple(range(len(operands)))
+        self.reads_outputs = tuple(range(pattern.partition("->")[2].count(",") + 1))
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        words = set(self.pattern.partition("->")[0].replace(",", " ").split())
+        linear = set() if self.linear_in is None else {self.linear_in}
+        whole = frozenset(word for word in words if word.isidentifier() and word != "free")
+        sizes = {"k": min(self.operands[0].shape[-2:], default=0), "none": 0}
+        return Rule(self.pattern, whole=whole, linear=frozenset(linear), sizes=sizes)
+
+
+Arguments = Mapping[str, Any]
+
+
+def _batched(
+    names: str,
+    parameters: str,
+    pattern: str | Callable[[Arguments], str],
+    may_fail: bool = False,
+    linear_in: int | None = None,
+    along: str = ALONG,
+    kind: type[Batched] = Batched,
+) -> None:
+    """`parameters` are those that may be positional, in order. The tensors among them are the pattern's operands."""
+
+    def parse(*args: Operand | Any, **kwargs: Operand | Any) -> Op:
+        given = dict(zip(parameters.split(), args, strict=False))
+        own = parameters.split()[0]  # some call their first parameter `input`, and some `A`
+        given |= {
+            own if name in ("input", "A") and name not in parameters.split() else name: v for name, v in kwargs.items()
+        }
+        operands = [given[name] for name in parameters.split() if isinstance(given.get(name), Operand)]
+        checks = may_fail or bool(given.get("check_errors"))
+        return kind(pattern if isinstance(pattern, str) else pattern(given), operands, checks, linear_in)
+
+    first, *others = names.split()
+    owns(
+        first,
+        also=others,
+        along=None if first.endswith("_ex") else along,
+        well_posed=True,
+        eager=may_fail or first.endswith("_ex"),
+    )(parse)
+
+
+_SQUARE = "... n n -> ... n n"
+_batched("linalg_cholesky cholesky", "input upper", _SQUARE, may_fail=True)
+_batched("linalg_cholesky_ex", "input", f"{_SQUARE}, ...")
+_batched("cholesky_inverse", "input upper", _SQUARE, may_fail=True)
+_batched("linalg_inv inverse", "input", _SQUARE, may_fail=True)
+_batched("linalg_inv_ex", "input", f"{_SQUARE}, ...")
+_batched("linalg_matrix_exp matrix_exp", "input", _SQUARE)
+_batched("linalg_det det logdet", "input", "... n n -> ...")
+_batched("linalg_slogdet slogdet", "input", "... n n -> ..., ...")
+_batched("linalg_eigh", "input UPLO", "... n n -> ... n, ... n n", may_fail=True)
+_batched("linalg_eigvalsh", "input UPLO", "... n n -> ... n", may_fail=True)
+_batched("linalg_eig", "input", "... n n -> ... n, ... n n", may_fail=True)
+_batched("linalg_eigvals", "input", "... n n -> ... n", may_fail=True)
+_batched("linalg_ldl_factor", "input", f"{_SQUARE}, ... n", may_fail=True)
+_batched("linalg_ldl_factor_ex", "input", f"{_SQUARE}, ... n, ...")
+_batched("linalg_lu_factor", "input", "... m n -> ... m n, ... k", may_fail=True)
+_batched("linalg_lu_factor_ex", "input", "... m n -> ... m n, ... k, ...")
+_batched("geqrf", "input", "... m n -> ... m n, ... k")
+_batched("linalg_householder_product orgqr", "input tau input2", "... m n, ... r -> ... m n")
+_batched(
+    "linalg_lu",
+    "input",
+    lambda given: f"... m n -> {'... m m' if given.get('pivot', True) else 'none'}, ... m k, ... k n",
+)
+
+
+def _unpacked(given: Arguments) -> str:
+    pivots, data = given.get("unpack_pivots", True), given.get("unpack_data", True)
+    return f"... m n, ... r -> {'... m m' if pivots else 'none'}, {'... m k, ... k n' if data else 'none, none'}"
+
+
+_batched("lu_unpack", "LU_data LU_pivots unpack_data unpack_pivots", _unpacked)
+
+
+def _pseudoinverse(given: Arguments) -> str:
+    tolerances = sum(isinstance(given.get(name), Operand) for name in ("rcond", "atol", "rtol"))
+    return f"... m n{', ...' * tolerances} -> ... n m"
+
+
+_batched("linalg_pinv pinverse", "input rcond hermitian atol rtol", _pseudoinverse, may_fail=True)
+
+
+def _right_hand_side(given: Arguments) -> str:
+    return "... n free" if given.get("left", True) else "... free n"
+
+
+def _solve(given: Arguments) -> str:
+    a, b = given["A"], given["B"]
+    side = "... n" if b.ndim == 1 or b.shape == a.shape[:-1] else _right_hand_side(given)
+    return f"... n n, {side} -> {side}"
+
+
+class _Solve(Batched):
+    def native(self, call: Native, inputs: Tensors) -> Tensors:
+        """PyTorch tells vectors from matrices by their sizes, which on a shard may match by chance."""
+        a, b = inputs
+        return super().native(call, [a, b.unsqueeze(0) if "free" in self.pattern and b.ndim == a.ndim - 1 else b])
+
+
+def _solve_with_info(given: Arguments) -> str:
+    """`info` has only the batch dims of the matrices."""
+    batch = given["A"].shape[:-2]
+    extent = torch.broadcast_shapes(batch, given["B"].shape[:-2]) if "free" in _solve(given) else batch
+    info = (f"...{distance}" if batch[-distance] == extent[-distance] else "1" for distance in range(len(batch), 0, -1))
+    return f"{_solve(given)}, {' '.join(info)}"
+
+
+def _with_factors(factors: str) -> Callable[[Arguments], str]:
+    return lambda given: f"{factors}, {_right_hand_side(given)} -> {_right_hand_side(given)}"
+
+
+_batched("linalg_solve", "A B", _solve, may_fail=True, linear_in=1, along=_SOLVE, kind=_Solve)
+_batched("linalg_solve_ex", "A B", _solve_with_info, kind=_Solve)
+_batched("linalg_solve_triangular", "input B", _with_factors("... n n"), linear_in=1, along=_SOLVE)
+_batched("linalg_lu_solve", "LU pivots B", _with_factors("... n n, ... n"), may_fail=True, linear_in=2, along=_SOLVE)
+_batched("linalg_ldl_solve", "LD pivots B", _with_factors("... n n, ... n"), may_fail=True, linear_in=2, along=_SOLVE)
+_batched("ormqr", "input input2 input3 left", _with_factors("... n m, ... r"), linear_in=2, along=_SOLVE)
+_batched("cholesky_solve", "input input2", "... n free, ... n n -> ... n free", linear_in=0, along=_SOLVE)
+_batched("lu_solve", "input LU_data LU_pivots", "... n free, ... n n, ... n -> ... n free", may_fail=True, along=_SOLVE)
+_batched("triangular_solve", "input A", "... n free, ... n n -> ... n free, ... n n", along=_SOLVE)
+
+
+@owns("linalg_cross", along="other dims cost nothing; the vectors must be whole")
+class Cross(Batched):
+    def __init__(self, input: Operand, other: Operand, dim: int = -1) -> None:
+        same = term(input.ndim, {input.dim(dim): "n"})
+        super().__init__(f"{same}, {same} -> {same}", [input, other], may_fail=False)
+        self.dim = dim
+
+    def native(self, call: Native, inputs: Tensors) -> Tensors:
+        return [torch.cross(inputs[0], inputs[1], self.dim)]  # on a shard, another dim may have size 3
+
+
+@owns("cross", along=None)
+def _cross(input: Operand, other: Operand, dim: int | None = None) -> Op:
+    return Cross(input, other, input.shape.index(3) if dim is None else dim)

@@ -1,0 +1,295 @@
+"""nll_loss and cross_entropy, with classes, batch or both sharded.
+
+Each mesh dim that shards anything costs one collective forward: a few numbers a row for classes, a few in
+all for the batch. The backward sends nothing, and no log-probabilities are ever stored.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, owns
+from meshfold.folds import LogSumExp, Owned, State, Sum, Surprise, compute_dtype, state_dtype
+from meshfold.kernel.frontend.folding import fold_state, positions
+from meshfold.kernel.fused import local_kernel
+from meshfold.mesh.algorithms.owned import add_owned, read_owned
+from meshfold.mesh.comm.merge import Folded
+from meshfold.mesh.layout import Layout
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, term
+from meshfold.ops.reduce.base import local_state, state_bytes, widened
+
+REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}  # PyTorch's codes
+_NONE, _MEAN = REDUCTIONS["none"], REDUCTIONS["mean"]
+_ALONG = "one collective for each mesh dim forward, and none backward"
+
+Smoothing = tuple[float, float] | None  # what a soft target is multiplied by, and what is then added
+
+
+class _ClassLoss(Op):
+    """Outputs: the loss, the divisor of a mean, then `row_outputs` values for each row."""
+
+    always_forward = True
+    row_outputs = 0
+    soft = False
+
+    def __init__(self, input: Operand, target: Operand, weight: Operand | None, reduction: int) -> None:
+        self.operands = (input, target, weight) if weight else (input, target)
+        self.input, self.target, self.reduction = input, target, reduction
+        self.dim = min(1, input.ndim - 1)
+        self.classes = input.shape[self.dim]
+        self.row_names = dim_names(range(input.ndim)) - {dim_name(self.dim)}
+        self.reads_inputs = tuple(range(len(self.operands)))
+        self.reads_outputs = tuple(range(1, 2 + self.row_outputs))
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        full, rows = term(self.input.ndim), term(self.input.ndim, {self.dim: ""})
+        # One row may come with a list of one label.
+        target = full if self.soft else rows or "1" * self.target.ndim
+        inputs = [full, target, dim_name(self.dim)][: len(self.operands)]
+        outputs = [rows if self.reduction == _NONE else "", "", *[rows] * self.row_outputs]
+        folded = dim_names([self.dim]) | (frozenset() if self.reduction == _NONE else self.row_names)
+        return Rule(f"{', '.join(inputs)} -> {', '.join(outputs)}", folded, state_bytes=state_bytes(Surprise(dtype)))
+
+    def along_classes(self, weight: Sequence[Tensor]) -> Tensor | None:
+        shape = [-1 if dim == self.dim else 1 for dim in range(self.input.ndim)]
+        return widened(weight[0]).view(shape) if weight else None
+
+    def merge_classes(self, context: RankContext, folded: Sequence[Folded]) -> list[State]:
+        return context.merge_all(folded, {dim_name(self.dim)})
+
+    def reduce_rows(self, context: RankContext, weights: Tensor, *losses: Tensor) -> Tensors:
+        """The losses, and what they were divided by: the weight of all rows, not that of each rank's."""
+        fold = Sum(self.input.dtype)
+        wide = state_dtype(fold.dtype)
+        if self.reduction == _NONE:
+            return *losses, weights.new_ones(())
+        sums = [(fold, (each.sum(dtype=wide),)) for each in (*losses, weights)]
+        *totals, weight = (total for (total,) in context.merge_all(sums, self.row_names))
+        divisor = weight if self.reduction == _MEAN else torch.ones_like(weight)
+        return *(total / divisor for total in totals), divisor
+
+    def counted(self, target: Tensor) -> Tensor:
+        return target.new_ones((), dtype=torch.bool)
+
+    def row_gradient(self, saved: Saved, gradient: Tensor | None) -> Tensor:
+        divisor = saved.outputs[1].detach()
+        scaled = torch.zeros_like(divisor) if gradient is None else gradient / divisor
+        return scaled.to(compute_dtype(self.input.dtype))
+
+
+class _LabelLoss(_ClassLoss):
+    """A loss whose targets are class indices."""
+
+    def __init__(
+        self, input: Operand, target: Operand, weight: Operand | None, reduction: int, ignore_index: int
+    ) -> None:
+        super().__init__(input, target, weight, reduction)
+        self.ignore_index = ignore_index
+
+    def validate(self, context: RankContext, inputs: Sequence[tuple[Tensor, Layout]]) -> None:
+        labels, layout = inputs[1][0].long(), inputs[1][1]
+        bad = ((labels < 0) | (labels >= self.classes)) & (labels != self.ignore_index)
+        context.note_faults(labels, bad, layout, lambda label: IndexError(f"Target {label} is out of bounds."))
+
+    def labels(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The labels with a class dim of size 1, and which of them count."""
+        labels = target.long().view(1) if self.input.ndim == 1 else target.long().unsqueeze(self.dim)
+        return labels, labels != self.ignore_index
+
+    def counted(self, target: Tensor) -> Tensor:
+        return self.labels(target)[1]
+
+    def at_labels(self, context: RankContext, labels: Tensor, x: Tensor, weight: Tensor | None) -> list[Folded]:
+        """The input and the weight at each label, from the one rank that has them."""
+        tables = [x] if weight is None else [x, weight.expand(x.shape)]
+        values = [widened(read_owned(table, self.dim, context.held(self.dim), labels)) for table in tables]
+        return [(Owned(each.dtype), (each,)) for each in values]
+
+
+@owns("nll_loss", also=["nll_loss_nd", "nll_loss2d"], along=_ALONG)
+class NllLoss(_LabelLoss):
+    row_outputs = 1  # the weight of its label
+
+    def __init__(
+        self,
+        input: Operand,
+        target: Operand,
+        weight: Operand | None = None,
+        reduction: int = _MEAN,
+        ignore_index: int = -100,
+    ) -> None:
+        super().__init__(input, target, weight, reduction, ignore_index)
+        self.reads_inputs = (1,)
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        x, target, *weight = inputs
+        labels, counted = self.labels(target)
+        (picked,), *weighted = self.merge_classes(
+            context, self.at_labels(context, labels, x, self.along_classes(weight))
+        )
+        weights = torch.where(counted, weighted[0][0] if weighted else torch.ones_like(picked), 0)
+        return *self.reduce_rows(context, weights, torch.where(counted, -picked * weights, 0)), weights
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor | None) -> Gradients:
+        labels, counted = self.labels(saved.inputs[1])
+        values = torch.where(counted, -self.row_gradient(saved, gradients[0]) * saved.outputs[2].detach(), 0)
+        return [add_owned(values.to(self.input.dtype), self.dim, context.held(self.dim), labels, context.local_shape())]
+
+
+def _probabilities(x: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
+    return torch.exp(widened(x) - peak - log_total)
+
+
+@local_kernel
+def _smoothing_state(x: Tensor, weight: Tensor | None, fold: Surprise, dim: int) -> State:
+    return fold_state(fold, (dim,), x, x.new_ones(()) if weight is None else weight)
+
+
+@local_kernel
+def _label_gradient(
+    x: Tensor,
+    peak: Tensor,
+    log_total: Tensor,
+    slope: Tensor,
+    label: Tensor,
+    at_label: Tensor,
+    everywhere: Tensor | None,
+    weight: Tensor | None,
+    dim: int,
+) -> Tensor:
+    position = positions(x, (dim,))
+    gradient = _probabilities(x, peak, log_total) * slope - torch.where(
+        position == label.to(position.dtype), at_label, 0
+    )
+    if everywhere is not None:
+        gradient = gradient - (everywhere if weight is None else everywhere * weight)
+    return gradient.to(x.dtype)
+
+
+class CrossEntropy(_ClassLoss):
+    row_outputs = 4  # its peak, the log of its total, its weight, and the sum of its weighted classes
+
+    def finish_rows(
+        self, context: RankContext, x: Tensor, losses: Tensor, counted: Tensor, weights: Tensor, *rows: Tensor
+    ) -> Tensors:
+        return *self.reduce_rows(context, weights, torch.where(counted, losses, 0)), *rows
+
+
+class LabelCrossEntropy(CrossEntropy, _LabelLoss):
+    def __init__(self, *args: Any, smoothing: float) -> None:
+        super().__init__(*args)
+        self.on_label, self.on_each = 1 - smoothing, smoothing / max(self.classes, 1)
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        x, target, *given = inputs
+        (labels, counted), weight = self.labels(target), self.along_classes(given)
+        if self.on_each:
+            fold: LogSumExp = (smoothing := Surprise(x.dtype))
+            state = _smoothing_state(x, weight, smoothing, self.dim)
+        else:
+            state = local_state(x, fold := LogSumExp(x.dtype), (self.dim,))
+        state, (picked,), *weighted = self.merge_classes(
+            context, [(fold, state), *self.at_labels(context, labels, x, weight)]
+        )
+        peak, total = fold.softmax_terms(state)
+        log_total = total.log()
+        weights = torch.where(counted, weighted[0][0] if weighted else torch.ones_like(picked), 0)
+        losses, mass = (peak - picked + log_total) * weights * self.on_label, torch.zeros_like(peak)
+        if self.on_each:
+            losses, mass = losses + self.on_each * fold.finish(state), state[2].to(peak.dtype)
+        return self.finish_rows(context, x, losses, counted, weights, peak, log_total, weights, mass)
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor | None) -> Gradients:
+        x, target, *weight = saved.inputs.values()
+        peak, weights, mass = (saved.outputs[n].detach() for n in (2, 4, 5))
+        labels, counted = self.labels(target)
+        of_row = torch.where(counted, self.row_gradient(saved, gradients[0]), 0)
+        at_label = of_row * weights * self.on_label
+        everywhere = of_row * self.on_each if self.on_each else None
+        slope = at_label if everywhere is None else at_label + everywhere * mass
+        slope = slope if gradients[3] is None else slope + gradients[3]
+        local, owned = context.held(self.dim).to_local(labels)
+        label = torch.where(owned, local, -1)
+        weight_view = self.along_classes(weight)
+        return [_label_gradient(x, peak, saved.outputs[3], slope, label, at_label, everywhere, weight_view, self.dim)]
+
+
+def _smoothed(target: Tensor, weight: Tensor | None, smoothing: Smoothing) -> Tensor:
+    target = widened(target) if smoothing is None else widened(target) * smoothing[0] + smoothing[1]
+    return target if weight is None else target * weight
+
+
+@local_kernel
+def _soft_state(
+    x: Tensor, target: Tensor, weight: Tensor | None, smoothing: Smoothing, fold: Surprise, dim: int
+) -> State:
+    return fold_state(fold, (dim,), x, _smoothed(target, weight, smoothing))
+
+
+@local_kernel
+def _soft_gradient(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    smoothing: Smoothing,
+    peak: Tensor,
+    log_total: Tensor,
+    slope: Tensor,
+    of_row: Tensor,
+) -> Tensor:
+    return (_probabilities(x, peak, log_total) * slope - _smoothed(target, weight, smoothing) * of_row).to(x.dtype)
+
+
+class SoftCrossEntropy(CrossEntropy):
+    """Targets are probabilities. They and the weights get gradients too."""
+
+    soft = True
+
+    def __init__(self, *args: Any, smoothing: float) -> None:
+        super().__init__(*args)
+        self.smoothing = (1 - smoothing, smoothing / max(self.classes, 1)) if smoothing else None
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        x, target, *weight = inputs
+        fold = Surprise(reduce(torch.promote_types, (each.dtype for each in inputs)))
+        state = _soft_state(x, target, self.along_classes(weight), self.smoothing, fold, self.dim)
+        (state,) = self.merge_classes(context, [(fold, state)])
+        peak, total = fold.softmax_terms(state)
+        losses, weights, mass = fold.finish(state), torch.ones_like(peak), state[2].to(peak.dtype)
+        return self.finish_rows(context, x, losses, self.counted(target), weights, peak, total.log(), weights, mass)
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor | None) -> Gradients:
+        x, target, *given = saved.inputs.values()
+        peak, log_total, mass = saved.outputs[2].detach(), saved.outputs[3], saved.outputs[5]
+        weight, of_row = self.along_classes(given), self.row_gradient(saved, gradients[0])
+        slope = of_row * mass if gradients[3] is None else of_row * mass + gradients[3]
+        results: list[Tensor | None] = [None] * 3
+        if saved.needs_gradient[0]:
+            results[0] = _soft_gradient(x, target, weight, self.smoothing, peak, log_total, slope, of_row)
+        if any(saved.needs_gradient[1:]):
+            of_weighted = (peak - widened(x) + log_total) * of_row
+            of_weighted = of_weighted if gradients[5] is None else of_weighted + gradients[5]
+            of_smoothed = of_weighted if weight is None else of_weighted * weight
+            results[1] = of_smoothed if self.smoothing is None else of_smoothed * self.smoothing[0]
+            if weight is not None and saved.needs_gradient[2]:
+                results[2] = (of_weighted * _smoothed(target, None, self.smoothing)).sum_to_size(weight.shape).flatten()
+        return results
+
+
+@owns("cross_entropy_loss", along=_ALONG)
+def _cross_entropy(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Op:
+    smoothing = max(float(label_smoothing), 0.0)
+    if target.shape == input.shape:
+        return SoftCrossEntropy(input, target, weight, reduction, smoothing=smoothing)
+    return LabelCrossEntropy(input, target, weight, reduction, ignore_index, smoothing=smoothing)

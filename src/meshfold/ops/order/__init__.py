@@ -1,0 +1,1 @@
+"""Ops that rank elements."""

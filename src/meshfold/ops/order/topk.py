@@ -1,0 +1,95 @@
+"""topk."""
+
+import math
+import operator
+
+import torch
+from torch import Tensor
+
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, owns
+from meshfold.folds import Extreme, State, TopK, compute_dtype
+from meshfold.kernel.frontend.folding import fold_state, positions
+from meshfold.kernel.fused import local_kernel
+from meshfold.local.sort import as_bits, first_largest, keys_between, keys_of, may_filter, sort_keys
+from meshfold.mesh.algorithms.owned import add_owned
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule, dim_name, term
+from meshfold.ops.reduce.base import state_bytes
+
+_SHORTEST_BLOCK = 64
+
+
+@local_kernel
+def _block_bests(bits: Tensor, blocks: Tensor, largest: bool) -> Tensor:
+    keys = keys_of(bits, blocks, not largest)
+    return fold_state(Extreme(keys.dtype, True), (keys.ndim - 1,), keys)[0].squeeze(-1)
+
+
+def _blocks_at(x: Tensor, blocks: Tensor, chosen: Tensor) -> Tensor:
+    leading = tuple(range(x.ndim - 1))
+    if not x.is_contiguous():
+        return blocks[(*(positions(chosen, (dim,)) for dim in leading), chosen)]
+    starts = positions(chosen, leading).long() * x.shape[-1] + chosen * blocks.shape[-1]
+    return x.view(-1).unfold(0, blocks.shape[-1], 1).index_select(0, starts.flatten())  # whole blocks at a time
+
+
+def _among_best_blocks(x: Tensor, fold: TopK, block: int) -> Tensor:
+    """Shrink long rows in one read: the best k elements all lie in the k blocks with the best extremes."""
+    count = x.shape[-1] // block
+    blocks, rest = x[..., : count * block].unflatten(-1, (count, block)), x[..., count * block :]
+    bests = _block_bests(as_bits(blocks), blocks, fold.largest)
+    ranked = first_largest(bests, fold.k)
+    chosen = ranked.sort(-1).values
+    kept = _blocks_at(x, blocks, chosen).reshape(*x.shape[:-1], -1)
+    kept = (torch.cat([kept, rest], -1) if rest.numel() else kept).reshape(math.prod(x.shape[:-1]), -1)
+    if may_filter(kept):  # few elements reach the best of the last block
+        floor = bests.gather(-1, ranked[..., -1:]).view(-1, 1)
+        keys, columns = keys_between(kept, floor, None, not fold.largest)
+        keys = keys.masked_fill(columns < 0, torch.iinfo(keys.dtype).min)
+        best = columns.gather(-1, first_largest(keys, fold.k)).view(chosen.shape)
+    else:
+        best = first_largest(sort_keys(kept, not fold.largest), fold.k).view(chosen.shape)
+    chosen = torch.cat([chosen, chosen.new_full((*chosen.shape[:-1], 1), count)], -1)
+    return chosen.gather(-1, best // block) * block + best % block
+
+
+def _local_top(x: Tensor, fold: TopK) -> State:
+    length = x.shape[-1]
+    if not (x.numel() and 0 < fold.k <= length):
+        return fold_state(fold, (x.ndim - 1,), x, positions(x, (x.ndim - 1,)))
+    block = max(_SHORTEST_BLOCK, math.isqrt(length // fold.k) // _SHORTEST_BLOCK * _SHORTEST_BLOCK)
+    if 2 * fold.k * block <= length:
+        best = _among_best_blocks(x, fold, block)
+    else:
+        best = first_largest(sort_keys(x, not fold.largest), fold.k)
+    return x.gather(-1, best).to(compute_dtype(x.dtype)), best
+
+
+@owns("topk", along="k values and indices a row", shrink={"k": lambda k, _: min(k, 1)})
+class TopKOp(Op):
+    """Sends k values and indices for each row. The result is sorted, and the first global index wins a tie."""
+
+    reads_outputs = (1,)
+
+    def __init__(self, input: Operand, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> None:
+        self.operands, self.input, self.dim = (input,), input, input.dim(dim)
+        self.fold = TopK(input.dtype, largest, operator.index(k))
+        if input.ndim and k > input.shape[self.dim]:
+            raise RuntimeError("selected index k out of range")
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        ndim, k = self.input.ndim, self.fold.k
+        top = term(ndim, {self.dim: "k"})
+        folded = frozenset([dim_name(self.dim)] if ndim else [])
+        return Rule(f"{term(ndim)} -> {top}, {top}", folded, sizes={"k": k}, state_bytes=k * state_bytes(self.fold))
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        held = context.held(self.dim)
+        values, local = _local_top(inputs[0].movedim(self.dim, -1), self.fold)
+        padding = local >= held.size
+        position = torch.where(padding, local, held.to_global(local.masked_fill(padding, 0)))
+        return [part.movedim(-1, self.dim) for part in context.merge(self.fold, (values, position))]
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
+        gradient = gradients[0].to(self.input.dtype)
+        return [add_owned(gradient, self.dim, context.held(self.dim), saved.outputs[1], context.local_shape())]

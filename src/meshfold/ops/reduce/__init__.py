@@ -1,0 +1,1 @@
+"""Reductions, softmax and scans."""

@@ -1,0 +1,92 @@
+"""logsumexp, softmax, log_softmax and safe softmax. Each sends two numbers a row, however long it is."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, owns
+from meshfold.folds import Dims, Fold, LogSumExp, Sum, compute_dtype
+from meshfold.kernel.frontend.folding import fold_state
+from meshfold.kernel.fused import local_kernel
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule, dim_names, term
+from meshfold.ops.reduce.base import Reduction, local_state, state_bytes, widened
+
+
+@local_kernel
+def _logsumexp_gradient(x: Tensor, result: Tensor, gradient: Tensor) -> Tensor:
+    return (gradient * torch.exp(widened(x) - result).conj()).to(x.dtype)
+
+
+@owns("logsumexp", along="two numbers a row")
+class LogSumExpOp(Reduction):
+    reads_inputs = reads_outputs = (0,)
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return LogSumExp(self.input.dtype if self.input.dtype.is_floating_point else dtype)
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        fold = self.fold(context.dtypes[0])
+        return [fold.finish(self.merged_state(context, inputs[0])).to(compute_dtype(fold.dtype))]
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
+        return [_logsumexp_gradient(saved.inputs[0], saved.outputs[0], gradients[0])]
+
+
+@local_kernel
+def _softmax(x: Tensor, peak: Tensor, total: Tensor, dtype: torch.dtype) -> Tensor:
+    return (torch.exp(widened(x.to(dtype)) - peak) * total.reciprocal()).to(dtype)
+
+
+@local_kernel
+def _log_softmax(x: Tensor, peak: Tensor, total: Tensor, dtype: torch.dtype) -> Tensor:
+    return (widened(x.to(dtype)) - peak - total.log()).to(dtype)
+
+
+@local_kernel
+def _weighted_total(gradient: Tensor, weights: Tensor | None, dims: Dims) -> Tensor:
+    terms = gradient if weights is None else widened(gradient) * weights
+    return fold_state(Sum(gradient.dtype), dims, terms)[0]
+
+
+@local_kernel
+def _softmax_gradient(y: Tensor, gradient: Tensor, total: Tensor, log: bool, dtype: torch.dtype) -> Tensor:
+    y, gradient = widened(y), widened(gradient)
+    return (gradient - y.exp() * total if log else y * (gradient - total)).to(dtype)
+
+
+class Softmax(Op):
+    """One collective forward and one backward. `kind` is "plain", "log", or "safe": zeros for a row of -inf."""
+
+    reads_outputs = (0,)
+
+    def __init__(
+        self, kind: str, input: Operand, dim: int, dtype: torch.dtype | bool | None = None, half_to_float: bool = False
+    ) -> None:
+        self.kind, self.operands, self.input, self.dims = kind, (input,), input, input.dims(dim)
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        same = term(self.input.ndim)
+        return Rule(f"{same} -> {same}", folded=dim_names(self.dims), state_bytes=state_bytes(LogSumExp(dtype)))
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        fold = LogSumExp(context.dtypes[0])
+        peak, total = fold.softmax_terms(context.merge(fold, local_state(inputs[0], fold, self.dims)))
+        if self.kind == "safe":
+            masked = peak == -math.inf
+            peak, total = peak.masked_fill(masked, 0), total.masked_fill(masked, 1)
+        return [(_log_softmax if self.kind == "log" else _softmax)(inputs[0], peak, total, fold.dtype)]
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
+        y, log = saved.outputs[0], self.kind == "log"
+        total = context.total(_weighted_total(gradients[0], None if log else y, self.dims))
+        return [_softmax_gradient(y, gradients[0], total.to(compute_dtype(y.dtype)), log, self.input.dtype)]
+
+
+_ALONG = "two numbers a row, and one in the backward"
+
+owns("softmax", also=["_softmax"], along=_ALONG)(partial(Softmax, "plain"))
+owns("log_softmax", also=["_log_softmax"], along=_ALONG)(partial(Softmax, "log"))
+owns("_safe_softmax", along=_ALONG)(partial(Softmax, "safe"))

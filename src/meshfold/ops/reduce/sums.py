@@ -1,0 +1,123 @@
+"""sum, nansum, mean, nanmean, prod, any and all."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from meshfold.engine.op import Dim, Gradients, Operand, Saved, Tensors, linear_in_first, owns
+from meshfold.folds import Dims, Extreme, Fold, Product, State, Sum, TensorBlock
+from meshfold.kernel.frontend.folding import fold_state
+from meshfold.kernel.fused import local_kernel
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule
+from meshfold.ops.reduce.base import Reduction, broadcast_gradient
+
+_ALONG = "one number for each output"
+
+
+class _Total(Reduction):
+    def __init__(
+        self, input: Operand, dim: Dim = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(input, dim, keepdim)
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return Sum(dtype)
+
+
+@owns("sum", along="nothing yet for float32 and float64, which stay Partial; otherwise one number for each output")
+class SumOp(_Total):
+    def rule(self, dtype: torch.dtype) -> Rule:
+        rule = replace(super().rule(dtype), defers_sum=dtype in (torch.float32, torch.float64))
+        return linear_in_first(rule, self.operands, dtype)
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
+        return [broadcast_gradient(gradients[0], context.local_shape(), self.input.dtype)]
+
+
+@owns("mean", along=_ALONG)
+class MeanOp(_Total):
+    """The total over the global count, never a mean of means."""
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        return linear_in_first(super().rule(dtype), self.operands, dtype)
+
+    def finish(self, state: State) -> Tensor:
+        return state[0] / self.count
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
+        return [broadcast_gradient(gradients[0] / self.count, context.local_shape(), self.input.dtype)]
+
+
+@local_kernel
+def _sum_of_numbers(x: Tensor, fold: Fold, dims: Dims) -> State:
+    return fold_state(fold, dims, x.masked_fill(x != x, 0).to(fold.dtype))
+
+
+@local_kernel
+def _where_number(x: Tensor, gradient: Tensor) -> Tensor:
+    return (gradient * (x == x)).to(x.dtype)
+
+
+@owns("nansum", along=_ALONG)
+class NanSum(_Total):
+    reads_inputs = (0,)
+
+    def lift(self, x: Tensor, dtype: torch.dtype) -> State:
+        return _sum_of_numbers(x, self.fold(dtype), self.dims)
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
+        return [_where_number(saved.inputs[0], gradients[0].to(self.input.dtype))]
+
+
+@owns("nanmean", along="two numbers for each output")
+class NanMean(NanSum):
+    has_backward = False
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        x, dtype = inputs[0], context.dtypes[0]
+        total, count = context.group().sum(*self.lift(x, dtype), (x == x).sum(self.dims, keepdim=True))
+        return [total / count]
+
+
+@owns("prod", along=_ALONG)
+class ProductOp(_Total):
+    reads_inputs = reads_outputs = (0,)
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return Product(dtype)
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        if not self.input.needs_gradient:
+            return super().forward(context, *inputs)
+        # Dividing the product by a factor fails at zeros, which PyTorch's own derivative handles to any order.
+        (own,) = Product(context.dtypes[0]).lift(TensorBlock(self.dims), inputs[0].to(context.dtypes[0]))
+        return [context.group().gather(own).prod(0)]
+
+
+@local_kernel
+def _truth(x: Tensor, fold: Fold, dims: Dims) -> State:
+    return fold_state(fold, dims, x != 0)
+
+
+class Truth(Reduction):
+    def __init__(self, any_: bool, input: Operand, dim: Dim = None, keepdim: bool = False) -> None:
+        super().__init__(input, dim, keepdim)
+        self.any = any_
+        if isinstance(dim, list | tuple) and not dim:  # unlike in other reductions, no dims means none
+            self.dims = ()
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return Extreme(torch.bool, self.any)
+
+    def lift(self, x: Tensor, dtype: torch.dtype) -> State:
+        return _truth(x, self.fold(dtype), self.dims)
+
+    def finish(self, state: State) -> Tensor:
+        return state[0] > 0
+
+
+owns("any", along=_ALONG)(partial(Truth, True))
+owns("all", along=_ALONG)(partial(Truth, False))

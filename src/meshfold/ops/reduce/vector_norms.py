@@ -1,0 +1,119 @@
+"""vector_norm, norm and powsum."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, owns
+from meshfold.folds import Dims, Extreme, Fold, State, Sum, compute_dtype
+from meshfold.kernel.frontend.folding import fold_state
+from meshfold.kernel.fused import local_kernel
+from meshfold.mesh.plan.context import RankContext
+from meshfold.ops.reduce.base import Reduction, widened
+
+_ALONG = "one number for each output"
+
+
+def _size(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.abs().to(compute_dtype(dtype)) if x.is_complex() else x.to(compute_dtype(dtype)).abs()
+
+
+@local_kernel
+def _norm_state(x: Tensor, fold: Fold, order: float, dims: Dims) -> State:
+    size = _size(x, fold.dtype)
+    return fold_state(
+        fold, dims, size if isinstance(fold, Extreme) else size**order if order else (size != 0).to(size.dtype)
+    )
+
+
+@local_kernel
+def _power_gradient(x: Tensor, order: float, scale: Tensor, slope: Tensor) -> Tensor:
+    """`sgn(x) * |x / scale| ** (order - 1) * slope`, which is 0 at 0."""
+    scaled = widened(x) / scale
+    if order == 2:
+        return (scaled * slope).to(x.dtype)
+    power = 1 if order == 1 else torch.where(scaled == 0, 1, scaled.abs()) ** (order - 1)
+    return (scaled.sgn() * power * slope).to(x.dtype)
+
+
+class VectorNorm(Reduction):
+    """Without `root`, the sum of the powers."""
+
+    reads_inputs = reads_outputs = (0,)
+
+    def __init__(
+        self,
+        root: bool,
+        input: Operand,
+        ord: float = 2,
+        dim: Dim = None,
+        keepdim: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(input, dim, keepdim)
+        self.order, self.root = ord, root
+        self.is_extreme = root and math.isinf(ord)
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return Extreme(dtype, self.order > 0) if self.is_extreme else Sum(dtype)
+
+    def lift(self, x: Tensor, dtype: torch.dtype) -> State:
+        return _norm_state(x, self.fold(dtype), self.order, self.dims)
+
+    def finish(self, state: State) -> Tensor:
+        return state[0] ** (1 / self.order) if self.root and self.order and not self.is_extreme else state[0]
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
+        x, dtype = saved.inputs[0], compute_dtype(context.dtypes[0])
+        norm, gradient = saved.outputs[0].to(dtype), gradients[0].to(dtype)
+        if self.order == 0:
+            return [torch.zeros_like(x)]
+        if self.is_extreme:
+            hits = (_size(x, dtype) == norm) | (x != x)
+            return [x.sgn() * (gradient / context.total(hits.sum(self.dims, keepdim=True)) * hits)]
+        if not self.root:
+            return [_power_gradient(x, self.order, torch.ones_like(norm), gradient * self.order)]
+        return [_power_gradient(x, self.order, norm.masked_fill(norm == 0, 1), gradient.masked_fill(norm == 0, 0))]
+
+
+owns("linalg_vector_norm", along=_ALONG)(partial(VectorNorm, True))
+owns("linalg__powsum", along=_ALONG)(partial(VectorNorm, False))
+
+
+@owns("linalg_norm", along="vector and Frobenius norms: one number for each output")
+def _linalg_norm(
+    input: Operand,
+    ord: float | str | None = None,
+    dim: Dim = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Op | None:
+    if ord is None or ord == "fro":
+        return VectorNorm(True, input, 2, dim, keepdim)
+    return None if isinstance(ord, str) or len(input.dims(dim)) > 1 else VectorNorm(True, input, ord, dim, keepdim)
+
+
+@owns("linalg_matrix_norm", along="the Frobenius norm: one number for each output")
+def _matrix_norm(
+    input: Operand,
+    ord: float | str = "fro",
+    dim: Sequence[int] = (-2, -1),
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Op | None:
+    return VectorNorm(True, input, 2, dim, keepdim) if ord == "fro" else None
+
+
+@owns("norm", along=_ALONG)
+def _norm(
+    input: Operand, p: float | None = 2, dim: Dim = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Op:
+    return VectorNorm(True, input, 2 if p is None else p, dim, keepdim)
+
+
+@owns("frobenius_norm", along=None)
+def _frobenius_norm(input: Operand, dim: Dim, keepdim: bool = False) -> Op:
+    return VectorNorm(True, input, 2, dim, keepdim)

@@ -1,0 +1,1 @@
+"""Ops whose outputs each read a window of the input."""
