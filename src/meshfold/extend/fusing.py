@@ -18,18 +18,16 @@ from meshfold.engine.op import Native, Op, Operand, Tensors
 from meshfold.extend.graph_dims import GraphDims, LocalGraph
 from meshfold.kernel.backend import Backend, Run
 from meshfold.kernel.frontend.graph import Graph, Input
+from meshfold.kernel.frontend.traced import parts_of
 from meshfold.kernel.fused import Arguments, Fused, Returned
-from meshfold.kernel.ir.nodes import Node, node
+from meshfold.kernel.ir.kinds import Kind
+from meshfold.kernel.ir.nodes import Node, in_rounds
 from meshfold.kernel.ir.strides import row_major
 from meshfold.kernel.pipeline import Scheduler
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.merge import merge_across
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule
-
-
-def _parts(fold: Node) -> list[Node]:
-    return [node("part", dtype, fold, attr=n, shape=fold.shape) for n, (_, dtype) in enumerate(fold.attr[0].identity())]
 
 
 class _GraphOnMesh(Op):
@@ -41,14 +39,6 @@ class _GraphOnMesh(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         return self._dims.rule()
-
-    def _rounds(self, crossing: set[Node]) -> list[list[Node]]:
-        """The folds that cross ranks, grouped so that each needs only those of earlier groups."""
-        depth: dict[Node, int] = {}
-        for each in self._dims.nodes:
-            depth[each] = max((depth[arg] for arg in each.args), default=0) + (each in crossing)
-        levels = range(1, max(depth.values(), default=0) + 1)
-        return [[each for each in self._dims.nodes if each in crossing and depth[each] == level] for level in levels]
 
     def prepare(self, context: RankContext) -> None:
         dims, splits = self._dims, context.plan.splits
@@ -68,9 +58,12 @@ class _GraphOnMesh(Op):
             shrunk = [(value, dtype) for value, (_, dtype) in zip(values, outputs, strict=True)]
             return self._local.compile(replace(local.graph.continued(), outputs=shrunk, errors=errors))
 
+        def crosses_ranks(value: Node) -> bool:
+            return value.op is Kind.FOLD and not dims.reduced(value).isdisjoint(self._held)
+
         self._steps: list[tuple[Run, list[Node]]] = []
-        for folds in self._rounds({x for x in dims.nodes if x.op == "fold" and dims.reduced(x) & self._held.keys()}):
-            parts = [part for fold in folds for part in _parts(fold)]
+        for folds in in_rounds((value for value, _ in dims.graph.outputs), crosses_ranks):
+            parts = [part for fold in folds for part in parts_of(fold)]
             self._steps.append((compiled([(part, part.dtype) for part in parts], []), folds))
             local.known |= {part: local.add_input(local.shape(part.args[0]), part.dtype) for part in parts}
         self._finish = compiled(dims.graph.outputs, dims.graph.errors)
@@ -83,10 +76,10 @@ class _GraphOnMesh(Op):
         ]
         for kernels, folds in self._steps:
             parts = iter(kernels(known, seed))
-            states = {fold: tuple(next(parts) for _ in fold.attr[0].identity()) for fold in folds}
+            states = {fold: tuple(next(parts) for _ in fold.over.fold.identity()) for fold in folds}
             for mesh_dim, label in context.plan.splits.items():
                 if due := [fold for fold in folds if label in self._dims.reduced(fold)]:
-                    merged = merge_across([(fold.attr[0], states[fold]) for fold in due], context.mesh, mesh_dim)
+                    merged = merge_across([(fold.over.fold, states[fold]) for fold in due], context.mesh, mesh_dim)
                     states.update(zip(due, (state for _, state in merged), strict=True))
             known += [part.contiguous() for state in states.values() for part in state]
         return self._finish(known, seed)

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Mapping, Sequence
 import torch
 
 from meshfold.kernel.frontend.graph import Graph, Input
-from meshfold.kernel.frontend.traced import expanded, pointwise, widened
-from meshfold.kernel.ir.nodes import Node, Shape, node, walk
+from meshfold.kernel.frontend.traced import expanded, pointwise, rearranged, widened, window
+from meshfold.kernel.ir.kinds import Kind, Primitive
+from meshfold.kernel.ir.nodes import Node, Place, Shape, node, walk
 from meshfold.kernel.ir.strides import matched_dims, rescaled, row_major
 from meshfold.mesh.plan.rule import Rule
 
@@ -42,40 +43,40 @@ class GraphDims:
 
     def labels(self, value: Node | int) -> list[str | None]:
         """Of a node, or of an input by its number."""
-        value = value.attr if isinstance(value, Node) and value.op == "input" else value
+        value = value.index if isinstance(value, Node) and value.op is Kind.INPUT else value
         return [self._name(value, dim) if size != 1 else None for dim, size in enumerate(self.shape(value))]
 
     def _relate(self, value: Node) -> None:
-        if value.op in ("window", "scatter"):
-            view, base = (value, value.args[0]) if value.op == "window" else (value.args[0], value)
-            if base.op != "arange":
-                self._relate_view(view, value.attr, base.attr if base.op == "input" else base)
+        if value.op in (Kind.WINDOW, Kind.SCATTER):
+            view, base = (value, value.args[0]) if value.op is Kind.WINDOW else (value.args[0], value)
+            if base.op is not Kind.ARANGE:
+                self._relate_view(view, value.place, base.index if base.op is Kind.INPUT else base)
             return
         for arg in value.args:
             shift = len(value.shape) - len(arg.shape)
-            pairs = enumerate(value.attr) if value.op == "rearrange" else enumerate(range(-shift, len(arg.shape)))
-            for dim, of_arg in pairs:
-                if value.op == "cat" and dim == value.attr:
+            sources = value.sources.dims if value.op is Kind.REARRANGE else range(-shift, len(arg.shape))
+            for dim, of_arg in enumerate(sources):
+                if value.op is Kind.CAT and dim == value.index:
                     self._pinned += [(value, dim), (arg, dim)]
                 elif of_arg is not None and of_arg >= 0 and arg.shape[of_arg] == value.shape[dim] != 1:
                     self._join((value, dim), (arg, of_arg))
-        if value.op == "fold":
+        if value.op is Kind.FOLD:
             for arg in value.args[1:]:
-                for dim in value.attr[1]:
+                for dim in value.over.dims:
                     self._join((value.args[0], dim), (arg, dim))
 
-    def _relate_view(self, view: Node, place: tuple[Shape, int], base: Node | int) -> None:
-        matched = matched_dims(view.shape, *place, self.shape(base))
+    def _relate_view(self, view: Node, place: Place, base: Node | int) -> None:
+        matched = matched_dims(view.shape, place, self.shape(base))
         for dim, of_base in enumerate(matched):
             if of_base is not None:
                 self._join((view, dim), (base, of_base))
-            elif place[0][dim]:
+            elif place.strides[dim]:
                 self._pinned.append((view, dim))
         self._pinned += [(base, dim) for dim in range(len(self.shape(base))) if dim not in matched]
 
     def reduced(self, fold: Node) -> set[str]:
         labels = self.labels(fold.args[0])
-        return {label for dim in fold.attr[1] if (label := labels[dim])}
+        return {label for dim in fold.over.dims if (label := labels[dim])}
 
     def rule(self) -> Rule:
         inputs, outputs = range(len(self.graph.inputs)), [value for value, _ in self.graph.outputs]
@@ -85,7 +86,7 @@ class GraphDims:
         left, right = (
             ", ".join(" ".join(each or "1" for each in self.labels(x)) for x in side) for side in (inputs, outputs)
         )
-        folded = {label for each in self.nodes if each.op == "fold" for label in self.reduced(each)}
+        folded = {label for each in self.nodes if each.op is Kind.FOLD for label in self.reduced(each)}
         return Rule(
             f"{left} -> {right}",
             folded=frozenset(folded & given - self.whole),
@@ -122,30 +123,26 @@ class LocalGraph:
 
     def _shrunk(self, value: Node) -> Node:
         attr = value.attr
-        if value.op == "window" and value.args[0].op == "arange":
+        if value.op is Kind.WINDOW and value.args[0].op is Kind.ARANGE:
             return self._positions(value)
-        if value.op in ("window", "scatter"):
-            base = (
-                value if value.op == "scatter" else value.args[0].attr if value.args[0].op == "input" else value.args[0]
-            )
-            *strides, offset = (
-                rescaled(step, self._dims.shape(base), self.shape(base)) for step in (*attr[0], attr[1])
-            )
-            attr = tuple(strides), offset
-        shape = () if value.op == "input" else self.shape(value)
+        if value.op in (Kind.WINDOW, Kind.SCATTER):
+            viewed = value if value.op is Kind.SCATTER else value.args[0]
+            base = viewed.index if viewed.op is Kind.INPUT else viewed
+            steps = (*value.place.strides, value.place.offset)
+            *strides, offset = (rescaled(step, self._dims.shape(base), self.shape(base)) for step in steps)
+            attr = Place(tuple(strides), offset)
+        shape = () if value.op is Kind.INPUT else self.shape(value)
         return node(value.op, value.dtype, *(self.known[arg] for arg in value.args), attr=attr, shape=shape)
 
     def _positions(self, value: Node) -> Node:
         """Counting goes by global indices, which makes argmax and random numbers those of one process."""
-        (strides, offset), shape, labels = value.attr, self.shape(value), self._dims.labels(value)
+        (strides, offset), shape, labels = value.place, self.shape(value), self._dims.labels(value)
         own = tuple(0 if label in self._indices else stride for label, stride in zip(labels, strides, strict=True))
-        found = node("window", value.dtype, value.args[0], attr=(own, offset), shape=shape)
+        found = window(value.args[0], shape, own, offset)
         for dim, label in enumerate(labels):
             if label and label in self._indices and strides[dim]:
                 along = tuple(0 if each == dim else None for each in range(len(shape)))
-                index = widened(
-                    node("rearrange", torch.int64, self._indices[label], attr=along, shape=shape), value.dtype
-                )
-                step = pointwise("mul", value.dtype, index, self.graph.add_number(strides[dim], value.dtype))
-                found = pointwise("add", value.dtype, found, step)
+                index = widened(rearranged(self._indices[label], along, shape), value.dtype)
+                step = pointwise(Primitive.MUL, value.dtype, index, self.graph.add_number(strides[dim], value.dtype))
+                found = pointwise(Primitive.ADD, value.dtype, found, step)
         return expanded(found, shape)

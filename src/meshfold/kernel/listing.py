@@ -6,24 +6,32 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from meshfold.folds import Fold
 from meshfold.kernel.ir import instructions, statements
-from meshfold.kernel.ir.loops import Dim, fixed_extent
-from meshfold.kernel.ir.nodes import Node, walk
+from meshfold.kernel.ir.kinds import Kind
+from meshfold.kernel.ir.loops import Dim, Mode, fixed_extent
+from meshfold.kernel.ir.nodes import Address, Attribute, FoldOver, Node, Place, Sources, walk
 from meshfold.kernel.passes.schedule import Loops
-from meshfold.kernel.passes.segment import Address
 from meshfold.kernel.passes.stage import Stage
 from meshfold.kernel.pipeline import Pipeline
 from meshfold.kernel.targets.printing import TYPES, name
 
 
-def _attribute(attr: object) -> str:
-    if isinstance(attr, Address):
-        return f"buffer {attr.buffer}, strides {attr.strides}"
-    if isinstance(attr, torch.dtype):
-        return TYPES[attr]
-    if isinstance(attr, tuple) and attr and hasattr(attr[0], "lift"):
-        return f"{_attribute(attr[0])} over {attr[1]}"
-    return type(attr).__name__ if hasattr(attr, "lift") else str(attr)
+def _attribute(attr: Attribute | Mode) -> str:
+    match attr:
+        case Address(buffer, strides):
+            return f"buffer {buffer}, strides {strides}"
+        case FoldOver(fold, dims):
+            return f"{_attribute(fold)} over {dims}"
+        case Place(strides, offset):
+            return str((strides, offset))
+        case Sources(dims):
+            return str(dims)
+        case torch.dtype():
+            return TYPES[attr]
+        case Mode():
+            return attr.value
+    return type(attr).__name__ if isinstance(attr, Fold) else str(attr)
 
 
 def _values(roots: Iterable[Node], names: Mapping[Node, str]) -> Iterator[str]:
@@ -63,9 +71,11 @@ class _Nest:
         self._slots, self._first_output = _numbered("s"), stage.writes[0][0]
 
     def _expression(self, value: Node, depth: int = 3) -> str:
-        if value.op in ("read", "load", "const"):
-            return self._slots[value.attr] if value.op == "read" else f"{'in' * (value.op == 'load')}{value.attr}"
-        op = value.attr if value.op == "reduce" else value.op
+        if value.op is Kind.READ:
+            return self._slots[value.slot]
+        if value.op in (Kind.LOAD, Kind.CONST):
+            return f"in{value.index}" if value.op is Kind.LOAD else str(value.literal)
+        op = value.combiner if value.op is Kind.REDUCE else value.op
         return f"{op}({', '.join(self._expression(arg, depth - 1) for arg in value.args) if depth else '...'})"
 
     def lines(self, body: statements.Body) -> Iterator[str]:

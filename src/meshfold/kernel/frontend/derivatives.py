@@ -11,6 +11,7 @@ from meshfold._torch import compat
 from meshfold.folds import Best, Dims, Extreme, Fold, LogSumExp, PartialWelford, Product, Sum, Welford
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.frontend.traced import Traced, pointwise, traced
+from meshfold.kernel.ir.kinds import ROUNDINGS, Kind, Primitive
 from meshfold.kernel.ir.nodes import walk
 
 Slope = Tensor | float | None
@@ -22,7 +23,7 @@ def chain(gradient: Tensor, slope: Tensor | float) -> Tensor:
         return gradient if slope == 1 else gradient * slope
     a, b = gradient, slope.to(gradient.dtype)
     assert isinstance(a, Traced) and isinstance(b, Traced)
-    return traced(pointwise("chain", a.node.dtype, a.node, b.node))
+    return traced(pointwise(Primitive.CHAIN, a.node.dtype, a.node, b.node))
 
 
 def _extreme(y: Tensor, a: Tensor, b: Tensor, tie: float = 0.5) -> tuple[Tensor, Tensor]:
@@ -32,51 +33,51 @@ def _extreme(y: Tensor, a: Tensor, b: Tensor, tie: float = 0.5) -> tuple[Tensor,
 
 def _clamped(y: Tensor, x: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
     assert isinstance(bound, Traced)
-    is_number = all(each.args or each.op in ("scalar", "const") for each in walk([bound.node]))
+    is_number = all(each.args or each.op in (Kind.SCALAR, Kind.CONST) for each in walk([bound.node]))
     return _extreme(y, x, bound, compat.slope_at_clamp_bound(is_number))
 
 
 # From the result and the arguments to the slope for each argument.
-SLOPES: dict[str, Callable[..., Sequence[Slope]]] = {
-    **dict.fromkeys(("floor", "ceil", "trunc", "nearbyint"), lambda y, x: [torch.zeros_like(x)]),
-    **dict.fromkeys(("cast", "round"), lambda y, x: [1]),
-    **dict.fromkeys(("mul", "chain"), lambda y, a, b: (b, a)),
-    **dict.fromkeys(("max", "min"), _extreme),
-    **dict.fromkeys(("at_least", "at_most"), _clamped),
-    "detach": lambda y, x: [None],
-    "add": lambda y, a, b: (1, 1),
-    "sub": lambda y, a, b: (1, -1),
-    "neg": lambda y, x: [-1],
-    "div": lambda y, a, b: (1 / b, -y / b),
-    "fmod": lambda y, a, b: (1, -(a / b).trunc()),
-    "select": lambda y, condition, a, b: (None, condition, ~condition),
-    "abs": lambda y, x: [x.sign()],
-    "copysign": lambda y, a, b: ((a * y).sign(), None),
-    "sqrt": lambda y, x: [0.5 / y],
-    "pow": lambda y, a, b: (chain(b, a ** (b - 1)), chain(y, torch.where(a == 0, 0, a.log()))),
-    "hypot": lambda y, a, b: (a / y, b / y),
-    "exp": lambda y, x: [y],
-    "exp2": lambda y, x: [y * math.log(2)],
-    "expm1": lambda y, x: [y + 1],
-    "log": lambda y, x: [1 / x],
-    "log2": lambda y, x: [1 / (x * math.log(2))],
-    "log10": lambda y, x: [1 / (x * math.log(10))],
-    "log1p": lambda y, x: [1 / (1 + x)],
-    "sin": lambda y, x: [x.cos()],
-    "cos": lambda y, x: [-x.sin()],
-    "tan": lambda y, x: [1 + y * y],
-    "sinh": lambda y, x: [x.cosh()],
-    "cosh": lambda y, x: [x.sinh()],
-    "tanh": lambda y, x: [1 - y * y],
-    "asin": lambda y, x: [(1 - x * x).rsqrt()],
-    "acos": lambda y, x: [-(1 - x * x).rsqrt()],
-    "atan": lambda y, x: [1 / (1 + x * x)],
-    "atan2": lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
-    "asinh": lambda y, x: [(x * x + 1).rsqrt()],
-    "acosh": lambda y, x: [(x * x - 1).rsqrt()],
-    "atanh": lambda y, x: [1 / (1 - x * x)],
-    "erf": lambda y, x: [(-x * x).exp() * (2 / math.sqrt(math.pi))],
-    "erfc": lambda y, x: [(-x * x).exp() * (-2 / math.sqrt(math.pi))],
+SLOPES: dict[Primitive, Callable[..., Sequence[Slope]]] = {
+    **dict.fromkeys(ROUNDINGS, lambda y, x: [torch.zeros_like(x)]),
+    **dict.fromkeys((Primitive.CAST, Primitive.ROUND), lambda y, x: [1]),
+    **dict.fromkeys((Primitive.MUL, Primitive.CHAIN), lambda y, a, b: (b, a)),
+    **dict.fromkeys((Primitive.MAX, Primitive.MIN), _extreme),
+    **dict.fromkeys((Primitive.AT_LEAST, Primitive.AT_MOST), _clamped),
+    Primitive.DETACH: lambda y, x: [None],
+    Primitive.ADD: lambda y, a, b: (1, 1),
+    Primitive.SUB: lambda y, a, b: (1, -1),
+    Primitive.NEG: lambda y, x: [-1],
+    Primitive.DIV: lambda y, a, b: (1 / b, -y / b),
+    Primitive.FMOD: lambda y, a, b: (1, -(a / b).trunc()),
+    Primitive.SELECT: lambda y, condition, a, b: (None, condition, ~condition),
+    Primitive.ABS: lambda y, x: [x.sign()],
+    Primitive.COPYSIGN: lambda y, a, b: ((a * y).sign(), None),
+    Primitive.SQRT: lambda y, x: [0.5 / y],
+    Primitive.POW: lambda y, a, b: (chain(b, a ** (b - 1)), chain(y, torch.where(a == 0, 0, a.log()))),
+    Primitive.HYPOT: lambda y, a, b: (a / y, b / y),
+    Primitive.EXP: lambda y, x: [y],
+    Primitive.EXP2: lambda y, x: [y * math.log(2)],
+    Primitive.EXPM1: lambda y, x: [y + 1],
+    Primitive.LOG: lambda y, x: [1 / x],
+    Primitive.LOG2: lambda y, x: [1 / (x * math.log(2))],
+    Primitive.LOG10: lambda y, x: [1 / (x * math.log(10))],
+    Primitive.LOG1P: lambda y, x: [1 / (1 + x)],
+    Primitive.SIN: lambda y, x: [x.cos()],
+    Primitive.COS: lambda y, x: [-x.sin()],
+    Primitive.TAN: lambda y, x: [1 + y * y],
+    Primitive.SINH: lambda y, x: [x.cosh()],
+    Primitive.COSH: lambda y, x: [x.sinh()],
+    Primitive.TANH: lambda y, x: [1 - y * y],
+    Primitive.ASIN: lambda y, x: [(1 - x * x).rsqrt()],
+    Primitive.ACOS: lambda y, x: [-(1 - x * x).rsqrt()],
+    Primitive.ATAN: lambda y, x: [1 / (1 + x * x)],
+    Primitive.ATAN2: lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
+    Primitive.ASINH: lambda y, x: [(x * x + 1).rsqrt()],
+    Primitive.ACOSH: lambda y, x: [(x * x - 1).rsqrt()],
+    Primitive.ATANH: lambda y, x: [1 / (1 - x * x)],
+    Primitive.ERF: lambda y, x: [(-x * x).exp() * (2 / math.sqrt(math.pi))],
+    Primitive.ERFC: lambda y, x: [(-x * x).exp() * (-2 / math.sqrt(math.pi))],
 }
 
 

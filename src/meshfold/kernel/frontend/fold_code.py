@@ -9,6 +9,7 @@ from torch import Tensor
 from meshfold.folds import Fold, State
 from meshfold.kernel.frontend.trace import Tracer, tracing
 from meshfold.kernel.frontend.traced import Traced, traced
+from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.nodes import Node, node, rewrite
 
 
@@ -18,33 +19,33 @@ def _node(x: Tensor) -> Node:
 
 
 class _Tile:
-    """The `Block` of a kernel: its reductions become `reduce` nodes."""
+    """The `Block` of a kernel: its reductions become nodes."""
 
-    def _reduce(self, kind: str, x: Tensor) -> Tensor:
-        return traced(node("reduce", x.dtype, _node(x), attr=kind))
+    def _reduce(self, combiner: Primitive, x: Tensor) -> Tensor:
+        return traced(node(Kind.REDUCE, x.dtype, _node(x), attr=combiner))
 
     def sum(self, x: Tensor) -> Tensor:
-        return self._reduce("add", x)
+        return self._reduce(Primitive.ADD, x)
 
     def prod(self, x: Tensor) -> Tensor:
-        return self._reduce("mul", x)
+        return self._reduce(Primitive.MUL, x)
 
     def max(self, x: Tensor) -> Tensor:
-        return self._reduce("max", x)
+        return self._reduce(Primitive.MAX, x)
 
     def min(self, x: Tensor) -> Tensor:
-        return self._reduce("min", x)
+        return self._reduce(Primitive.MIN, x)
 
     def first(self, x: Tensor) -> Tensor:
-        return self._reduce("first", x)
+        return traced(node(Kind.FIRST, x.dtype, _node(x)))
 
     def count(self, x: Tensor) -> Tensor:
-        return traced(node("reduce", torch.int64, attr="count"))
+        return traced(node(Kind.COUNT, torch.int64))
 
 
 def _trace(function: Callable[..., State], dtypes: Sequence[torch.dtype]) -> tuple[Node, ...]:
     with tracing(Tracer(None)):
-        state = function(*(traced(node("argument", dtype, attr=index)) for index, dtype in enumerate(dtypes)))
+        state = function(*(traced(node(Kind.ARGUMENT, dtype, attr=index)) for index, dtype in enumerate(dtypes)))
     return tuple(map(_node, state))
 
 
@@ -60,11 +61,11 @@ def _merge_code(fold: Fold) -> tuple[Node, ...]:
 
 
 def _applied(code: Sequence[Node], arguments: Sequence[Node]) -> tuple[Node, ...]:
-    return rewrite(code, lambda each: arguments[each.attr] if each.op == "argument" else None)
+    return rewrite(code, lambda each: arguments[each.index] if each.op is Kind.ARGUMENT else None)
 
 
 def identities(folds: Sequence[Fold]) -> tuple[Node, ...]:
-    return tuple(node("const", dtype, attr=value) for fold in folds for value, dtype in fold.identity())
+    return tuple(node(Kind.CONST, dtype, attr=value) for fold in folds for value, dtype in fold.identity())
 
 
 def lift(fold: Fold, inputs: Sequence[Node]) -> tuple[Node, ...]:

@@ -8,26 +8,28 @@ from torch import Tensor
 from meshfold.kernel.frontend.derivatives import FOLD_SLOPES, SLOPES, chain, total
 from meshfold.kernel.frontend.graph import Graph, Input
 from meshfold.kernel.frontend.trace import Tracer, tracing
-from meshfold.kernel.frontend.traced import Traced, expanded, traced, widened
+from meshfold.kernel.frontend.traced import Traced, expanded, parts_of, rearranged, traced, widened
+from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.nodes import Node, Shape, node, walk
 from meshfold.kernel.ir.strides import matched_dims, overlaps
 
-_STRUCTURAL = ("window", "rearrange", "cat", "scatter", "part")
+_STRUCTURAL = (Kind.INPUT, Kind.WINDOW, Kind.REARRANGE, Kind.CAT, Kind.SCATTER, Kind.PART)
 
 
 def moved_by(graph: Graph, wanted: Sequence[bool]) -> set[Node]:
     """The nodes through which the wanted inputs get a gradient."""
     moved: set[Node] = set()
     for each in walk(value for value, _ in graph.outputs):
-        if each.dtype.is_floating_point and each.op != "detach":
-            moved |= {each} if (wanted[each.attr] if each.op == "input" else moved.intersection(each.args)) else set()
+        reached = wanted[each.index] if each.op is Kind.INPUT else moved.intersection(each.args)
+        if reached and each.dtype.is_floating_point and each.op is not Primitive.DETACH:
+            moved.add(each)
     return moved
 
 
 def is_differentiable(graph: Graph) -> bool:
     for each in moved_by(graph, [True] * len(graph.inputs)):
-        known = type(each.attr[0]) in FOLD_SLOPES if each.op == "fold" else each.op in (*SLOPES, *_STRUCTURAL, "input")
-        if not known or (each.op == "window" and overlaps(each)):
+        known = type(each.over.fold) in FOLD_SLOPES if each.op is Kind.FOLD else each.op in (*SLOPES, *_STRUCTURAL)
+        if not known or (each.op is Kind.WINDOW and overlaps(each)):
             return False
     return True
 
@@ -37,15 +39,11 @@ def _node(x: Tensor) -> Node:
     return x.node
 
 
-def _rearranged(value: Node, dims: Sequence[int | None], shape: Shape) -> Node:
-    return node("rearrange", value.dtype, value, attr=tuple(dims), shape=shape)
-
-
 def _gathered(gradient: Node, dims: Sequence[int | None], shape: Shape) -> Node:
     """The gradient of rearranging a value of `shape` to `dims`: sums over the new dims, and puts the others back."""
     new = tuple(n for n, dim in enumerate(dims) if dim is None and gradient.shape[n] != 1)
     summed = _node(total(traced(gradient), new)) if new else gradient
-    return _rearranged(summed, [dims.index(dim) if dim in dims else None for dim in range(len(shape))], shape)
+    return rearranged(summed, [dims.index(dim) if dim in dims else None for dim in range(len(shape))], shape)
 
 
 def _broadcast_dims(result: Shape, shape: Shape) -> list[int | None]:
@@ -71,24 +69,25 @@ class _Backward:
     def pass_through(self, value: Node) -> None:
         if value in self._of_parts:
             self._through_fold(value, self._of_parts[value])
-        elif value in self.found and value.op != "input":
+        elif value in self.found and value.op is not Kind.INPUT:
             for arg, gradient in self._of_args(value, self.found[value]):
                 self.add(arg, gradient)
 
     def _of_args(self, value: Node, gradient: Node) -> Iterator[tuple[Node, Node]]:
         first = value.args[0]
-        if value.op == "part":
-            self._of_parts.setdefault(first, {})[value.attr] = traced(gradient)
-        elif value.op == "rearrange":
-            yield first, _gathered(gradient, value.attr, first.shape)
-        elif value.op == "window":
+        if value.op is Kind.PART:
+            self._of_parts.setdefault(first, {})[value.index] = traced(gradient)
+        elif value.op is Kind.REARRANGE:
+            yield first, _gathered(gradient, value.sources.dims, first.shape)
+        elif value.op is Kind.WINDOW:
             yield first, self._of_window(value, gradient)
-        elif value.op == "scatter":
-            yield first, node("window", gradient.dtype, gradient, attr=value.attr, shape=first.shape)
-        elif value.op == "cat":
-            pieces = traced(gradient).split_with_sizes([arg.shape[value.attr] for arg in value.args], value.attr)
+        elif value.op is Kind.SCATTER:
+            yield first, node(Kind.WINDOW, gradient.dtype, gradient, attr=value.place, shape=first.shape)
+        elif value.op is Kind.CAT:
+            pieces = traced(gradient).split_with_sizes([arg.shape[value.index] for arg in value.args], value.index)
             yield from zip(value.args, map(_node, pieces), strict=True)
         else:
+            assert isinstance(value.op, Primitive)
             slopes = SLOPES[value.op](traced(value), *map(traced, value.args))
             for arg, slope in zip(value.args, slopes, strict=True):
                 if slope is not None and arg in self._moved:
@@ -97,20 +96,19 @@ class _Backward:
                     yield arg, spread if same else _gathered(spread, _broadcast_dims(value.shape, arg.shape), arg.shape)
 
     def _of_window(self, value: Node, gradient: Node) -> Node:
-        base, (strides, offset) = value.args[0], value.attr
-        layout = self._graph.inputs[base.attr] if base.op == "input" else None
+        base, place = value.args[0], value.place
+        layout = self._graph.inputs[base.index] if base.op is Kind.INPUT else None
         shape = tuple(layout.shape[dim] for dim in _memory_order(layout)) if layout else base.shape
-        dims = matched_dims(value.shape, strides, offset, shape)
+        dims = matched_dims(value.shape, place, shape)
         if all(size == 1 or dim in dims for dim, size in enumerate(shape)):
             return _gathered(gradient, dims, shape)
-        repeated = tuple(dim for dim, size in enumerate(value.shape) if size != 1 and not strides[dim])
+        repeated = tuple(dim for dim, size in enumerate(value.shape) if size != 1 and not place.strides[dim])
         summed = _node(total(traced(gradient), repeated)) if repeated else gradient
-        return node("scatter", gradient.dtype, summed, attr=value.attr, shape=shape)
+        return node(Kind.SCATTER, gradient.dtype, summed, attr=value.place, shape=shape)
 
     def _through_fold(self, value: Node, of_parts: Mapping[int, Tensor]) -> None:
-        (fold, dims), dtype = value.attr, value.dtype
-        parts = enumerate(fold.identity())
-        state = [traced(node("part", each, value, attr=n, shape=value.shape)) for n, (_, each) in parts]
+        (fold, dims), dtype = value.over, value.dtype
+        state = map(traced, parts_of(value))
         narrow = [part.to(dtype) if part.is_floating_point() else part for part in state]  # for more lanes
         slopes = FOLD_SLOPES[type(fold)](dims, narrow, *map(traced, value.args))
         for arg, of_arg in zip(value.args, slopes, strict=True):
@@ -128,10 +126,10 @@ def gradient_graph(graph: Graph, wanted: Sequence[bool], given: Sequence[Input |
                 backward.add(value, result.add_input(layout))
         for value in reversed(list(walk(value for value, _ in graph.outputs))):
             backward.pass_through(value)
-    reached = {value.attr: gradient for value, gradient in backward.found.items() if value.op == "input"}
+    reached = {value.index: gradient for value, gradient in backward.found.items() if value.op is Kind.INPUT}
     outputs = []
     for n, gradient in reached.items():
         layout = graph.inputs[n]
         order = _memory_order(layout)
-        outputs.append((_rearranged(gradient, map(order.index, range(len(order))), layout.shape), layout.dtype))  # type: ignore[arg-type]
+        outputs.append((rearranged(gradient, map(order.index, range(len(order))), layout.shape), layout.dtype))
     return replace(result, outputs=outputs), list(reached)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from meshfold.kernel.frontend.traced import widened, window
+from meshfold.kernel.ir.kinds import Kind
 from meshfold.kernel.ir.nodes import SEED, Node, Shape, node, register_dtype
 
 
@@ -24,12 +25,12 @@ class Graph:
 
     def add_input(self, layout: Input) -> Node:
         self.inputs.append(layout)
-        return window(node("input", register_dtype(layout.dtype), attr=len(self.inputs) - 1), *layout[:2])
+        return window(node(Kind.INPUT, register_dtype(layout.dtype), attr=len(self.inputs) - 1), *layout[:2])
 
     def add_number(self, value: float, dtype: torch.dtype) -> Node:
         self.numbers.append(value)
         passed_as = torch.float64 if isinstance(value, float) else torch.int64
-        return widened(node("scalar", passed_as, attr=len(self.numbers) - 1), dtype)
+        return widened(node(Kind.SCALAR, passed_as, attr=len(self.numbers) - 1), dtype)
 
     def continued(self) -> "Graph":
         """A graph without outputs, in which this one's nodes are valid too."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from meshfold.kernel.frontend.traced import pointwise, traced, window
+from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.nodes import SEED, Node, UnsupportedOpError, node, register_dtype
 from meshfold.kernel.ir.strides import row_major
 
@@ -22,9 +23,9 @@ def _uniform(recorder: Recorder, shape: Any, dtype: torch.dtype, generator: obje
     """In [0, 1), with as many bits as `dtype` holds."""
     if generator is not None or not dtype.is_floating_point:
         raise UnsupportedOpError("fuse draws only floating-point numbers, and only from the default generator")
-    index = window(node("arange", torch.int64), shape, row_major(tuple(shape)))
-    stream, recorder.draws = node("const", torch.int64, attr=recorder.draws), recorder.draws + 1
-    bits = traced(pointwise("philox", torch.int64, index, stream, recorder.number(SEED, torch.int64)))
+    index = window(node(Kind.ARANGE, torch.int64), shape, row_major(tuple(shape)))
+    stream, recorder.draws = node(Kind.CONST, torch.int64, attr=recorder.draws), recorder.draws + 1
+    bits = traced(pointwise(Primitive.PHILOX, torch.int64, index, stream, recorder.number(SEED, torch.int64)))
     step = torch.finfo(dtype).eps / 2
     return (bits & round(1 / step) - 1).to(register_dtype(dtype)) * step
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from meshfold.kernel.frontend.traced import Traced, expanded, pointwise, rounded, stand_in, widened, window
+from meshfold.kernel.ir.kinds import MATH_FUNCTIONS, Kind, Primitive
 from meshfold.kernel.ir.nodes import Node, UnsupportedOpError, node, register_dtype
 
 Operand = Traced | float
@@ -26,61 +27,73 @@ def _value(recorder: Recorder, x: Operand, dtype: torch.dtype) -> Node:
 
 
 def _constant(value: float, dtype: torch.dtype) -> Node:
-    return node("const", dtype, attr=value)
+    return node(Kind.CONST, dtype, attr=value)
 
 
-_ON_BOOLS = {"add": "or", "max": "or", "at_least": "or", "mul": "and", "min": "and", "at_most": "and", "invert": "not"}
+_ON_BOOLS = {
+    **dict.fromkeys((Primitive.ADD, Primitive.MAX, Primitive.AT_LEAST), Primitive.OR),
+    **dict.fromkeys((Primitive.MUL, Primitive.MIN, Primitive.AT_MOST), Primitive.AND),
+    Primitive.INVERT: Primitive.NOT,
+}
 
 
-def _arithmetic(op: str, recorder: Recorder, dtype: torch.dtype, *operands: Operand) -> Node:
+def _arithmetic(op: Primitive, recorder: Recorder, dtype: torch.dtype, *operands: Operand) -> Node:
     values = [_value(recorder, x, dtype) for x in operands]
     return pointwise(_ON_BOOLS.get(op, op) if dtype == torch.bool else op, values[0].dtype, *values)
 
 
-def _add_or_sub(op: str, recorder: Recorder, dtype: torch.dtype, x: Operand, y: Operand, alpha: float = 1) -> Node:
+def _add_or_sub(
+    op: Primitive, recorder: Recorder, dtype: torch.dtype, x: Operand, y: Operand, alpha: float = 1
+) -> Node:
     if alpha == 1:
         return _arithmetic(op, recorder, dtype, x, y)
-    scaled = _arithmetic("mul", recorder, dtype, y, alpha)
-    return pointwise("or" if dtype == torch.bool else op, scaled.dtype, _value(recorder, x, dtype), scaled)
+    scaled = _arithmetic(Primitive.MUL, recorder, dtype, y, alpha)
+    return pointwise(Primitive.OR if dtype == torch.bool else op, scaled.dtype, _value(recorder, x, dtype), scaled)
 
 
-def _whole(op: str, recorder: Recorder, dtype: torch.dtype, x: Traced, decimals: int = 0) -> Node:
+def _whole(op: Primitive, recorder: Recorder, dtype: torch.dtype, x: Traced, decimals: int = 0) -> Node:
     if decimals:
         raise UnsupportedOpError("fuse cannot trace torch.round with decimals")
     return _arithmetic(op, recorder, dtype, x) if dtype.is_floating_point else x.node
 
 
-def _by_divisor(op: str, recorder: Recorder, dtype: torch.dtype, x: Operand, y: Operand) -> Node:
+def _by_divisor(op: Primitive, recorder: Recorder, dtype: torch.dtype, x: Operand, y: Operand) -> Node:
     """`quotient` (toward zero) or `fmod`. The processor traps on an integer zero, so the kernel must not see it."""
     dividend, divisor = _value(recorder, x, dtype), _value(recorder, y, dtype)
     kind = divisor.dtype
     if dtype.is_floating_point:
-        if op == "fmod":
-            return pointwise("fmod", kind, dividend, divisor)
-        return pointwise("trunc", kind, pointwise("div", kind, dividend, divisor))
-    is_zero = pointwise("eq", torch.bool, divisor, _constant(0, kind))
+        if op is Primitive.FMOD:
+            return pointwise(Primitive.FMOD, kind, dividend, divisor)
+        return pointwise(Primitive.TRUNC, kind, pointwise(Primitive.DIV, kind, dividend, divisor))
+    is_zero = pointwise(Primitive.EQ, torch.bool, divisor, _constant(0, kind))
     recorder.refuse(is_zero, "ZeroDivisionError")
-    quotient = pointwise("quotient", kind, dividend, divisor)
-    return pointwise("sub", kind, dividend, pointwise("mul", kind, quotient, divisor)) if op == "fmod" else quotient
+    quotient = pointwise(Primitive.QUOTIENT, kind, dividend, divisor)
+    return (
+        pointwise(Primitive.SUB, kind, dividend, pointwise(Primitive.MUL, kind, quotient, divisor))
+        if op is Primitive.FMOD
+        else quotient
+    )
 
 
 def _div(recorder: Recorder, dtype: torch.dtype, x: Traced, y: Operand, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "trunc":
-        return _by_divisor("quotient", recorder, dtype, x, y)
-    return _arithmetic("div", recorder, dtype, x, y)
+        return _by_divisor(Primitive.QUOTIENT, recorder, dtype, x, y)
+    return _arithmetic(Primitive.DIV, recorder, dtype, x, y)
 
 
 def _pow(recorder: Recorder, dtype: torch.dtype, x: Operand, exponent: Operand) -> Node:
     base = _value(recorder, x, dtype)
     if isinstance(exponent, Tensor) or abs(exponent) not in (0.5, 1, 2, 3):
-        return _arithmetic("pow" if dtype.is_floating_point else "integer_pow", recorder, dtype, x, exponent)
-    power = pointwise("sqrt", base.dtype, base) if abs(exponent) == 0.5 else base
+        return _arithmetic(
+            Primitive.POW if dtype.is_floating_point else Primitive.INTEGER_POW, recorder, dtype, x, exponent
+        )
+    power = pointwise(Primitive.SQRT, base.dtype, base) if abs(exponent) == 0.5 else base
     for _ in range(int(abs(exponent)) - 1):
-        power = pointwise("mul", base.dtype, power, base)
-    return power if exponent > 0 else pointwise("div", base.dtype, _constant(1, base.dtype), power)
+        power = pointwise(Primitive.MUL, base.dtype, power, base)
+    return power if exponent > 0 else pointwise(Primitive.DIV, base.dtype, _constant(1, base.dtype), power)
 
 
-def _compare(op: str, swap: bool, recorder: Recorder, _: torch.dtype, x: Operand, y: Operand) -> Node:
+def _compare(op: Primitive, swap: bool, recorder: Recorder, _: torch.dtype, x: Operand, y: Operand) -> Node:
     real: list[Any] = [stand_in(each) if isinstance(each, Tensor) else each for each in (x, y)]
     common = torch.result_type(*real)
     common = torch.int32 if common == torch.bool else common
@@ -90,7 +103,7 @@ def _compare(op: str, swap: bool, recorder: Recorder, _: torch.dtype, x: Operand
 
 def _where(recorder: Recorder, dtype: torch.dtype, condition: Traced, x: Operand, y: Operand) -> Node:
     values = _value(recorder, x, dtype), _value(recorder, y, dtype)
-    return pointwise("select", values[0].dtype, widened(condition.node, torch.bool), *values)
+    return pointwise(Primitive.SELECT, values[0].dtype, widened(condition.node, torch.bool), *values)
 
 
 def _convert(recorder: Recorder, dtype: torch.dtype, x: Traced, /, **_: Any) -> Node:
@@ -107,46 +120,42 @@ def _cat(recorder: Recorder, dtype: torch.dtype, parts: list[Traced], dim: int =
     if len({x.shape[:dim] + x.shape[dim + 1 :] for x in parts}) > 1:
         raise RuntimeError(f"cat needs sizes to match except in dim {dim}, got {[list(x.shape) for x in parts]}")
     shape = (*parts[0].shape[:dim], sum(x.shape[dim] for x in parts), *parts[0].shape[dim + 1 :])
-    return node("cat", register_dtype(dtype), *(widened(x.node, dtype) for x in parts), attr=dim, shape=shape)
+    return node(Kind.CAT, register_dtype(dtype), *(widened(x.node, dtype) for x in parts), attr=dim, shape=shape)
 
 
 def _arange(recorder: Recorder, dtype: torch.dtype, /, *bounds: float, **_: Any) -> Node:
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     count = torch.arange(start, stop, step, device="meta").numel()
     if (start, step) == (0, 1) and dtype in (torch.int32, torch.int64):
-        return window(node("arange", dtype), (count,), (1,))
+        return window(node(Kind.ARANGE, dtype), (count,), (1,))
     exact = torch.float64 if dtype.is_floating_point else torch.int64
-    index = widened(window(node("arange", torch.int64), (count,), (1,)), exact)
-    scaled = pointwise("mul", exact, index, recorder.number(step, exact))
-    return rounded(pointwise("add", exact, scaled, recorder.number(start, exact)), dtype)
+    index = widened(window(node(Kind.ARANGE, torch.int64), (count,), (1,)), exact)
+    scaled = pointwise(Primitive.MUL, exact, index, recorder.number(step, exact))
+    return rounded(pointwise(Primitive.ADD, exact, scaled, recorder.number(start, exact)), dtype)
 
 
-MATH_LIBRARY = (
-    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "copysign", "cos", "cosh", "erf", "erfc"),
-    *("exp2", "hypot", "lgamma", "log10", "log1p", "log2", "sin", "sinh", "tan"),
-)
-_SAME_NAME = ("mul", "neg", "abs", "sqrt", "exp", "expm1", "log", "tanh", *MATH_LIBRARY)
+_SAME_NAME = (Primitive.MUL, Primitive.NEG, Primitive.ABS, *MATH_FUNCTIONS)
 _RENAMED = {
-    "maximum": "max",
-    "clamp_min": "at_least",
-    "minimum": "min",
-    "clamp_max": "at_most",
-    "bitwise_and": "and",
-    "bitwise_or": "or",
-    "bitwise_xor": "xor",
-    "bitwise_not": "invert",
+    "maximum": Primitive.MAX,
+    "clamp_min": Primitive.AT_LEAST,
+    "minimum": Primitive.MIN,
+    "clamp_max": Primitive.AT_MOST,
+    "bitwise_and": Primitive.AND,
+    "bitwise_or": Primitive.OR,
+    "bitwise_xor": Primitive.XOR,
+    "bitwise_not": Primitive.INVERT,
 }
 
 PRIMITIVES: dict[str, Callable[..., Node]] = {
-    **{name: partial(_arithmetic, name) for name in _SAME_NAME},
+    **{op.value: partial(_arithmetic, op) for op in _SAME_NAME},
     **{name: partial(_arithmetic, op) for name, op in _RENAMED.items()},
-    **{name: partial(_add_or_sub, name) for name in ("add", "sub")},
-    **{name: partial(_whole, name) for name in ("floor", "ceil", "trunc")},
-    **{name: partial(_compare, name, False) for name in ("eq", "ne", "lt", "le")},
-    "gt": partial(_compare, "lt", True),
-    "ge": partial(_compare, "le", True),
-    "round": partial(_whole, "nearbyint"),
-    "fmod": partial(_by_divisor, "fmod"),
+    **{op.value: partial(_add_or_sub, op) for op in (Primitive.ADD, Primitive.SUB)},
+    **{op.value: partial(_whole, op) for op in (Primitive.FLOOR, Primitive.CEIL, Primitive.TRUNC)},
+    **{op.value: partial(_compare, op, False) for op in (Primitive.EQ, Primitive.NE, Primitive.LT, Primitive.LE)},
+    "gt": partial(_compare, Primitive.LT, True),
+    "ge": partial(_compare, Primitive.LE, True),
+    "round": partial(_whole, Primitive.NEARBYINT),
+    "fmod": partial(_by_divisor, Primitive.FMOD),
     "div": _div,
     "pow": _pow,
     "where": _where,

@@ -23,6 +23,7 @@ from meshfold.kernel.frontend.traced import (
     viewed,
     widened,
 )
+from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.nodes import Node, UnsupportedOpError, node
 
 Describe = Callable[[Tensor], Input | None]
@@ -76,7 +77,7 @@ class Tracer(dispatch.EagerMode):
     def number(self, value: float, dtype: torch.dtype) -> Node:
         if isinstance(value, complex):
             raise UnsupportedDtypeError("there are no kernels for complex numbers")
-        return self._graph.add_number(value, dtype) if self._graph else node("const", dtype, attr=value)
+        return self._graph.add_number(value, dtype) if self._graph else node(Kind.CONST, dtype, attr=value)
 
     def refuse(self, condition: Node, message: str) -> None:
         self.refusals.append((condition, message))
@@ -120,7 +121,7 @@ class Tracer(dispatch.EagerMode):
             return _read_only(traced(args[0].node, args[0].dtype.to_real()))
         _mapped(_refuse_complex, (args, kwargs))
         if name == "detach" and self.recorded:
-            return _read_only(traced(pointwise("detach", args[0].node.dtype, args[0].node), args[0].dtype))
+            return _read_only(traced(pointwise(Primitive.DETACH, args[0].node.dtype, args[0].node), args[0].dtype))
         if (func.is_view or name == "_unsafe_view") and name != "as_strided":
             return self._view(func, args, kwargs)
         in_place = dispatch.mutates(func)

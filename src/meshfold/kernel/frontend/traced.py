@@ -1,13 +1,24 @@
 """Tensors that stand for IR nodes, and the few ways to make new ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from meshfold._torch.dispatch import StoragelessTensor
 from meshfold.folds import Dims, Fold, State, kept_shape
-from meshfold.kernel.ir.nodes import STORABLE, Node, Shape, UnsupportedOpError, node, register_dtype
+from meshfold.kernel.ir.kinds import Kind, Primitive
+from meshfold.kernel.ir.nodes import (
+    STORABLE,
+    FoldOver,
+    Node,
+    Place,
+    Shape,
+    Sources,
+    UnsupportedOpError,
+    node,
+    register_dtype,
+)
 
 
 class UnsupportedDtypeError(UnsupportedOpError):
@@ -32,7 +43,7 @@ def traced(value: Node, dtype: torch.dtype | None = None) -> Traced:
     dtype = dtype or value.dtype
     if dtype not in STORABLE or 0 in value.shape:
         raise UnsupportedDtypeError(f"there are no kernels for {dtype} of shape {value.shape}")
-    tensor = Traced.make(value.shape, value.attr[0] if value.op == "window" else None, dtype)
+    tensor = Traced.make(value.shape, value.place.strides if value.op is Kind.WINDOW else None, dtype)
     tensor.node, tensor.writable = value, True
     return tensor
 
@@ -50,20 +61,24 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     return tuple(max(sizes, default=1) for sizes in columns)
 
 
-def pointwise(op: str, dtype: torch.dtype, *args: Node, attr: Any = None) -> Node:
+def pointwise(op: Primitive, dtype: torch.dtype, *args: Node, attr: torch.dtype | None = None) -> Node:
     return node(op, dtype, *args, attr=attr, shape=broadcast([arg.shape for arg in args]))
 
 
 def widened(value: Node, dtype: torch.dtype) -> Node:
     """`value` in the registers of `dtype`, with no rounding to a narrow storage type."""
     dtype = register_dtype(dtype)
-    return value if value.dtype == dtype else pointwise("cast", dtype, value)
+    return value if value.dtype == dtype else pointwise(Primitive.CAST, dtype, value)
 
 
 def rounded(value: Node, dtype: torch.dtype) -> Node:
     """`value` as it would be after storing it as `dtype`."""
     value = widened(value, dtype)
-    return value if value.dtype == dtype else pointwise("round", value.dtype, value, attr=dtype)
+    return value if value.dtype == dtype else pointwise(Primitive.ROUND, value.dtype, value, attr=dtype)
+
+
+def rearranged(value: Node, dims: Iterable[int | None], shape: Shape) -> Node:
+    return node(Kind.REARRANGE, value.dtype, value, attr=Sources(tuple(dims)), shape=shape)
 
 
 def expanded(value: Node, shape: Shape) -> Node:
@@ -71,11 +86,11 @@ def expanded(value: Node, shape: Shape) -> Node:
         return value
     new = len(shape) - len(value.shape)
     dims = (None,) * new + tuple(dim if size != 1 else None for dim, size in enumerate(value.shape))
-    return node("rearrange", value.dtype, value, attr=dims, shape=shape)
+    return rearranged(value, dims, shape)
 
 
 def window(base: Node, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Node:
-    return node("window", base.dtype, base, attr=(tuple(strides), offset), shape=tuple(shape))
+    return node(Kind.WINDOW, base.dtype, base, attr=Place(tuple(strides), offset), shape=tuple(shape))
 
 
 def viewed(value: Node, before: torch.Tensor, after: torch.Tensor) -> Node:
@@ -83,8 +98,8 @@ def viewed(value: Node, before: torch.Tensor, after: torch.Tensor) -> Node:
     offset = int(after.storage_offset())
     if (after.shape, after.stride(), offset) == (before.shape, before.stride(), 0):
         return value
-    if value.op == "window":
-        return window(value.args[0], after.shape, after.stride(), value.attr[1] + offset)
+    if value.op is Kind.WINDOW:
+        return window(value.args[0], after.shape, after.stride(), value.place.offset + offset)
     old = {step: dim for dim, step in enumerate(zip(before.shape, before.stride(), strict=True)) if step[0] != 1}
     steps = [
         (size, stride) if size != 1 and stride else None
@@ -92,15 +107,18 @@ def viewed(value: Node, before: torch.Tensor, after: torch.Tensor) -> Node:
     ]
     if offset == 0 and sorted(filter(None, steps)) == sorted(old):
         dims = tuple(old[step] if step else None for step in steps)
-        return node("rearrange", value.dtype, value, attr=dims, shape=tuple(after.shape))
+        return rearranged(value, dims, tuple(after.shape))
     return window(value, after.shape, after.stride(), offset)
+
+
+def parts_of(state: Node) -> list[Node]:
+    dtypes = (dtype for _, dtype in state.over.fold.identity())
+    return [node(Kind.PART, dtype, state, attr=index, shape=state.shape) for index, dtype in enumerate(dtypes)]
 
 
 def folded(fold: Fold, dims: Dims, inputs: Sequence[Traced]) -> State:
     domain = broadcast([x.node.shape for x in inputs])
     shape = kept_shape(domain, dims)
     args = (expanded(x.node, domain) for x in inputs)
-    state = node("fold", inputs[0].node.dtype, *args, attr=(fold, dims), shape=shape)
-    return tuple(
-        traced(node("part", dtype, state, attr=index, shape=shape)) for index, (_, dtype) in enumerate(fold.identity())
-    )
+    state = node(Kind.FOLD, inputs[0].node.dtype, *args, attr=FoldOver(fold, dims), shape=shape)
+    return tuple(map(traced, parts_of(state)))

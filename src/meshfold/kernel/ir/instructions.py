@@ -3,9 +3,35 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
+
+from meshfold.kernel.ir.kinds import Primitive, Symbol
+from meshfold.kernel.ir.loops import Mode
+
+
+class Opcode(Symbol):
+    """The instructions with a result, besides the primitives."""
+
+    CONST, COPY, LOAD, POSITION = "const", "copy", "load", "position"
+    MOD, CEIL_DIV, CEIL_LOG2, SHIFT_LEFT, SHIFT_RIGHT = "mod", "ceil_div", "ceil_log2", "shift_left", "shift_right"
+    SPLAT, LANES_BELOW, FIRST_LANE, ACROSS_LANES = "splat", "lanes_below", "first_lane", "across_lanes"
+    # Only on a GPU
+    HARDWARE, LOAD_FRESH, ARRIVE = "hardware", "load_fresh", "arrive"
+    SHUFFLE_DOWN, SHUFFLE_FIRST = "shuffle_down", "shuffle_first"
+
+
+class Effect(Symbol):
+    """The instructions without one."""
+
+    ASSIGN, STORE, PREFETCH = "assign", "store", "prefetch"
+    # Only on a GPU
+    BARRIER, SYNCHRONIZE_GRID, MULTIPLY_TILE = "__syncthreads", "synchronize_grid", "multiply_tile"
+    COPY_ASYNC, COMMIT_COPIES, WAIT_FOR_COPIES = "copy_async", "commit_copies", "wait_for_copies"
+
+
+Operation = Primitive | Opcode
+Immediate = float | torch.dtype | Mode | Primitive | None  # of CONST, ROUND, HARDWARE and ACROSS_LANES
 
 
 @dataclass(eq=False)
@@ -30,19 +56,17 @@ Operand = Value | int  # a bare int is a constant index
 @dataclass(slots=True)
 class Let:
     target: Value
-    op: str
+    op: Operation
     args: tuple[Operand, ...]
-    attr: Any = None
+    attr: Immediate = None
     mutable: bool = False
 
 
 @dataclass(frozen=True)
 class Do:
-    """An instruction with no result, such as assign, store or a barrier."""
-
-    op: str
+    op: Effect
     args: tuple[Operand, ...]
-    attr: Any = None
+    attr: torch.dtype | None = None  # of the factors of MULTIPLY_TILE
 
 
 @dataclass(frozen=True)
@@ -84,19 +108,21 @@ class Program:
     body: list[Instruction]
 
 
-_FOLDED: dict[str, Callable[[int, int], int]] = {
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "div": lambda a, b: a // b,
-    "mod": lambda a, b: a % b,
-    "ceil_div": lambda a, b: -(-a // b),
-    "min": min,
-    "max": max,
-    "or": lambda a, b: a | b,
-    "shift_left": lambda a, b: a << b,
-    "shift_right": lambda a, b: a >> b,
+_FOLDED: dict[Operation, Callable[[int, int], int]] = {
+    Primitive.ADD: lambda a, b: a + b,
+    Primitive.SUB: lambda a, b: a - b,
+    Primitive.MUL: lambda a, b: a * b,
+    Primitive.DIV: lambda a, b: a // b,
+    Opcode.MOD: lambda a, b: a % b,
+    Opcode.CEIL_DIV: lambda a, b: -(-a // b),
+    Primitive.MIN: min,
+    Primitive.MAX: max,
+    Primitive.OR: lambda a, b: a | b,
+    Opcode.SHIFT_LEFT: lambda a, b: a << b,
+    Opcode.SHIFT_RIGHT: lambda a, b: a >> b,
 }
+_NEUTRAL: dict[Operation, int] = {Primitive.ADD: 0, Primitive.OR: 0, Primitive.MUL: 1}
+_NEUTRAL_ON_RIGHT: dict[Operation, int] = {**_NEUTRAL, Primitive.SUB: 0, Primitive.DIV: 1, Opcode.CEIL_DIV: 1}
 
 
 def known_integers(program: Program, extents: Sequence[int]) -> dict[Value, int]:
@@ -106,6 +132,10 @@ def known_integers(program: Program, extents: Sequence[int]) -> dict[Value, int]
         if isinstance(let, Let) and let.op in _FOLDED and all(isinstance(x, int) or x in known for x in let.args):
             known[let.target] = _FOLDED[let.op](*(x if isinstance(x, int) else known[x] for x in let.args))
     return known
+
+
+def _on_indices(op: Operation) -> Callable[["Builder", Operand, Operand], Operand]:
+    return lambda builder, a, b: builder._index(op, a, b)
 
 
 class Builder:
@@ -123,7 +153,9 @@ class Builder:
         self._names += 1
         return Value(f"{prefix}{self._names}", dtype, vector, scope or self.scope)
 
-    def pure(self, op: str, dtype: torch.dtype, *args: Operand, attr: Any = None, vector: bool | None = None) -> Value:
+    def pure(
+        self, op: Operation, dtype: torch.dtype, *args: Operand, attr: Immediate = None, vector: bool | None = None
+    ) -> Value:
         depth, takes_vector = 0, False
         for arg in args:
             if isinstance(arg, Value):
@@ -137,33 +169,38 @@ class Builder:
             scope.instructions.append(Let(target, op, args, attr))
         return target
 
-    def pinned(self, op: str, dtype: torch.dtype, *args: Operand, vector: bool, mutable: bool = False) -> Value:
+    def pinned(self, op: Operation, dtype: torch.dtype, *args: Operand, vector: bool, mutable: bool = False) -> Value:
         """An instruction that stays where it is, because it reads memory that changes or relies on a guard."""
         target = self.value("s" if mutable else "v", dtype, vector)
         self.scope.instructions.append(Let(target, op, args, mutable=mutable))
         return target
 
-    def index(self, op: str, a: Operand, b: Operand) -> Operand:
-        """Arithmetic on indices, which are 64 bits wide."""
+    def _index(self, op: Operation, a: Operand, b: Operand) -> Operand:
         if isinstance(a, int) and isinstance(b, int):
             return _FOLDED[op](a, b)
-        if (op == "mul" and 0 in (a, b)) or (op == "mod" and b == 1):
+        if (op is Primitive.MUL and 0 in (a, b)) or (op is Opcode.MOD and b == 1):
             return 0
-        if (op, b) in {("add", 0), ("sub", 0), ("or", 0), ("mul", 1), ("div", 1), ("ceil_div", 1)}:
+        if b == _NEUTRAL_ON_RIGHT.get(op):
             return a
-        if (op, a) in {("add", 0), ("or", 0), ("mul", 1)}:
+        if a == _NEUTRAL.get(op):
             return b
         return self.pure(op, torch.int64, a, b)
+
+    # Arithmetic on indices, which are 64 bits wide.
+    add, sub, mul = _on_indices(Primitive.ADD), _on_indices(Primitive.SUB), _on_indices(Primitive.MUL)
+    div, mod, ceil_div = _on_indices(Primitive.DIV), _on_indices(Opcode.MOD), _on_indices(Opcode.CEIL_DIV)
+    min, max, bit_or = _on_indices(Primitive.MIN), _on_indices(Primitive.MAX), _on_indices(Primitive.OR)
+    shift_left, shift_right = _on_indices(Opcode.SHIFT_LEFT), _on_indices(Opcode.SHIFT_RIGHT)
 
     def top_variable(self, initial: int) -> Value:
         """An index that keeps its value through all loops."""
         target = self.value("s", torch.int64, scope=self.scopes[0])
-        self.scopes[0].instructions.append(Let(target, "copy", (initial,), mutable=True))
+        self.scopes[0].instructions.append(Let(target, Opcode.COPY, (initial,), mutable=True))
         return target
 
-    def do(self, op: str, *args: Operand, attr: Any = None) -> None:
+    def do(self, op: Effect, *args: Operand, attr: torch.dtype | None = None) -> None:
         self.scope.instructions.append(Do(op, args, attr))
-        for scope in self.scopes if op in ("assign", "store") else ():
+        for scope in self.scopes if op in (Effect.ASSIGN, Effect.STORE) else ():
             scope.written.add(args[0])
 
     @contextmanager

@@ -1,34 +1,23 @@
 """The fusion IR: one kind of node, from the traced graph down to a kernel's scalar expressions.
 
 Nodes are interned, so equal expressions are one object and a whole kernel hashes cheaply.
-
-| op | args | attr | meaning |
-| --- | --- | --- | --- |
-| const | | value | a literal |
-| scalar | | index | a number passed at run time |
-| input, arange | | index, None | a tensor's memory; the numbers 0, 1, 2... |
-| window | base | strides, offset | `base` read at these strides |
-| rearrange | x | dim of x for each dim, or None | permute and broadcast |
-| cat | parts | dim | the parts joined |
-| scatter | x | strides, offset | zeros, with `x` written at these strides: the gradient of a window |
-| fold | inputs | fold, dims | the state of a fold, which `part` nodes pick from |
-| cast, round | x | None, dtype | convert; drop the bits that `dtype` lacks |
-| load, position | | access | an element of memory; the index that it would have |
-| reduce | x | kind | a primitive reduction over one tile |
-| read | | slot | a value that the loop nest keeps |
-
-Any other op is pointwise, and broadcasts as in PyTorch.
+`kinds` says what a node can be.
 """
 
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
+from meshfold.folds import Dims, Fold
+from meshfold.kernel.ir.kinds import Kind, Primitive
+from meshfold.kernel.ir.loops import Dim
+
 Shape = tuple[int, ...]
+Expected = TypeVar("Expected")
 
 STORABLE = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -47,21 +36,82 @@ class UnsupportedOpError(NotImplementedError):
     """The function does something that the kernel compiler cannot express."""
 
 
+class Place(NamedTuple):
+    """Where a view lies in the memory of its base."""
+
+    strides: Shape
+    offset: int
+
+
+class Sources(NamedTuple):
+    dims: tuple[int | None, ...]  # for each dim of the result, that of the argument; None where it is broadcast
+
+
+class FoldOver(NamedTuple):
+    fold: Fold
+    dims: Dims
+
+
+class Address(NamedTuple):
+    """Where an element lies, with a stride for each dim of the domain. No buffer: the position itself is the value."""
+
+    buffer: int | None
+    strides: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A place for one value for each iteration of the `private` loops. Each GPU thread has its own, unless shared."""
+
+    dtype: torch.dtype
+    private: tuple[Dim, ...] = ()
+    shared: bool = False
+
+    def read(self) -> "Node":
+        return node(Kind.READ, self.dtype, attr=self)
+
+
+Attribute = float | torch.dtype | Place | Sources | FoldOver | Fold | Address | Primitive | Slot | None
+
+
+class _AttributeAs(Generic[Expected]):
+    """Reads a node's attribute as the type that its kind has."""
+
+    def __init__(self, *types: type[Expected]) -> None:
+        self._types = types
+
+    def __get__(self, of: "Node", owner: type) -> Expected:
+        assert isinstance(of.attr, self._types), f"a {of.op} node has the attribute {of.attr!r}"
+        return of.attr
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
-    op: str
+    op: Kind | Primitive
     dtype: torch.dtype
     args: tuple["Node", ...]
-    attr: Any
+    attr: Attribute
     shape: Shape
+
+    literal = _AttributeAs[float](float, int)
+    index = _AttributeAs(int)
+    narrow_dtype = _AttributeAs(torch.dtype)
+    place = _AttributeAs(Place)
+    sources = _AttributeAs(Sources)
+    over = _AttributeAs(FoldOver)
+    fold = _AttributeAs[Fold](Fold)  # type: ignore[type-abstract]
+    address = _AttributeAs(Address)
+    combiner = _AttributeAs(Primitive)
+    slot = _AttributeAs(Slot)
 
 
 _interned: "weakref.WeakValueDictionary[tuple[object, ...], Node]" = weakref.WeakValueDictionary()
 _interning = threading.Lock()
 
 
-def node(op: str, dtype: torch.dtype, *args: Node, attr: Any = None, shape: Shape = ()) -> Node:
-    key = (op, dtype, args, repr(attr) if op == "const" else attr, shape)  # repr tells -0.0 from 0.0
+def node(op: Kind | Primitive, dtype: torch.dtype, *args: Node, attr: Attribute = None, shape: Shape = ()) -> Node:
+    key = (op, dtype, args, repr(attr) if op is Kind.CONST else attr, shape)  # repr tells -0.0 from 0.0
     with _interning:
         return _interned.get(key) or _interned.setdefault(key, Node(op, dtype, args, attr, shape))
 
@@ -105,13 +155,13 @@ def rewrite(roots: Iterable[Node], replace: Callable[[Node], Node | None]) -> tu
     return tuple(done[root] for root in roots)
 
 
-def in_rounds(roots: Iterable[Node], op: str) -> list[list[Node]]:
-    """The nodes of kind `op`, grouped so that each needs only those of earlier groups."""
+def in_rounds(roots: Iterable[Node], chosen: Callable[[Node], bool]) -> list[list[Node]]:
+    """The `chosen` nodes, grouped so that each needs only those of earlier groups."""
     depth: dict[Node, int] = {}
     rounds: list[list[Node]] = []
     for current in walk(roots):
         depth[current] = max((depth[arg] for arg in current.args), default=0)
-        if current.op == op:
+        if chosen(current):
             if depth[current] == len(rounds):
                 rounds.append([])
             rounds[depth[current]].append(current)

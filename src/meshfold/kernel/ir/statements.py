@@ -7,19 +7,7 @@ import torch
 
 from meshfold.folds import Fold
 from meshfold.kernel.ir.loops import Dim
-from meshfold.kernel.ir.nodes import Node, node
-
-
-@dataclass(frozen=True, eq=False)
-class Slot:
-    """A place for one value for each iteration of the `private` loops. Each GPU thread has its own, unless shared."""
-
-    dtype: torch.dtype
-    private: tuple[Dim, ...] = ()
-    shared: bool = False
-
-    def read(self) -> Node:
-        return node("read", self.dtype, attr=self)
+from meshfold.kernel.ir.nodes import Node, Slot
 
 
 @dataclass(frozen=True)
@@ -46,7 +34,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Reduce:
-    """One pass over a tile: each slot gets the result of its `reduce` node."""
+    """One pass over a tile: each slot gets the result of its node, which is one of `TILE_REDUCTIONS`."""
 
     slots: tuple[Slot, ...]
     values: tuple[Node, ...]

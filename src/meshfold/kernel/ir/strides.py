@@ -1,7 +1,7 @@
 """Strides, and how the dims of a window relate to those of the row-major tensor that it reads."""
 
 from meshfold.folds import Dims
-from meshfold.kernel.ir.nodes import Node, Shape
+from meshfold.kernel.ir.nodes import Node, Place, Shape
 
 
 def dense_strides(shape: Shape, order: Dims) -> tuple[int, ...]:
@@ -16,9 +16,10 @@ def row_major(shape: Shape) -> tuple[int, ...]:
     return dense_strides(shape, tuple(range(len(shape))))
 
 
-def matched_dims(shape: Shape, strides: Shape, offset: int, base: Shape) -> list[int | None]:
+def matched_dims(shape: Shape, place: Place, base: Shape) -> list[int | None]:
     """For each dim of a window, the dim of the base that it, and it alone, runs through from end to end."""
     found: list[int | None] = [None] * len(shape)
+    strides, offset = place
     steps = [(dim, size, stride) for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)) if size != 1]
     for base_dim, (length, unit) in enumerate(zip(base, row_major(base), strict=True)):
         own = [dim for dim, size, stride in steps if (size, stride) == (length, unit)]
@@ -41,7 +42,7 @@ def rescaled(step: int, base: Shape, smaller: Shape) -> int:
 def overlaps(window: Node) -> bool:
     """Whether it may read an element twice, other than by broadcasting."""
     reach = 0
-    for stride, size in sorted(zip(window.attr[0], window.shape, strict=True)):
+    for stride, size in sorted(zip(window.place.strides, window.shape, strict=True)):
         if stride and size != 1 and stride <= reach:
             return True
         reach += (size - 1) * stride

@@ -5,21 +5,22 @@ from collections.abc import Sequence
 
 import torch
 
-from meshfold.kernel.ir.instructions import Allocate, Builder, Operand, Program, Value
+from meshfold.kernel.ir.instructions import Allocate, Builder, Effect, Opcode, Operand, Program, Value
+from meshfold.kernel.ir.kinds import ACCESSES, Kind, Primitive
 from meshfold.kernel.ir.loops import Dim, Mode, fixed_extent
-from meshfold.kernel.ir.nodes import Node, walk
-from meshfold.kernel.ir.statements import Body, Declare, Loop, Reduce, Slot, Statement, Update, Write, contains
+from meshfold.kernel.ir.nodes import Node, Slot, walk
+from meshfold.kernel.ir.statements import Body, Declare, Loop, Reduce, Statement, Update, Write, contains
 from meshfold.kernel.passes.iteration import Point
 from meshfold.kernel.passes.schedule import Loops
 
 
-def _neutral(kind: str, dtype: torch.dtype) -> float:
-    if kind in ("max", "min"):
+def _neutral(kind: Primitive, dtype: torch.dtype) -> float:
+    if kind in (Primitive.MAX, Primitive.MIN):
         low, high = (
             (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         )
-        return low if kind == "max" else high
-    return 1 if kind == "mul" else 0
+        return low if kind is Primitive.MAX else high
+    return 1 if kind is Primitive.MUL else 0
 
 
 class Lowering:
@@ -90,7 +91,7 @@ class Lowering:
         for access, value in zip(write.accesses, self.evaluate(write.values, point), strict=True):
             lanes = self._lane_layout(access, point)
             value = self.spread(value) if lanes else value
-            self.build.do("store", self.bases[access], self.offset(access, point), value, *lanes)
+            self.build.do(Effect.STORE, self.bases[access], self.offset(access, point), value, *lanes)
 
     # Tensors
 
@@ -100,7 +101,7 @@ class Lowering:
         steps.sort(key=lambda step: max(map(self.loops.order.index, step[0].loops())))
         offset: Operand = 0
         for axis, stride in steps:
-            offset = self.build.index("add", offset, self.build.index("mul", point.index(axis), stride))
+            offset = self.build.add(offset, self.build.mul(point.index(axis), stride))
         return offset
 
     def _lane_layout(self, access: int, point: Point) -> tuple[Operand, ...]:
@@ -115,23 +116,28 @@ class Lowering:
         return self.strides[access][self.vector_axis], point.extent(self.vector)
 
     def spread(self, value: Value) -> Value:
-        return value if value.vector else self.build.pure("splat", value.dtype, value, vector=True)
+        return value if value.vector else self.build.pure(Opcode.SPLAT, value.dtype, value, vector=True)
 
     def evaluate(self, roots: Sequence[Node], point: Point, changing: Sequence[Slot] = ()) -> list[Value]:
         values: dict[Node, Value] = {}
         for each in walk(roots):
             args = [values[arg] for arg in each.args]
-            if each.op == "scalar":
-                values[each] = self.scalars[each.attr]
-            elif each.op == "read":
-                values[each] = self.read(each.attr, point, pinned=each.attr in changing)
-            elif each.op in ("load", "position"):
-                lanes = self._lane_layout(each.attr, point)
-                place = self.bases[each.attr], self.offset(each.attr, point)
-                values[each] = self.build.pure(each.op, each.dtype, *place, *lanes, vector=bool(lanes))
+            if each.op is Kind.SCALAR:
+                values[each] = self.scalars[each.index]
+            elif each.op is Kind.READ:
+                values[each] = self.read(each.slot, point, pinned=each.slot in changing)
+            elif each.op in ACCESSES:
+                lanes = self._lane_layout(each.index, point)
+                place = self.bases[each.index], self.offset(each.index, point)
+                op = Opcode.LOAD if each.op is Kind.LOAD else Opcode.POSITION
+                values[each] = self.build.pure(op, each.dtype, *place, *lanes, vector=bool(lanes))
+            elif each.op is Kind.CONST:
+                values[each] = self.build.pure(Opcode.CONST, each.dtype, attr=each.literal)
             else:
+                assert isinstance(each.op, Primitive)
+                narrow = each.narrow_dtype if each.op is Primitive.ROUND else None
                 args = [self.spread(arg) for arg in args] if any(arg.vector for arg in args) else args
-                values[each] = self.build.pure(each.op, each.dtype, *args, attr=each.attr)
+                values[each] = self.build.pure(each.op, each.dtype, *args, attr=narrow)
         return [values[root] for root in roots]
 
     # Slots
@@ -152,25 +158,27 @@ class Lowering:
     def slot_size(self, slot: Slot) -> Operand:
         size: Operand = 1
         for dim in slot.private:
-            size = self.build.index("mul", size, self.root.bound(dim))
+            size = self.build.mul(size, self.root.bound(dim))
         return size
 
     def variable(self, initial: float, dtype: torch.dtype, vector: bool) -> Value:
-        start = self.build.pure("const", dtype, attr=initial)
-        return self.build.pinned("copy", dtype, self.spread(start) if vector else start, vector=vector, mutable=True)
+        start = self.build.pure(Opcode.CONST, dtype, attr=initial)
+        return self.build.pinned(
+            Opcode.COPY, dtype, self.spread(start) if vector else start, vector=vector, mutable=True
+        )
 
     def slot_place(self, slot: Slot, point: Point) -> tuple[Operand, ...]:
         offset: Operand = 0
         for dim in slot.private:
-            offset = self.build.index("add", self.build.index("mul", offset, point.bound(dim)), point.index(dim))
+            offset = self.build.add(self.build.mul(offset, point.bound(dim)), point.index(dim))
         return (offset, 1, self.lanes) if self._is_vector(slot) else (offset,)
 
     def read(self, slot: Slot, point: Point, pinned: bool) -> Value:
         stored = self.storage[slot]
         if not self._in_memory(slot):
-            return self.build.pinned("copy", slot.dtype, stored, vector=stored.vector) if pinned else stored
+            return self.build.pinned(Opcode.COPY, slot.dtype, stored, vector=stored.vector) if pinned else stored
         emit = self.build.pinned if pinned else self.build.pure
-        return emit("load", slot.dtype, stored, *self.slot_place(slot, point), vector=self._is_vector(slot))
+        return emit(Opcode.LOAD, slot.dtype, stored, *self.slot_place(slot, point), vector=self._is_vector(slot))
 
     def assign(self, slots: Sequence[Slot], nodes: Sequence[Node], point: Point) -> None:
         for slot, value in zip(slots, self.evaluate(nodes, point, changing=slots), strict=True):
@@ -180,14 +188,14 @@ class Lowering:
         value = self.spread(value) if self._is_vector(slot) else value
         if self._in_memory(slot):
             offset, *lanes = self.slot_place(slot, point)
-            self.build.do("store", self.storage[slot], offset, value, *lanes)
+            self.build.do(Effect.STORE, self.storage[slot], offset, value, *lanes)
         else:
-            self.build.do("assign", self.storage[slot], value)
+            self.build.do(Effect.ASSIGN, self.storage[slot], value)
 
     def _update(self, update: Update, point: Point) -> None:
         started: Operand = 0
         for dim in update.over:
-            started = self.build.index("or", started, point.index(dim))
+            started = self.build.bit_or(started, point.index(dim))
         if isinstance(started, int):
             return self.assign(update.slots, update.values if started else update.first or update.values, point)
         with self.build.when(started, expected=False):
@@ -202,10 +210,10 @@ class Lowering:
         across_lanes = self.vector in statement.tile
         copies = math.prod(fixed_extent(dim) or 1 for dim in statement.tile if dim.mode is Mode.UNROLL)
         results = list(zip(statement.slots, statement.values, strict=True))
-        counters = {slot: self.variable(0, torch.int64, False) for slot, each in results if not each.args}
-        reductions = [(slot, each.attr, each.args[0]) for slot, each in results if each.args and each.attr != "first"]
+        counters = {slot: self.variable(0, torch.int64, False) for slot, each in results if each.op is Kind.COUNT}
+        reductions = [(slot, each.combiner, each.args[0]) for slot, each in results if each.op is Kind.REDUCE]
         for slot, each in results:
-            if each.attr == "first":
+            if each.op is Kind.FIRST:
                 self._first(slot, each.args[0], statement.tile, point)
         if not reductions and not counters:
             return
@@ -223,12 +231,12 @@ class Lowering:
             for (slot, kind, _), value in zip(reductions, self.evaluate(sources, inner), strict=True):
                 value = self.spread(value) if self.vector else value
                 if masked:
-                    neutral = self.spread(self.build.pure("const", slot.dtype, attr=_neutral(kind, slot.dtype)))
-                    in_range = self.build.pure("lanes_below", torch.bool, live, vector=True)
-                    value = self.build.pure("select", slot.dtype, in_range, value, neutral)
+                    neutral = self.spread(self.build.pure(Opcode.CONST, slot.dtype, attr=_neutral(kind, slot.dtype)))
+                    in_range = self.build.pure(Opcode.LANES_BELOW, torch.bool, live, vector=True)
+                    value = self.build.pure(Primitive.SELECT, slot.dtype, in_range, value, neutral)
                 self._combine(accumulators[slot][emitted % copies], kind, value)
             for counter in counters.values():
-                self._combine(counter, "add", live)
+                self._combine(counter, Primitive.ADD, live)
             if statement.prefetch and not masked:
                 self._prefetch(sources, statement.prefetch, inner, emitted % copies * self.lanes)
             emitted += 1
@@ -240,7 +248,9 @@ class Lowering:
             for other in others:
                 self._combine(total, kind, other)
             self.storage[slot] = (
-                self.build.pure("across_lanes", slot.dtype, total, attr=kind, vector=False) if across_lanes else total
+                self.build.pure(Opcode.ACROSS_LANES, slot.dtype, total, attr=kind, vector=False)
+                if across_lanes
+                else total
             )
 
     def _first(self, slot: Slot, source: Node, tile: Sequence[Dim], point: Point) -> None:
@@ -251,25 +261,25 @@ class Lowering:
         def read(inner: Point) -> None:
             (value,) = self.evaluate([source], inner)
             if value.vector and across_lanes:  # `compute_at` keeps whole vectors
-                value = self.build.pure("first_lane", value.dtype, value, vector=False)
-            self.build.do("assign", self.storage[slot], self.spread(value) if self.storage[slot].vector else value)
+                value = self.build.pure(Opcode.FIRST_LANE, value.dtype, value, vector=False)
+            self.build.do(Effect.ASSIGN, self.storage[slot], self.spread(value) if self.storage[slot].vector else value)
 
         point.visit(
             [(dim, point.hardware(dim.mode) if dim.mode.is_hardware else 0) for dim in tile], read, across_lanes
         )
 
-    def _combine(self, accumulator: Value, kind: str, value: Operand) -> None:
+    def _combine(self, accumulator: Value, kind: Primitive, value: Operand) -> None:
         combined = self.build.pinned(kind, accumulator.dtype, accumulator, value, vector=accumulator.vector)
-        self.build.do("assign", accumulator, combined)
+        self.build.do(Effect.ASSIGN, accumulator, combined)
 
     def _prefetch(self, sources: Sequence[Node], distance: int, point: Point, unrolled: int) -> None:
         """Once for each cache line. `unrolled` elements come before this one in the loop's body."""
         axis = max(axis for axis, reduced in enumerate(self.stage.reduced) if reduced)
         for each in walk(sources):
-            if each.op != "load" or self._lane_layout(each.attr, point)[:1] != (1,):
+            if each.op is not Kind.LOAD or self._lane_layout(each.index, point)[:1] != (1,):
                 continue
-            dtype, strides = self.stage.accesses[each.attr]
+            dtype, strides = self.stage.accesses[each.index]
             if dtype and 0 not in strides and unrolled * dtype.itemsize % 64 == 0:  # what is broadcast is cached
-                step = self.build.index("mul", self.strides[each.attr][axis], distance)
-                ahead = self.build.index("add", self.offset(each.attr, point), step)
-                self.build.do("prefetch", self.bases[each.attr], ahead)
+                step = self.build.mul(self.strides[each.index][axis], distance)
+                ahead = self.build.add(self.offset(each.index, point), step)
+                self.build.do(Effect.PREFETCH, self.bases[each.index], ahead)

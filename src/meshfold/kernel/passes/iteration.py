@@ -7,7 +7,8 @@ from functools import partial, reduce
 
 import torch
 
-from meshfold.kernel.ir.instructions import Builder, Operand, Value
+from meshfold.kernel.ir.instructions import Builder, Opcode, Operand, Value
+from meshfold.kernel.ir.kinds import Primitive
 from meshfold.kernel.ir.loops import Dim, Merge, Mode, Split, fixed_extent
 from meshfold.kernel.passes.schedule import Loops
 
@@ -32,51 +33,47 @@ class Point:
         """For the vector's axis, the index of the first lane."""
         if dim in self.known:
             return self.known[dim]
-        fate, calculate = dim.fate, self.build.index
+        fate, build = dim.fate, self.build
         if isinstance(fate, Split):
-            return calculate(
-                "add", calculate("mul", self.index(fate.outer), self._factor(fate)), self.index(fate.inner)
-            )
+            return build.add(build.mul(self.index(fate.outer), self._factor(fate)), self.index(fate.inner))
         assert isinstance(fate, Merge), f"loop {dim.name} is not open"
         divisor = self.extent(fate.inner)
         if self.loops.on_gpu or not all(map(self.loops.is_nested, self.loops.splits)):
-            divisor = calculate("max", divisor, 1)  # a step that is out of range gets here too
-        return calculate("div" if dim is fate.outer else "mod", self.index(fate.merged), divisor)
+            divisor = build.max(divisor, 1)  # a step that is out of range gets here too
+        return (build.div if dim is fate.outer else build.mod)(self.index(fate.merged), divisor)
 
     def extent(self, dim: Dim) -> Operand:
-        origin, calculate = dim.origin, self.build.index
+        origin, build = dim.origin, self.build
         if isinstance(origin, int):
             return self.axis_extents[origin]
         if isinstance(origin, Merge):
-            return calculate("mul", self.extent(origin.outer), self.extent(origin.inner))
+            return build.mul(self.extent(origin.outer), self.extent(origin.inner))
         whole, factor = self.extent(origin.whole), self._factor(origin)
         if dim is origin.outer:
-            return calculate("ceil_div", whole, factor)
+            return build.ceil_div(whole, factor)
         divides = isinstance(whole, int) and isinstance(factor, int) and whole % factor == 0
         if divides or origin in self.complete or not self.loops.is_nested(origin):
             return factor
-        return calculate("min", factor, calculate("sub", whole, calculate("mul", self.index(origin.outer), factor)))
+        return build.min(factor, build.sub(whole, build.mul(self.index(origin.outer), factor)))
 
     def bound(self, dim: Dim) -> Operand:
         """An upper limit of `extent` that holds throughout the kernel."""
-        origin, calculate = dim.origin, self.build.index
+        origin, build = dim.origin, self.build
         if fixed := fixed_extent(dim):
             return fixed
         if isinstance(origin, int):
             return self.axis_extents[origin]
         if isinstance(origin, Merge):
-            return calculate("mul", self.bound(origin.outer), self.bound(origin.inner))
+            return build.mul(self.bound(origin.outer), self.bound(origin.inner))
         whole = self.bound(origin.whole)
         if origin.most_parts:
-            return calculate("max", origin.factor, calculate("ceil_div", whole, origin.most_parts))
-        return calculate("ceil_div", whole, origin.factor)
+            return build.max(origin.factor, build.ceil_div(whole, origin.most_parts))
+        return build.ceil_div(whole, origin.factor)
 
     def _factor(self, split: Split) -> Operand:
         if not split.most_parts:
             return split.factor
-        return self.build.index(
-            "max", split.factor, self.build.index("ceil_div", self.extent(split.whole), split.most_parts)
-        )
+        return self.build.max(split.factor, self.build.ceil_div(self.extent(split.whole), split.most_parts))
 
     def each(self, dims: Sequence[Dim], body: Callable[["Point"], None]) -> None:
         """Emit `body` inside the loops `dims`."""
@@ -98,7 +95,7 @@ class Point:
                 self._enter(dim, copy, body)
             return None
         if peel and (split := self._peelable(dim)):
-            start = self.build.index("div", self.extent(split.whole), split.factor)
+            start = self.build.div(self.extent(split.whole), split.factor)
             with self.build.loop(dim.name, 0, start) as index:
                 replace(self, complete=self.complete | {split})._enter(dim, index, body)
         with self.build.loop(dim.name, start, stop, dim.mode is Mode.PARALLEL and not serial) as index:
@@ -112,7 +109,7 @@ class Point:
         return split if fixed and self.loops.is_nested(split) else None
 
     def hardware(self, mode: Mode) -> Value:
-        return self.build.pure("hardware", torch.int64, attr=mode.value)
+        return self.build.pure(Opcode.HARDWARE, torch.int64, attr=mode)
 
     def uniform_loop(self, dim: Dim, body: Callable[["Point"], None]) -> None:
         """Emit `body` inside a loop that all GPU threads run alike, in range or not."""
@@ -141,15 +138,15 @@ class Point:
         if not self.unchecked:
             yield self
             return
-        with self.build.when(reduce(partial(self.build.pure, "and", torch.bool), self.unchecked)):
+        with self.build.when(reduce(partial(self.build.pure, Primitive.AND, torch.bool), self.unchecked)):
             # Pinned under the guard, so that no load that uses them is hoisted out.
-            known = {dim: self.build.pinned("copy", torch.int64, x, vector=False) for dim, x in self.known.items()}
+            known = {dim: self.build.pinned(Opcode.COPY, torch.int64, x, vector=False) for dim, x in self.known.items()}
             yield replace(self, known=known, unchecked=())
 
     def _at(self, dim: Dim, index: Operand) -> "Point":
         point, extent = replace(self, known={**self.known, dim: index}), self.extent(dim)
         always = isinstance(extent, int) and extent == self.bound(dim)
-        checks = [] if always else [self.build.pure("lt", torch.bool, index, extent)]
+        checks = [] if always else [self.build.pure(Primitive.LT, torch.bool, index, extent)]
         return replace(point, unchecked=(*self.unchecked, *checks, *point._split_checks(dim)))
 
     def _enter(self, dim: Dim, index: Operand, body: Callable[["Point"], None]) -> None:
@@ -162,4 +159,4 @@ class Point:
         """For the splits that `dim` completes, and whose loops do not stop in time by themselves."""
         for split in reversed(self.loops.splits):
             if not self.loops.is_nested(split) and dim in (loops := split.whole.loops()) and loops <= self.known.keys():
-                yield self.build.pure("lt", torch.bool, self.index(split.whole), self.extent(split.whole))
+                yield self.build.pure(Primitive.LT, torch.bool, self.index(split.whole), self.extent(split.whole))

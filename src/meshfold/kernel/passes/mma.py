@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from meshfold.folds import Sum
+from meshfold.kernel.ir.kinds import ACCESSES, Kind, Primitive
 from meshfold.kernel.ir.nodes import Node, walk
 from meshfold.kernel.passes.stage import Stage
 
@@ -23,16 +24,18 @@ class Product(NamedTuple):
 
 
 def factors(stage: Stage) -> Product | None:
-    folds = [each for each in walk(value for _, value in stage.writes) if each.op == "fold"]
-    if len(folds) != 1 or type(folds[0].attr) is not Sum or folds[0].args[0].op != "mul":
+    folds = [each for each in walk(value for _, value in stage.writes) if each.op is Kind.DOMAIN_FOLD]
+    if len(folds) != 1 or type(folds[0].fold) is not Sum or folds[0].args[0].op is not Primitive.MUL:
         return None
     values = folds[0].args[0].args
 
     def narrow_dtype(value: Node) -> torch.dtype | None:
-        return stage.accesses[value.attr].dtype if value.op == "load" else value.attr if value.op == "round" else None
+        if value.op is Kind.LOAD:
+            return stage.accesses[value.index].dtype
+        return value.narrow_dtype if value.op is Primitive.ROUND else None
 
     def axes(value: Node) -> frozenset[int]:
-        reads = (stage.accesses[each.attr] for each in walk([value]) if each.op in ("load", "position"))
+        reads = (stage.accesses[each.index] for each in walk([value]) if each.op in ACCESSES)
         return frozenset(axis for access in reads for axis, stride in enumerate(access.strides) if stride != 0)
 
     dtype, other = map(narrow_dtype, values)
@@ -40,7 +43,7 @@ def factors(stage: Stage) -> Product | None:
         dtype is None
         or dtype != other
         or dtype not in (torch.float16, torch.bfloat16)
-        or folds[0].attr.dtype.itemsize > 2
+        or folds[0].fold.dtype.itemsize > 2
     ):
         return None
     return Product(values, tuple(map(axes, values)), dtype)

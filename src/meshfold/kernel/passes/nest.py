@@ -10,8 +10,9 @@ import torch
 
 from meshfold.folds import Fold
 from meshfold.kernel.frontend import fold_code
+from meshfold.kernel.ir.kinds import TILE_REDUCTIONS, Kind
 from meshfold.kernel.ir.loops import BLOCKS, THREADS, Dim, Mode
-from meshfold.kernel.ir.nodes import Node, in_rounds, rewrite, walk
+from meshfold.kernel.ir.nodes import Node, Slot, in_rounds, rewrite, walk
 from meshfold.kernel.ir.statements import (
     Body,
     Combine,
@@ -20,7 +21,6 @@ from meshfold.kernel.ir.statements import (
     Multiply,
     Reduce,
     Share,
-    Slot,
     Statement,
     Update,
     Write,
@@ -88,9 +88,9 @@ class _Round:
     def _lift(self) -> tuple[list[Reduce], tuple[Node, ...]]:
         pairs = zip(self.folds, self.inputs, strict=True)
         lifted = [part for fold, args in pairs for part in fold_code.lift(fold, args)]
-        rounds = in_rounds(lifted, "reduce")
-        counts = [each for each in rounds[0] if each.attr == "count"] if len(rounds) > 1 else []
-        if counts and all(each.attr in ("count", "first") for each in rounds[0]):  # counting is not worth a pass
+        rounds = in_rounds(lifted, lambda each: each.op in TILE_REDUCTIONS)
+        counts = [each for each in rounds[0] if each.op is Kind.COUNT] if len(rounds) > 1 else []
+        if counts and all(each.op is not Kind.REDUCE for each in rounds[0]):  # counting is not worth a pass
             rounds = [[each for each in rounds[0] if each not in counts], [*rounds[1], *counts], *rounds[2:]]
         done: dict[Node, Node] = {}
         passes = []
@@ -144,7 +144,7 @@ def build_nest(loops: Loops) -> Body:
     finished: dict[Node, tuple[Slot, ...]] = {}
 
     def resolve(each: Node) -> Node | None:
-        return finished[each.args[0]][each.attr].read() if each.op == "part" else None
+        return finished[each.args[0]][each.index].read() if each.op is Kind.PART else None
 
     def spans_reduced(access: int) -> bool:
         return any(
@@ -156,18 +156,18 @@ def build_nest(loops: Loops) -> Body:
 
     per_element = {access: value for access, value in stage.writes if spans_reduced(access)}
     per_row = {access: value for access, value in stage.writes if access not in per_element}
-    rounds, used_everywhere = in_rounds(dict(stage.writes).values(), "fold"), set(walk(per_element.values()))
+    rounds, used_everywhere = stage.fold_rounds(), set(walk(per_element.values()))
     body: list[Statement] = []
     owner = None
     for folds in rounds:
-        current = _Round(loops, [fold.attr for fold in folds], [rewrite(fold.args, resolve) for fold in folds])
+        current = _Round(loops, [each.fold for each in folds], [rewrite(fold.args, resolve) for fold in folds])
         body += current.build()
         if any(dim.reduced and dim.mode.is_hardware for dim in inner):
             owner = Slot(torch.int32, tuple(dim for dim in _own(current.kept) if dim.mode is not Mode.VECTOR))
             everywhere = folds is not rounds[-1] or not used_everywhere.isdisjoint(folds)
             body += Declare((owner,)), Combine(current.folds, current.states, owner, everywhere)
         slots = iter(current.states)
-        finished |= {fold: tuple(next(slots) for _ in fold.attr.identity()) for fold in folds}
+        finished |= {each: tuple(next(slots) for _ in each.fold.identity()) for each in folds}
     body += written([dim for dim in inner if not dim.reduced], per_row, owner)
     body += written(inner, per_element, None)
 

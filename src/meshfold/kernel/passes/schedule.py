@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from meshfold.kernel.ir.kinds import ACCESSES, Kind
 from meshfold.kernel.ir.loops import Dim, Merge, Mode, Split, fixed_extent
 from meshfold.kernel.ir.nodes import Node, walk
 from meshfold.kernel.passes.stage import Stage
@@ -103,7 +104,7 @@ class Schedule:
         `value` is a name from the listing of the stage. `memory` is "local" to a thread or "shared" by a block.
         """
         found = {name: each for each, name in self._stage.names().items()}.get(value)
-        if found is None or any(each.op == "fold" for each in walk([found])):
+        if found is None or any(each.op is Kind.DOMAIN_FOLD for each in walk([found])):
             raise ScheduleError(f"compute_at needs a value of the stage that comes before any fold, got {value!r}")
         if memory not in ("local", "shared") or any(each.value is found for each in self._producers):
             raise ScheduleError(f"{value} can be computed once, into 'local' or 'shared' memory; got {memory!r}")
@@ -190,7 +191,7 @@ class Loops:
 
     def deciding(self, value: Node) -> list[Dim]:
         """The loops that `value` may change with, and those needed to open them."""
-        reads = (self.stage.accesses[each.attr] for each in walk([value]) if each.op in ("load", "position"))
+        reads = (self.stage.accesses[each.index] for each in walk([value]) if each.op in ACCESSES)
         axes = {axis for access in reads for axis, stride in enumerate(access.strides) if stride != 0}
         for _ in self.axes:
             axes = axes.union(*(dim.axes() for dim in self.order if dim.axes() & axes))

@@ -15,7 +15,8 @@ import torch
 
 from meshfold.folds import Dims
 from meshfold.kernel.frontend.graph import Graph
-from meshfold.kernel.ir.nodes import Node, Shape, node, walk
+from meshfold.kernel.ir.kinds import Kind
+from meshfold.kernel.ir.nodes import Address, Node, Shape, node, walk
 from meshfold.kernel.ir.strides import row_major
 
 Axes = tuple[int | None, ...]  # for each dim of a node, the dim of the domain that indexes it
@@ -24,14 +25,6 @@ Axes = tuple[int | None, ...]  # for each dim of a node, the dim of the domain t
 class Domain(NamedTuple):
     shape: Shape
     reduced: Dims
-
-
-class Address(NamedTuple):
-    """Where an element lies, with a stride for each dim of the domain. No buffer: the position itself is the value."""
-
-    buffer: int | None
-    strides: tuple[int, ...]
-    offset: int
 
 
 @dataclass
@@ -63,9 +56,9 @@ class Segmentation:
 
 def _is_reshape(value: Node) -> bool:
     """Whether `value` is all of a computed value, in the same order."""
-    if value.op != "window" or value.args[0].op in ("input", "arange") or value.attr[1]:
+    if value.op is not Kind.WINDOW or value.args[0].op in (Kind.INPUT, Kind.ARANGE) or value.place.offset:
         return False
-    steps = zip(value.shape, value.attr[0], row_major(value.shape), strict=True)
+    steps = zip(value.shape, value.place.strides, row_major(value.shape), strict=True)
     return math.prod(value.shape) == math.prod(value.args[0].shape) and all(size == 1 or a == b for size, a, b in steps)
 
 
@@ -75,8 +68,8 @@ def _own_axes(shape: Shape) -> Axes:
 
 def _operands(value: Node, axes: Axes) -> list[tuple[Node, Axes]]:
     """The arguments of a pointwise or rearranging node, each with the axes that index it."""
-    if value.op == "rearrange":
-        source = {dim: axis for dim, axis in zip(value.attr, axes, strict=True) if dim is not None}
+    if value.op is Kind.REARRANGE:
+        source = {dim: axis for dim, axis in zip(value.sources.dims, axes, strict=True) if dim is not None}
         return [(value.args[0], tuple(source.get(dim) for dim in range(len(value.args[0].shape))))]
     return [
         (arg, tuple(axis if size != 1 else None for size, axis in zip(arg.shape[::-1], axes[::-1], strict=False))[::-1])
@@ -85,17 +78,17 @@ def _operands(value: Node, axes: Axes) -> list[tuple[Node, Axes]]:
 
 
 def _domain(fold: Node) -> Domain:
-    return Domain(fold.args[0].shape, fold.attr[1])
+    return Domain(fold.args[0].shape, fold.over.dims)
 
 
 def _nearest_folds(value: Node) -> Iterator[tuple[Node, Axes]]:
     pending, seen = [(value, _own_axes(value.shape))], set()
     while pending:
         current, axes = entry = pending.pop()
-        if entry in seen or current.op in ("window", "cat", "scatter"):
+        if entry in seen or current.op in (Kind.WINDOW, Kind.CAT, Kind.SCATTER):
             continue
         seen.add(entry)
-        if current.op == "part":
+        if current.op is Kind.PART:
             yield current.args[0], axes
         else:
             pending.extend(_operands(current, axes))
@@ -126,21 +119,21 @@ class _Segmenter:
         """Have `value` written to `buffer`. Gives the buffer's number, and how many kernels must run before it is."""
         number = self.first_buffer + len(self.buffers)
         self.buffers[number] = buffer
-        if value.op == "scatter":
+        if value.op is Kind.SCATTER:
             buffer.strides, buffer.zeroed = (
                 row_major(value.shape),
                 math.prod(value.args[0].shape) < math.prod(value.shape),
             )
-            return number, self._write(value.args[0], number, *value.attr)
-        if value.op == "cat" or _is_reshape(value):
+            return number, self._write(value.args[0], number, *value.place)
+        if value.op is Kind.CAT or _is_reshape(value):
             buffer.strides = row_major(value.shape)
-            value = value if value.op == "cat" else value.args[0]
+            value = value if value.op is Kind.CAT else value.args[0]
             return number, self._write(value, number, row_major(value.shape), 0)
         return number, self._write(value, number, None, 0)
 
     def _write(self, value: Node, buffer: int, strides: Shape | None, offset: int) -> int:
-        if value.op == "cat" and strides:  # each part goes straight to its place
-            starts = accumulate((part.shape[value.attr] * strides[value.attr] for part in value.args), initial=offset)
+        if value.op is Kind.CAT and strides:  # each part goes straight to its place
+            starts = accumulate((part.shape[value.index] * strides[value.index] for part in value.args), initial=offset)
             return max(
                 self._write(part, buffer, strides, start) for part, start in zip(value.args, starts, strict=False)
             )
@@ -156,29 +149,29 @@ class _Segmenter:
         return self._inlined[key]
 
     def _expression(self, value: Node, axes: Axes, domain: Domain) -> tuple[Node, int]:
-        if value.op == "window":
-            strides, offset = value.attr
+        if value.op is Kind.WINDOW:
+            strides, offset = value.place
             return self._load(value.args[0], strides, offset, axes, domain)
-        elsewhere = value.op == "part" and (_domain(value.args[0]) != domain or axes != _own_axes(value.shape))
-        if elsewhere or value.op in ("cat", "scatter"):
+        elsewhere = value.op is Kind.PART and (_domain(value.args[0]) != domain or axes != _own_axes(value.shape))
+        if elsewhere or value.op in (Kind.CAT, Kind.SCATTER):
             return self._load(value, row_major(value.shape), 0, axes, domain)
         operands = (
-            [(arg, _own_axes(domain.shape)) for arg in value.args] if value.op == "fold" else _operands(value, axes)
+            [(arg, _own_axes(domain.shape)) for arg in value.args] if value.op is Kind.FOLD else _operands(value, axes)
         )
         inlined = [self._inline(arg, arg_axes, domain) for arg, arg_axes in operands]
-        if value.op == "rearrange":
+        if value.op is Kind.REARRANGE:
             return inlined[0]
-        attr = value.attr[0] if value.op == "fold" else value.attr
+        op, attr = (Kind.DOMAIN_FOLD, value.over.fold) if value.op is Kind.FOLD else (value.op, value.attr)
         depth = max((depth for _, depth in inlined), default=0)
-        return node(value.op, value.dtype, *(arg for arg, _ in inlined), attr=attr), depth
+        return node(op, value.dtype, *(arg for arg, _ in inlined), attr=attr), depth
 
     def _load(self, base: Node, strides: Shape, offset: int, axes: Axes, domain: Domain) -> tuple[Node, int]:
         along = dict(zip(axes, strides, strict=True))
         strides = tuple(along.get(dim, 0) for dim in range(len(domain.shape)))
-        if base.op == "arange":
-            return node("position", base.dtype, attr=Address(None, strides, offset)), 0
-        buffer, depth = (base.attr, 0) if base.op == "input" else self._temporary(base)
-        return node("load", base.dtype, attr=Address(buffer, strides, offset)), depth
+        if base.op is Kind.ARANGE:
+            return node(Kind.POSITION_AT, base.dtype, attr=Address(None, strides, offset)), 0
+        buffer, depth = (base.index, 0) if base.op is Kind.INPUT else self._temporary(base)
+        return node(Kind.LOAD_AT, base.dtype, attr=Address(buffer, strides, offset)), depth
 
     def _temporary(self, value: Node) -> tuple[int, int]:
         if value not in self._temporaries:
@@ -193,7 +186,8 @@ def segment(graph: Graph) -> Segmentation:
     for depth, domain in [key for key in groups if not key[1].reduced]:
         # A pointwise result rides along with a reduction over the same elements, unless it has a fold of its own.
         hosts = [key for key in groups if key[0] == depth and key[1].shape == domain.shape and key[1].reduced]
-        if hosts and not any(each.op == "fold" for each in walk(result.value for result in groups[depth, domain])):
+        values = walk(result.value for result in groups[depth, domain])
+        if hosts and not any(each.op is Kind.DOMAIN_FOLD for each in values):
             groups[hosts[0]] += groups.pop((depth, domain))
     ordered = sorted(groups.items(), key=lambda group: group[0][0])
     return Segmentation(segmenter.buffers, [(domain, results) for (_, domain), results in ordered], outputs)

@@ -11,9 +11,12 @@ from typing import NamedTuple
 import torch
 
 from meshfold.folds import Dims
-from meshfold.kernel.ir.nodes import Node, node, rewrite, walk
+from meshfold.kernel.ir.kinds import Kind, Primitive
+from meshfold.kernel.ir.nodes import Address, Node, in_rounds, node, rewrite, walk
 from meshfold.kernel.ir.strides import dense_strides
-from meshfold.kernel.passes.segment import Address, Buffer, Domain, Result
+from meshfold.kernel.passes.segment import Buffer, Domain, Result
+
+_THROUGH_ACCESS: dict[Kind | Primitive, Kind] = {Kind.LOAD_AT: Kind.LOAD, Kind.POSITION_AT: Kind.POSITION}
 
 
 class Access(NamedTuple):
@@ -30,11 +33,14 @@ class Stage:
     scalars: tuple[torch.dtype, ...]
     writes: tuple[tuple[int, Node], ...]  # an access, and what is stored through it
 
+    def fold_rounds(self) -> list[list[Node]]:
+        return in_rounds((value for _, value in self.writes), lambda each: each.op is Kind.DOMAIN_FOLD)
+
     def names(self) -> dict[Node, str]:
         """What listings and schedules call each value."""
         computed = itertools.count()
         values = walk(value for _, value in self.writes)
-        return {each: f"in{each.attr}" if each.op == "load" else f"t{next(computed)}" for each in values}
+        return {each: f"in{each.index}" if each.op is Kind.LOAD else f"t{next(computed)}" for each in values}
 
 
 @dataclass(frozen=True)
@@ -88,10 +94,10 @@ def make_stage(
 ) -> tuple[Stage, Binding]:
     """Also settles the strides of the buffers that this stage writes."""
     leaves = [each for each in walk(result.value for result in results) if not each.args]
-    reads = [leaf for leaf in leaves if leaf.op in ("load", "position")]
-    scalars = [leaf for leaf in leaves if leaf.op == "scalar"]
-    order = _memory_order(domain, [leaf.attr for leaf in reads if leaf.op == "load"])
-    addresses = [leaf.attr for leaf in reads]
+    reads = [leaf for leaf in leaves if leaf.op in _THROUGH_ACCESS]
+    scalars = [leaf for leaf in leaves if leaf.op is Kind.SCALAR]
+    order = _memory_order(domain, [leaf.address for leaf in reads if leaf.op is Kind.LOAD_AT])
+    addresses = [leaf.address for leaf in reads]
     addresses += [_write_address(result, buffers[result.buffer], domain, order) for result in results]
 
     axes = _coalesce(domain, order, addresses)
@@ -105,7 +111,8 @@ def make_stage(
             buffers[address.buffer].dtype if address.buffer in buffers else input_dtypes[address.buffer], strides
         )
 
-    renumbered = {leaf: node(leaf.op, leaf.dtype, attr=n) for kind in (reads, scalars) for n, leaf in enumerate(kind)}
+    renumbered = {leaf: node(_THROUGH_ACCESS[leaf.op], leaf.dtype, attr=n) for n, leaf in enumerate(reads)}
+    renumbered |= {leaf: node(Kind.SCALAR, leaf.dtype, attr=n) for n, leaf in enumerate(scalars)}
     stage = Stage(
         reduced=tuple(dim in domain.reduced for _, dim in axes) or (False,),
         accesses=tuple(map(access, addresses)),
@@ -113,4 +120,4 @@ def make_stage(
         writes=tuple(enumerate(rewrite((result.value for result in results), renumbered.get), start=len(reads))),
     )
     extents = tuple(extent for extent, _ in axes) or (1,)
-    return stage, Binding(extents, tuple(addresses), tuple(numbers[leaf.attr] for leaf in scalars))
+    return stage, Binding(extents, tuple(addresses), tuple(numbers[leaf.index] for leaf in scalars))

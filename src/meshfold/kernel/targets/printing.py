@@ -8,7 +8,22 @@ from importlib import resources
 
 import torch
 
-from meshfold.kernel.ir.instructions import Allocate, Do, For, If, Instruction, Let, Operand, Program, Value
+from meshfold.kernel.ir.instructions import (
+    Allocate,
+    Do,
+    Effect,
+    For,
+    If,
+    Immediate,
+    Instruction,
+    Let,
+    Opcode,
+    Operand,
+    Operation,
+    Program,
+    Value,
+)
+from meshfold.kernel.ir.kinds import MATH_FUNCTIONS, ROUNDINGS, Primitive
 
 TYPES = {
     torch.bool: "bool",
@@ -22,10 +37,28 @@ TYPES = {
     torch.float32: "f32",
     torch.float64: "f64",
 }
-ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "and": "&", "or": "|", "xor": "^"}
-COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
-_INFIXES = ARITHMETIC | COMPARISONS | {"shift_left": "<<", "shift_right": ">>"}
-_PREFIXES = {"copy": "", "detach": "", "neg": "-", "invert": "~", "not": "!"}
+ARITHMETIC: dict[Operation, str] = {
+    Primitive.ADD: "+",
+    Primitive.SUB: "-",
+    Primitive.MUL: "*",
+    Primitive.DIV: "/",
+    Opcode.MOD: "%",
+    Primitive.AND: "&",
+    Primitive.OR: "|",
+    Primitive.XOR: "^",
+}
+COMPARISONS: dict[Operation, str] = {Primitive.EQ: "==", Primitive.NE: "!=", Primitive.LT: "<", Primitive.LE: "<="}
+C_LIBRARY = {*MATH_FUNCTIONS, *ROUNDINGS, Primitive.POW, Primitive.FMOD}
+_INFIXES: dict[Operation, str] = {**ARITHMETIC, **COMPARISONS, Opcode.SHIFT_LEFT: "<<", Opcode.SHIFT_RIGHT: ">>"}
+_PREFIXES: dict[Operation, str] = {
+    Opcode.COPY: "",
+    Primitive.DETACH: "",
+    Primitive.NEG: "-",
+    Primitive.INVERT: "~",
+    Primitive.NOT: "!",
+}
+_CLAMPS: dict[Operation, Operation] = {Primitive.AT_LEAST: Primitive.MAX, Primitive.AT_MOST: Primitive.MIN}
+_ON_MEMORY = {Opcode.LOAD, Opcode.LOAD_FRESH, Opcode.ARRIVE, Effect.STORE, Effect.PREFETCH, Effect.SYNCHRONIZE_GRID}
 
 
 @cache
@@ -47,28 +80,27 @@ def _literal(value: float, dtype: torch.dtype) -> str:
     return repr(float(value)) if math.isfinite(value) else f"{'-' * (value < 0)}infinity()"
 
 
-def scalar_expression(op: str, dtype: torch.dtype, args: Sequence[str], attr: object = None) -> str:
-    if op == "const":
+def scalar_expression(op: Operation, dtype: torch.dtype, args: Sequence[str], attr: Immediate = None) -> str:
+    if op is Opcode.CONST:
         assert isinstance(attr, int | float)
         return _literal(attr, dtype)
     if op in _INFIXES:
         return f" {_INFIXES[op]} ".join(args)
     if op in _PREFIXES:
         return _PREFIXES[op] + args[0]
-    op = {"at_least": "max", "at_most": "min"}.get(op, op)  # they differ only in the gradient of a tie
-    if op == "cast":
+    if op is Primitive.CAST:
         return f"{TYPES[dtype]}({args[0]})"
-    if op == "round":
+    if op is Primitive.ROUND:
         assert isinstance(attr, torch.dtype)
         return f"round_to<{TYPES[attr]}>({args[0]})"
-    if op == "position":
+    if op is Opcode.POSITION:
         return f"{TYPES[dtype]}({args[0]} + {args[1]})"
-    return call(op, args)
+    return call(_CLAMPS.get(op, op), args)  # a clamp differs only in the gradient of a tie
 
 
-def call(op: str, args: Sequence[str]) -> str:
+def call(op: Operation | Effect, args: Sequence[str]) -> str:
     """Memory operations take a pointer and an offset first."""
-    if op in ("load", "load_fresh", "store", "prefetch", "arrive", "synchronize_grid"):
+    if op in _ON_MEMORY:
         args = [f"{args[0]} + {args[1]}", *args[2:]]
     return f"{op}({', '.join(args)})"
 
@@ -86,7 +118,7 @@ class Printer(ABC):
 
     def effect(self, effect: Do) -> Iterator[str]:
         args = [name(arg) for arg in effect.args]
-        yield f"{args[0]} = {args[1]};" if effect.op == "assign" else f"{call(effect.op, args)};"
+        yield f"{args[0]} = {args[1]};" if effect.op is Effect.ASSIGN else f"{call(effect.op, args)};"
 
     def loop(self, loop: For, start: str | None = None, stop: str | None = None) -> Iterator[str]:
         index = loop.index.name

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from meshfold.kernel.frontend.primitives import MATH_LIBRARY
-from meshfold.kernel.ir.instructions import Allocate, Do, For, If, Instruction, Let, Program, Value
+from meshfold.kernel.ir.instructions import Allocate, Do, Effect, For, If, Instruction, Let, Opcode, Program, Value
+from meshfold.kernel.ir.kinds import Primitive
 from meshfold.kernel.targets.printing import (
     ARITHMETIC,
+    C_LIBRARY,
     COMPARISONS,
     TYPES,
     Printer,
@@ -17,7 +18,7 @@ from meshfold.kernel.targets.printing import (
     scalar_expression,
 )
 
-_BUILT_IN = {"sqrt", "floor", "ceil", "trunc", "nearbyint", "pow", "fmod", *MATH_LIBRARY}
+_BUILT_IN = C_LIBRARY - {Primitive.EXP, Primitive.EXPM1, Primitive.LOG, Primitive.TANH}  # math.h has those for vectors
 _MOST_TO_UNROLL = 24  # instructions
 
 
@@ -30,23 +31,26 @@ def _type(value: Value) -> str:
 def _expression(let: Let) -> str:
     op, target, args = let.op, let.target, [name(arg) for arg in let.args]
     element = TYPES[target.dtype]
-    if op == "across_lanes":
+    if op is Opcode.ACROSS_LANES:
+        assert isinstance(let.attr, Primitive)
         combined = f"a {ARITHMETIC[let.attr]} b" if let.attr in ARITHMETIC else f"{let.attr}(a, b)"
         return f"across_lanes({args[0]}, [](auto a, auto b) {{ return {combined}; }})"
-    if op == "first_lane":
+    if op is Opcode.FIRST_LANE:
         return f"{args[0]}[0]"
     function = f"__builtin_{op}{'f' * (target.dtype == torch.float32)}" if op in _BUILT_IN else op
-    scalar = scalar_expression(function, target.dtype, args, let.attr)
+    scalar = (
+        f"{function}({', '.join(args)})" if op in _BUILT_IN else scalar_expression(op, target.dtype, args, let.attr)
+    )
     if not target.vector:
         return scalar
-    if op in _BUILT_IN or op in ("quotient", "integer_pow", "philox"):
+    if op in _BUILT_IN or op in (Primitive.QUOTIENT, Primitive.INTEGER_POW, Primitive.PHILOX):
         return f"lane_by_lane([](auto... x) {{ return {function}(x...); }}, {', '.join(args)})"
-    if op == "cast":
+    if op is Primitive.CAST:
         sign = "-" * (isinstance(let.args[0], Value) and let.args[0].dtype == torch.bool)
         return f"as_mask({args[0]} != 0)" if target.dtype == torch.bool else f"convert<{element}>({sign}{args[0]})"
-    if op == "position":
+    if op is Opcode.POSITION:
         return f"{scalar} + lane_numbers<{element}>() * {element}({args[2]})"
-    return f"as_mask({scalar})" if op in COMPARISONS else f"~{args[0]}" if op == "not" else scalar
+    return f"as_mask({scalar})" if op in COMPARISONS else f"~{args[0]}" if op is Primitive.NOT else scalar
 
 
 def _has_parallel_loop(body: Sequence[Instruction]) -> bool:
@@ -57,7 +61,7 @@ def _has_parallel_loop(body: Sequence[Instruction]) -> bool:
 def _is_tight_reduction(loop: For) -> bool:
     """Whether it does so little to one vector that counting its steps shows."""
     ops = [each.op for each in loop.body if isinstance(each, Let | Do)]
-    return len(ops) == len(loop.body) <= _MOST_TO_UNROLL and "assign" in ops and ops.count("load") == 1
+    return len(ops) == len(loop.body) <= _MOST_TO_UNROLL and Effect.ASSIGN in ops and ops.count(Opcode.LOAD) == 1
 
 
 class _CppPrinter(Printer):
@@ -65,7 +69,7 @@ class _CppPrinter(Printer):
         self._outputs = outputs
 
     def effect(self, effect: Do) -> Iterator[str]:
-        if effect.op == "store" and effect.args[0] in self._outputs and len(effect.args) > 3:
+        if effect.op is Effect.STORE and effect.args[0] in self._outputs and len(effect.args) > 3:
             buffer, offset, *others = map(name, effect.args)
             yield f"put({buffer} + {offset}, {', '.join(others)}, streams);"
         else:

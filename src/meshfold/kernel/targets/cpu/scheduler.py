@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from meshfold.kernel.frontend import fold_code
+from meshfold.kernel.ir.kinds import ACCESSES, TILE_REDUCTIONS, Kind
 from meshfold.kernel.ir.loops import Dim
 from meshfold.kernel.ir.nodes import Node, walk
 from meshfold.kernel.passes.schedule import Schedule
@@ -32,14 +33,16 @@ def vector_bytes() -> int:
 def element_bytes(stage: Stage) -> int:
     """The widest type in the innermost loops. Values that are computed once a row do not count."""
     values = [value for _, value in stage.writes]
-    folds = [each for each in walk(values) if each.op == "fold"]
+    folds = [each for each in walk(values) if each.op is Kind.DOMAIN_FOLD]
     per_element: set[Node] = set()
-    for each in walk([*values, *(part for fold in folds for part in fold_code.lift(fold.attr, fold.args))]):
-        if each.op in ("load", "position"):
-            strides = stage.accesses[each.attr].strides
+    for each in walk([*values, *(part for state in folds for part in fold_code.lift(state.fold, state.args))]):
+        if each.op in ACCESSES:
+            strides = stage.accesses[each.index].strides
             varies = any(s != 0 for s, reduced in zip(strides, stage.reduced, strict=True) if reduced or not folds)
         else:
-            varies = each.op not in ("fold", "reduce") and any(arg in per_element for arg in each.args)
+            varies = each.op not in (Kind.DOMAIN_FOLD, *TILE_REDUCTIONS) and any(
+                arg in per_element for arg in each.args
+            )
         if varies:
             per_element.add(each)
     return max([4, *(each.dtype.itemsize for each in per_element)])
@@ -113,7 +116,7 @@ def _row_per_lane(schedule: Schedule, stage: Stage, kept: list[Dim], reduced: li
     schedule.bind(vector, "vector")
     if _writes_elements(stage):
         for value, name in stage.names().items():
-            if value.op == "load" and all(stride != 0 for stride in stage.accesses[value.attr].strides):
+            if value.op is Kind.LOAD and all(stride != 0 for stride in stage.accesses[value.index].strides):
                 schedule.compute_at(name, steps)  # later passes then read whole vectors
 
 

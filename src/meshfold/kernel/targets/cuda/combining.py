@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from meshfold.kernel.frontend import fold_code
-from meshfold.kernel.ir.instructions import Operand, Value
+from meshfold.kernel.ir.instructions import Effect, Opcode, Operand, Value
+from meshfold.kernel.ir.kinds import Primitive
 from meshfold.kernel.ir.loops import BLOCKS, THREADS, Dim, Mode, fixed_extent
-from meshfold.kernel.ir.statements import Body, Combine, Loop, Slot, reads
+from meshfold.kernel.ir.nodes import Slot
+from meshfold.kernel.ir.statements import Body, Combine, Loop, reads
 from meshfold.kernel.passes.iteration import Point
 from meshfold.kernel.targets.cuda.program import Scratch
 
@@ -70,7 +72,7 @@ class Combiner:
             states = [
                 [self._copy(lowering.read(slot, each, pinned=True)) for slot in combine.states] for each in points
             ]
-            owner = self._build.pinned("cast", torch.int32, self._merge(combine, states, point), vector=False)
+            owner = self._build.pinned(Primitive.CAST, torch.int32, self._merge(combine, states, point), vector=False)
             for each, state in zip(points, states, strict=True):
                 for slot, value in zip((*combine.states, combine.owner), (*state, owner), strict=True):
                     lowering.write(slot, value, each)
@@ -83,7 +85,7 @@ class Combiner:
         self._across_block(combine, states)
         owner = self._is_zero(self._threads.member)
         if self._across_grid:
-            owner = self._build.pure("and", torch.bool, owner, self._across_blocks(combine, states, point))
+            owner = self._build.pure(Primitive.AND, torch.bool, owner, self._across_blocks(combine, states, point))
         if combine.everywhere:
             self._broadcast_in_block(combine, states)
         return owner
@@ -91,18 +93,18 @@ class Combiner:
     # Small steps
 
     def _copy(self, value: Value) -> Value:
-        return self._build.pinned("copy", value.dtype, value, vector=value.vector, mutable=True)
+        return self._build.pinned(Opcode.COPY, value.dtype, value, vector=value.vector, mutable=True)
 
     def _is_zero(self, index: Operand) -> Value:
-        return self._build.pure("eq", torch.bool, index, 0)
+        return self._build.pure(Primitive.EQ, torch.bool, index, 0)
 
     def _number(self, *digits: tuple[Operand, Operand]) -> tuple[Operand, Operand]:
         """One index and count from several, the first of them outermost."""
         index: Operand = 0
         count: Operand = 1
         for digit, base in digits:
-            index = self._build.index("add", self._build.index("mul", index, base), digit)
-            count = self._build.index("mul", count, base)
+            index = self._build.add(self._build.mul(index, base), digit)
+            count = self._build.mul(count, base)
         return index, count
 
     def _merge_with(self, combine: Combine, states: States, others: States) -> None:
@@ -114,12 +116,12 @@ class Combiner:
             lowering.storage.update(zip((*left, *right), (*state, *other), strict=True))
             lowering.assign(left, fold_code.merge_all(combine.folds, reads(left), reads(right)), lowering.root)
 
-    def _map(self, states: States, op: str, *args: Operand) -> States:
+    def _map(self, states: States, op: Opcode, *args: Operand) -> States:
         return [[self._build.pinned(op, x.dtype, x, *args, vector=x.vector) for x in state] for state in states]
 
     def _set(self, states: States, values: States) -> None:
         for variable, value in zip(itertools.chain(*states), itertools.chain(*values), strict=True):
-            self._build.do("assign", variable, value)
+            self._build.do(Effect.ASSIGN, variable, value)
 
     # Buffers have a slot for each place, with room for the grouped steps and the lanes. Each part has its own.
 
@@ -127,7 +129,7 @@ class Combiner:
         self, states: States, places: Operand, make: Callable[[int, torch.dtype, Operand], Value]
     ) -> list[Value]:
         room = len(states) * (self._lowering.lanes if states[0][0].vector else 1)
-        return [make(n, x.dtype, self._build.index("mul", places, room)) for n, x in enumerate(states[0])]
+        return [make(n, x.dtype, self._build.mul(places, room)) for n, x in enumerate(states[0])]
 
     def _place(self, states: States, place: Operand, step: int) -> tuple[Operand, ...]:
         lanes = self._lowering.lanes if states[0][0].vector else 1
@@ -138,9 +140,9 @@ class Combiner:
         for step, state in enumerate(states):
             offset, *lanes = self._place(states, place, step)
             for buffer, x in zip(buffers, state, strict=True):
-                self._build.do("store", buffer, offset, x, *lanes)
+                self._build.do(Effect.STORE, buffer, offset, x, *lanes)
 
-    def _load(self, buffers: Sequence[Value], place: Operand, like: States, op: str = "load") -> States:
+    def _load(self, buffers: Sequence[Value], place: Operand, like: States, op: Opcode = Opcode.LOAD) -> States:
         return [
             [
                 self._build.pinned(op, each.dtype, each, *self._place(like, place, step), vector=like[0][0].vector)
@@ -160,35 +162,40 @@ class Combiner:
 
     def _across_block(self, combine: Combine, states: States) -> None:
         """Shuffles within each warp, then a tree in shared memory. Member 0 ends up with the result."""
-        build, team, index = self._build, self._threads, self._build.index
+        build, team = self._build, self._threads
         width = WARP if self._by_warps else 1
         if self._by_warps:
             with build.loop("halving", 0, WARP.bit_length() - 1) as halving:
                 self._merge_with(
-                    combine, states, self._map(states, "shuffle_down", index("shift_right", WARP // 2, halving))
+                    combine, states, self._map(states, Opcode.SHUFFLE_DOWN, build.shift_right(WARP // 2, halving))
                 )
-        if (count := index("div", team.members, width)) == 1:
+        if (count := build.div(team.members, width)) == 1:
             return
-        member = index("div", team.member, width)
+        member = build.div(team.member, width)
         place, places = self._number((team.group, team.groups), (member, count))
         buffers = self._buffers(states, places, lambda n, *each: self._lowering.shared((combine, "tree", n), *each))
         self._lowering.barrier()  # an earlier merge may still be reading
-        with build.when(self._is_zero(index("mod", team.member, width))):
+        with build.when(self._is_zero(build.mod(team.member, width))):
             self._store(buffers, place, states)
-        with build.loop("level", 0, build.pure("ceil_log2", torch.int64, count)) as level:
+        with build.loop("level", 0, build.pure(Opcode.CEIL_LOG2, torch.int64, count)) as level:
             self._lowering.barrier()
-            step = index("shift_left", 1, level)
-            leads = self._is_zero(index("mod", team.member, index("mul", step, 2 * width)))
+            step = build.shift_left(1, level)
+            leads = self._is_zero(build.mod(team.member, build.mul(step, 2 * width)))
             with build.when(
-                build.pure("and", torch.bool, leads, build.pure("lt", torch.bool, index("add", member, step), count))
+                build.pure(
+                    Primitive.AND,
+                    torch.bool,
+                    leads,
+                    build.pure(Primitive.LT, torch.bool, build.add(member, step), count),
+                )
             ):
-                self._merge_with(combine, states, self._load(buffers, index("add", place, step), states))
+                self._merge_with(combine, states, self._load(buffers, build.add(place, step), states))
                 self._store(buffers, place, states)
 
     def _broadcast_in_block(self, combine: Combine, states: States) -> None:
         team = self._threads
         if self._by_warps and team.members == WARP:
-            self._set(states, self._map(states, "shuffle_first"))
+            self._set(states, self._map(states, Opcode.SHUFFLE_FIRST))
         elif team.members != 1:
             buffers = self._buffers(
                 states, team.groups, lambda n, *each: self._lowering.shared((combine, "result", n), *each)
@@ -213,8 +220,8 @@ class Combiner:
         if (combine, "turn") not in self._allocated:
             self._allocated[combine, "turn"] = self._build.top_variable(0)
         turn = self._allocated[combine, "turn"]
-        current = self._build.pinned("copy", torch.int64, turn, vector=False)
-        self._build.do("assign", turn, self._build.index("sub", 1, current))
+        current = self._build.pinned(Opcode.COPY, torch.int64, turn, vector=False)
+        self._build.do(Effect.ASSIGN, turn, self._build.sub(1, current))
         return current, 2
 
     def _across_blocks(self, combine: Combine, states: States, point: Point) -> Value:
@@ -235,10 +242,10 @@ class Combiner:
         with build.when(self._is_zero(threads.member)):
             self._store(work, place(blocks.member)[0], states)
         if self.persistent:
-            build.do("synchronize_grid", *semaphore, blocks.members, blocks.member)
+            build.do(Effect.SYNCHRONIZE_GRID, *semaphore, blocks.members, blocks.member)
             writes = self._is_zero(blocks.member)
         else:
-            writes = build.pinned("arrive", torch.bool, *semaphore, blocks.members, vector=False)
+            writes = build.pinned(Opcode.ARRIVE, torch.bool, *semaphore, blocks.members, vector=False)
 
         all_merge = combine.everywhere and not self._lowering.loops.broadcasts
         with build.when(1 if all_merge else writes):
@@ -246,18 +253,18 @@ class Combiner:
             self._set(
                 states, [[self._lowering.spread(x) if states[0][0].vector else x for x in identity]] * len(states)
             )
-            with build.loop("turn", 0, build.index("ceil_div", blocks.members, threads.members)) as turn:
+            with build.loop("turn", 0, build.ceil_div(blocks.members, threads.members)) as turn:
                 block = self._number((turn, 1), (threads.member, threads.members))[0]
-                with build.when(build.pure("lt", torch.bool, block, blocks.members)):
-                    self._merge_with(combine, states, self._load(work, place(block)[0], states, "load_fresh"))
+                with build.when(build.pure(Primitive.LT, torch.bool, block, blocks.members)):
+                    self._merge_with(combine, states, self._load(work, place(block)[0], states, Opcode.LOAD_FRESH))
             self._across_block(combine, states)
         if combine.everywhere and not all_merge:
             result, results = self._number(entrance, group, thread)
             buffers = self._buffers(
                 states, results, lambda n, *each: self._global((combine, "result", n), "work", *each)
             )
-            with build.when(build.pure("and", torch.bool, writes, self._is_zero(threads.member))):
+            with build.when(build.pure(Primitive.AND, torch.bool, writes, self._is_zero(threads.member))):
                 self._store(buffers, result, states)
-            build.do("synchronize_grid", *semaphore, blocks.members, blocks.member)
-            self._set(states, self._load(buffers, result, states, "load_fresh"))
+            build.do(Effect.SYNCHRONIZE_GRID, *semaphore, blocks.members, blocks.member)
+            self._set(states, self._load(buffers, result, states, Opcode.LOAD_FRESH))
         return writes

@@ -10,10 +10,11 @@ from dataclasses import replace
 import torch
 
 from meshfold.folds import Welford
-from meshfold.kernel.ir.instructions import Allocate, Operand, Value
+from meshfold.kernel.ir.instructions import Allocate, Effect, Operand, Value
+from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.loops import BLOCKS, THREADS, Dim, Mode, fixed_extent
-from meshfold.kernel.ir.nodes import Node, walk
-from meshfold.kernel.ir.statements import Body, Combine, Declare, Loop, Multiply, Share, Slot, Statement, contains
+from meshfold.kernel.ir.nodes import Node, Slot, walk
+from meshfold.kernel.ir.statements import Body, Combine, Declare, Loop, Multiply, Share, Statement, contains
 from meshfold.kernel.passes.indexing import Lowering
 from meshfold.kernel.passes.iteration import Point
 from meshfold.kernel.passes.schedule import Loops, ScheduleError
@@ -33,7 +34,7 @@ def _check(loops: Loops) -> None:
             f"{serial[0].name} is reduced serially and {across_grid[0].name} across the grid; "
             "rfactor the loops that each thread reduces first"
         )
-    folds = (each.attr for each in walk(value for _, value in loops.stage.writes) if each.op == "fold")
+    folds = (each.fold for folds in loops.stage.fold_rounds() for each in folds)
     grouped = [dim for dim in loops.order if dim.mode is Mode.GROUP]
     if grouped and not across_grid and any(isinstance(fold, Welford) for fold in folds):
         raise ScheduleError(f"{grouped[0].name} groups a Welford, so a reduced loop must be bound to blocks")
@@ -57,26 +58,26 @@ class GridLowering(Lowering):
         index: Operand = 0
         count: Operand = 1
         for mode in (mode for mode in modes if mode in self.bound):
-            index = self.build.index("add", index, self.build.index("mul", self.root.hardware(mode), count))
-            count = self.build.index("mul", count, self.length(mode))
+            index = self.build.add(index, self.build.mul(self.root.hardware(mode), count))
+            count = self.build.mul(count, self.length(mode))
         return index, count
 
     def length(self, mode: Mode) -> Operand:
-        return self.build.index("max", self.root.bound(self.bound[mode]), 1) if mode in self.bound else 1
+        return self.build.max(self.root.bound(self.bound[mode]), 1) if mode in self.bound else 1
 
     def shared(self, key: object, dtype: torch.dtype, size: Operand) -> Value:
         """A pointer to shared memory, which is set aside once for each key."""
-        calculate = self.build.index
+        build = self.build
         if key not in self._shared_at:
             self._shared_at[key] = self.shared_bytes
-            padded = calculate("mul", calculate("ceil_div", calculate("mul", size, dtype.itemsize), 16), 16)
-            self.shared_bytes = calculate("add", self.shared_bytes, padded)
+            padded = build.mul(build.ceil_div(build.mul(size, dtype.itemsize), 16), 16)
+            self.shared_bytes = build.add(self.shared_bytes, padded)
         buffer = self.build.value("shared", dtype)
         self.build.scope.instructions.append(Allocate(buffer, size, self._shared_at[key]))
         return buffer
 
     def barrier(self) -> None:
-        self.build.do("__syncthreads")
+        self.build.do(Effect.BARRIER)
 
     def body(self, statements: Body, point: Point) -> None:
         waiting: list[Statement] = []
@@ -116,61 +117,64 @@ class GridLowering(Lowering):
 
     def _share(self, share: Share, point: Point) -> None:
         """The producer has its own indices: neighbouring threads take elements that are neighbours in memory."""
-        slot, calculate = share.slot, self.build.index
-        reads = [self.stage.accesses[each.attr] for each in walk([share.value]) if each.op == "load"]
+        slot, build = share.slot, self.build
+        reads = [self.stage.accesses[each.index] for each in walk([share.value]) if each.op is Kind.LOAD]
         adjacent = {axis for access in reads[:1] for axis, stride in enumerate(access.strides) if stride == 1}
         fastest_first = sorted(slot.private, key=lambda dim: bool(dim.axes() & adjacent))[::-1]
         size, (thread, threads) = self.slot_size(slot), self.flat(THREADS)
         buffer = self.storage[slot] = self.shared(share, slot.dtype, size)
-        is_copy = share.value.op == "load" and reads[0].dtype == slot.dtype != torch.bool
+        is_copy = share.value.op is Kind.LOAD and reads[0].dtype == slot.dtype != torch.bool
 
         def fill(inner: Point) -> None:
             offset = self.slot_place(slot, inner)[0]
             if is_copy:
                 self.build.do(
-                    "copy_async", buffer, offset, self.bases[share.value.attr], self.offset(share.value.attr, inner)
+                    Effect.COPY_ASYNC,
+                    buffer,
+                    offset,
+                    self.bases[share.value.index],
+                    self.offset(share.value.index, inner),
                 )
             else:
-                self.build.do("store", buffer, offset, *self.evaluate([share.value], inner))
+                self.build.do(Effect.STORE, buffer, offset, *self.evaluate([share.value], inner))
 
         self.barrier()  # the last step's values may still be read
-        with self.build.loop("fill", 0, calculate("ceil_div", size, threads)) as step:
-            rest = calculate("add", calculate("mul", step, threads), thread)
-            with self.build.when(self.build.pure("lt", torch.bool, rest, size)):
+        with self.build.loop("fill", 0, build.ceil_div(size, threads)) as step:
+            rest = build.add(build.mul(step, threads), thread)
+            with self.build.when(self.build.pure(Primitive.LT, torch.bool, rest, size)):
                 indices: dict[Dim, Operand] = {}
                 for dim in fastest_first:
-                    indices[dim], rest = (calculate(op, rest, self.root.bound(dim)) for op in ("mod", "div"))
+                    indices[dim], rest = (op(rest, self.root.bound(dim)) for op in (build.mod, build.div))
                 for dim in self.loops.deciding(share.value):
                     indices.setdefault(dim, point.hardware(dim.mode) if dim.mode in BLOCKS else point.known.get(dim, 0))
                 self.root.visit([(dim, indices[dim]) for dim in self.loops.order if dim in indices], fill)
         if is_copy:
-            self.build.do("commit_copies")
-            self.build.do("wait_for_copies")
+            self.build.do(Effect.COMMIT_COPIES)
+            self.build.do(Effect.WAIT_FOR_COPIES)
         self.barrier()
 
     def _multiply(self, multiply: Multiply, point: Point) -> None:
         """Each lane gives 8 elements of the left tile and 4 of the right, at the places that the instruction fixes."""
-        matrix, calculate, lane = self.loops.matrix, self.build.index, point.hardware(Mode.THREAD_X)
+        matrix, build, lane = self.loops.matrix, self.build, point.hardware(Mode.THREAD_X)
         assert matrix
-        quad, depth = calculate("div", lane, 4), calculate("mul", calculate("mod", lane, 4), 2)
+        quad, depth = build.div(lane, 4), build.mul(build.mod(lane, 4), 2)
 
         def element(value: Node, across: Dim, index: Operand, further: int) -> Value:
-            inner = replace(point, known={**point.known, across: index, matrix.depth: calculate("add", depth, further)})
+            inner = replace(point, known={**point.known, across: index, matrix.depth: build.add(depth, further)})
             found = self.variable(0, torch.float32, False)
             axes = [self.loops.axes[min(dim.axes())] for dim in (across, matrix.depth)]
-            checks = tuple(self.build.pure("lt", torch.bool, inner.index(axis), inner.extent(axis)) for axis in axes)
+            checks = tuple(
+                self.build.pure(Primitive.LT, torch.bool, inner.index(axis), inner.extent(axis)) for axis in axes
+            )
             with replace(inner, unchecked=checks).guarded() as checked:
-                self.build.do("assign", found, *self.evaluate([value], checked))
+                self.build.do(Effect.ASSIGN, found, *self.evaluate([value], checked))
             return found
 
-        left = [
-            element(multiply.left, matrix.rows, calculate("add", quad, n & 2 and 8), n % 2 + n // 4 * 8)
-            for n in range(8)
-        ]
+        left = [element(multiply.left, matrix.rows, build.add(quad, n & 2 and 8), n % 2 + n // 4 * 8) for n in range(8)]
         right = [element(multiply.right, matrix.columns, quad, n % 2 + n // 2 * 8) for n in range(4)]
         first = replace(point, known={**point.known, **dict.fromkeys(matrix.loops, 0)})
         place = self.storage[multiply.slot], self.slot_place(multiply.slot, first)[0]
-        self.build.do("multiply_tile", *place, *left, *right, attr=multiply.dtype)
+        self.build.do(Effect.MULTIPLY_TILE, *place, *left, *right, attr=multiply.dtype)
 
 
 def lower_for_gpu(loops: Loops, body: Body) -> GridProgram:

@@ -5,12 +5,19 @@ from functools import reduce
 
 import torch
 
-from meshfold.kernel.frontend.primitives import MATH_LIBRARY
-from meshfold.kernel.ir.instructions import Allocate, Do, Let, Value
+from meshfold.kernel.ir.instructions import Allocate, Do, Effect, Let, Opcode, Value
+from meshfold.kernel.ir.kinds import Primitive
+from meshfold.kernel.ir.loops import Mode
 from meshfold.kernel.targets.cuda.program import GridProgram
-from meshfold.kernel.targets.printing import TYPES, Printer, call, headers, name, pointer_type, scalar_expression
-
-_LIBRARY = {"sqrt", "floor", "ceil", "trunc", "nearbyint", "pow", "fmod", "exp", "expm1", "log", "tanh", *MATH_LIBRARY}
+from meshfold.kernel.targets.printing import (
+    C_LIBRARY,
+    TYPES,
+    Printer,
+    headers,
+    name,
+    pointer_type,
+    scalar_expression,
+)
 
 
 def _type(value: Value) -> str:
@@ -21,15 +28,17 @@ def _one_lane(let: Let) -> str:
     """The expression for lane `lane` of the result, or for all of a scalar one."""
     op, dtype = let.op, let.target.dtype
     args = [name(arg) + ".at[lane]" * (isinstance(arg, Value) and arg.vector) for arg in let.args]
-    if op == "hardware":
-        kind, axis = let.attr.split(".")
+    if op is Opcode.HARDWARE:
+        assert isinstance(let.attr, Mode)
+        kind, axis = let.attr.value.split(".")
         return f"{kind}Idx.{axis}"
-    if op == "lanes_below":
+    if op is Opcode.LANES_BELOW:
         return f"lane < {args[0]}"
-    if op in ("position", "load_fresh") and let.target.vector:
+    if op in (Opcode.POSITION, Opcode.LOAD_FRESH) and let.target.vector:
         args = [args[0], f"{args[1]} + lane * {args[2]}"]
-    function = f"::{op}{'f' * (dtype == torch.float32)}" if op in _LIBRARY else "copy" if op == "splat" else op
-    return scalar_expression(function, dtype, args, let.attr)
+    if op in C_LIBRARY:
+        return f"::{op}{'f' * (dtype == torch.float32)}({', '.join(args)})"
+    return scalar_expression(Opcode.COPY if op is Opcode.SPLAT else op, dtype, args, let.attr)
 
 
 class _CudaPrinter(Printer):
@@ -39,12 +48,14 @@ class _CudaPrinter(Printer):
     def let(self, let: Let) -> Iterator[str]:
         target, args = let.target, [name(arg) for arg in let.args]
         declared = f"{'' if let.mutable else 'const '}{_type(target)} {target.name}"
-        if let.op == "across_lanes":
+        if let.op is Opcode.ACROSS_LANES:
+            combiner = let.attr
+            assert isinstance(combiner, Primitive)
             lanes = (f"{args[0]}.at[{lane}]" for lane in range(self._lanes))
-            yield f"{declared} = {reduce(lambda *pair: f'({scalar_expression(let.attr, target.dtype, pair)})', lanes)};"
-        elif let.op == "first_lane":
+            yield f"{declared} = {reduce(lambda *pair: f'({scalar_expression(combiner, target.dtype, pair)})', lanes)};"
+        elif let.op is Opcode.FIRST_LANE:
             yield f"{declared} = {args[0]}.at[0];"
-        elif let.op in ("load", "copy"):
+        elif let.op in (Opcode.LOAD, Opcode.COPY):
             yield f"{declared} = {scalar_expression(let.op, target.dtype, args)};"
         elif target.vector:
             yield f"{_type(target)} {target.name}; EACH_LANE {target.name}.at[lane] = {_one_lane(let)};"
@@ -59,16 +70,17 @@ class _CudaPrinter(Printer):
             yield f"{kind}* const {buffer} = reinterpret_cast<{kind}*>(shared_memory + {name(allocation.shared_at)});"
 
     def effect(self, effect: Do) -> Iterator[str]:
-        if effect.op != "multiply_tile":
+        if effect.op is not Effect.MULTIPLY_TILE:
             yield from super().effect(effect)
             return
+        assert effect.attr
         sums, offset, *values = map(name, effect.args)
         pairs = [
             f"pair<{TYPES[effect.attr]}>({low}, {high})" for low, high in zip(values[::2], values[1::2], strict=True)
         ]
         function = "multiply_halves" if effect.attr == torch.float16 else "multiply_bfloats"
         yield f"{{ const u32 left[] = {{{', '.join(pairs[:4])}}}, right[] = {{{', '.join(pairs[4:])}}};"
-        yield f"  {call(function, [f'{sums} + {offset}', 'left', 'right'])}; }}"
+        yield f"  {function}({sums} + {offset}, left, right); }}"
 
 
 def print_cuda(program: GridProgram) -> str:

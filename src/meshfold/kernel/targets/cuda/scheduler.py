@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from meshfold.kernel.ir.loops import Dim
-from meshfold.kernel.ir.nodes import in_rounds
 from meshfold.kernel.passes.mma import factors
 from meshfold.kernel.passes.schedule import Schedule
 from meshfold.kernel.passes.stage import Stage
@@ -38,7 +37,7 @@ def form_for(stage: Stage, sizes: tuple[int, ...]) -> Form:
         for access, _ in stage.writes
         for a, b in zip(stage.accesses[access].strides, stage.reduced, strict=True)
     )
-    persistent = spans_reduced or len(in_rounds((value for _, value in stage.writes), "fold")) > 1
+    persistent = spans_reduced or len(stage.fold_rounds()) > 1
     blocks = min((_RESIDENT_BLOCKS if persistent else _BLOCKS) // max(groups, 1), each // _LEAST_FOR_BLOCK)
     return Form(threads, 1 << max(blocks, 1).bit_length() - 1)
 
