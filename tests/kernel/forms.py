@@ -152,6 +152,8 @@ FORMS = {
         sums, lambda s: (rows(13, 5, kept="serial", inner="unroll")(s), s.reorder(s.loops[2], s.loops[1])), "arrive"
     ),
     "grouped_reduction": Form(sums, rows(13, inner="group"), "__syncthreads -arrive"),
+    "grouped_warp_welford": Form(moments, rows(32, inner="group"), "shuffle_down -arrive"),
+    "grouped_block_welford": Form(normalized, rows(13, inner="group"), "__syncthreads -arrive"),
     "grouped_grid_welfords": Form(two_welfords, rows(13, 5, inner="group"), "arrive"),
     "grid_all_reduce": Form(normalized, rows(blocks=5, kept="thread.x"), "synchronize_grid -arrive"),
     "persistent_from_a_loop": Form(

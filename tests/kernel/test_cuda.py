@@ -175,7 +175,6 @@ def no_rfactor(s):
     ("function", "shape", "schedule", "complaint"),
     [
         (sums, (7, 331), no_rfactor, "r1i is reduced serially and r1o across the grid; rfactor"),
-        (moments, (7, 331), rows(32, inner="group"), "groups a Welford, so a reduced loop must be bound to blocks"),
         (sums, (7, 1031), whole_axes, r"block of \[1031, 1, 1\] threads is beyond"),
         (sums, (7, 331), rows(70, thread="thread.z"), "threads is beyond"),
         (sums, (70_000, 2), rows(kept="block.y"), r"grid of \[1, 70000, 1\] blocks is beyond"),

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import torch
 
-from meshfold.folds import Welford
 from meshfold.kernel.ir.instructions import Allocate, Effect, Operand, Value
 from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.loops import BLOCKS, THREADS, Dim, Mode, fixed_extent
@@ -34,10 +33,6 @@ def _check(loops: Loops) -> None:
             f"{serial[0].name} is reduced serially and {across_grid[0].name} across the grid; "
             "rfactor the loops that each thread reduces first"
         )
-    folds = (each.fold for folds in loops.stage.fold_rounds() for each in folds)
-    grouped = [dim for dim in loops.order if dim.mode is Mode.GROUP]
-    if grouped and not across_grid and any(isinstance(fold, Welford) for fold in folds):
-        raise ScheduleError(f"{grouped[0].name} groups a Welford, so a reduced loop must be bound to blocks")
     if loops.matrix and tuple(loops.order[-4:]) != loops.matrix.loops:
         raise ScheduleError("the four loops of an mma tile must stay innermost, and in their order")
     if loops.matrix and any(each.loop in loops.matrix.loops for each in loops.producers):
