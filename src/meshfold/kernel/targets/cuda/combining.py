@@ -7,7 +7,7 @@ kept loops form independent *groups*. States are merged in an order that only th
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -17,15 +17,25 @@ from meshfold.kernel.ir.kinds import Primitive
 from meshfold.kernel.ir.loops import BLOCKS, THREADS, Dim, Mode, fixed_extent
 from meshfold.kernel.ir.nodes import Slot
 from meshfold.kernel.ir.statements import Body, Combine, Loop, reads
+from meshfold.kernel.passes.indexing import Lowering
 from meshfold.kernel.passes.iteration import Point
 from meshfold.kernel.targets.cuda.program import Scratch
-
-if TYPE_CHECKING:
-    from meshfold.kernel.targets.cuda.lowering import GridLowering
 
 WARP = 32
 
 States = Sequence[Sequence[Value]]  # variables: for each step of the grouped loops, one for each part
+
+
+class Grid(Protocol):
+    """The threads and blocks of a kernel, and the memory that they share."""
+
+    bound: dict[Mode, Dim]
+    scratch: list[Scratch]
+
+    def flat(self, modes: Sequence[Mode]) -> tuple[Operand, Operand]: ...
+    def length(self, mode: Mode) -> Operand: ...
+    def shared(self, key: object, dtype: torch.dtype, size: Operand) -> Value: ...
+    def barrier(self) -> None: ...
 
 
 class _Team(NamedTuple):
@@ -41,18 +51,18 @@ def _combines(body: Body) -> Iterator[Combine]:
 
 
 class Combiner:
-    def __init__(self, lowering: "GridLowering", body: Body) -> None:
-        self._lowering, self._build = lowering, lowering.build
-        reduced = {mode for mode, dim in lowering.bound.items() if dim.reduced}
+    def __init__(self, lowering: Lowering, grid: Grid, body: Body) -> None:
+        self._lowering, self._grid, self._build = lowering, grid, lowering.build
+        reduced = {mode for mode, dim in grid.bound.items() if dim.reduced}
         self._threads, self._blocks = (
             _Team(
-                *lowering.flat([m for m in modes if m in reduced]),
-                *lowering.flat([m for m in modes if m not in reduced]),
+                *grid.flat([m for m in modes if m in reduced]),
+                *grid.flat([m for m in modes if m not in reduced]),
             )
             for modes in (THREADS, BLOCKS)
         )
         self._across_grid = not reduced.isdisjoint(BLOCKS)
-        length = lowering.length(Mode.THREAD_X)
+        length = grid.length(Mode.THREAD_X)
         self._by_warps = Mode.THREAD_X in reduced and isinstance(length, int) and length % WARP == 0
         self.persistent = self._across_grid and any(each.everywhere for each in _combines(body))
         self._allocated: dict[object, Value] = {}
@@ -155,7 +165,7 @@ class Combiner:
         """Once for each key, however many copies of a loop's body ask."""
         if key not in self._allocated:
             self._allocated[key] = buffer = self._build.value(prefix, dtype, scope=self._build.scopes[0])
-            self._lowering.scratch.append(Scratch(buffer, size, zeroed))
+            self._grid.scratch.append(Scratch(buffer, size, zeroed))
         return self._allocated[key]
 
     # A block
@@ -173,12 +183,12 @@ class Combiner:
             return
         member = build.div(team.member, width)
         place, places = self._number((team.group, team.groups), (member, count))
-        buffers = self._buffers(states, places, lambda n, *each: self._lowering.shared((combine, "tree", n), *each))
-        self._lowering.barrier()  # an earlier merge may still be reading
+        buffers = self._buffers(states, places, lambda n, *each: self._grid.shared((combine, "tree", n), *each))
+        self._grid.barrier()  # an earlier merge may still be reading
         with build.when(self._is_zero(build.mod(team.member, width))):
             self._store(buffers, place, states)
         with build.loop("level", 0, build.pure(Opcode.CEIL_LOG2, torch.int64, count)) as level:
-            self._lowering.barrier()
+            self._grid.barrier()
             step = build.shift_left(1, level)
             leads = self._is_zero(build.mod(team.member, build.mul(step, 2 * width)))
             with build.when(
@@ -198,12 +208,12 @@ class Combiner:
             self._set(states, self._map(states, Opcode.SHUFFLE_FIRST))
         elif team.members != 1:
             buffers = self._buffers(
-                states, team.groups, lambda n, *each: self._lowering.shared((combine, "result", n), *each)
+                states, team.groups, lambda n, *each: self._grid.shared((combine, "result", n), *each)
             )
-            self._lowering.barrier()
+            self._grid.barrier()
             with self._build.when(self._is_zero(team.member)):
                 self._store(buffers, team.group, states)
-            self._lowering.barrier()
+            self._grid.barrier()
             self._set(states, self._load(buffers, team.group, states))
 
     # The grid

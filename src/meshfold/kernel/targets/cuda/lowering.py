@@ -46,7 +46,7 @@ class GridLowering(Lowering):
         self.shared_bytes: Operand = 0
         self.scratch: list[Scratch] = []
         self._shared_at: dict[object, Operand] = {}
-        self._combiner = Combiner(self, body)
+        self._combiner = Combiner(lowering=self, grid=self, body=body)
 
     def flat(self, modes: Sequence[Mode]) -> tuple[Operand, Operand]:
         """This thread's or block's number among those that differ only along `modes`, and their count."""
