@@ -6,15 +6,6 @@ import torch.nn.functional as F
 from support import INF, NAN
 
 import meshfold
-from meshfold.kernel.targets.cpu import launch
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The kernels that ran, so that no test passes on the PyTorch fallback."""
-    seen, call = [], launch.CpuLaunch.__call__
-    monkeypatch.setattr(launch.CpuLaunch, "__call__", lambda self, *args: seen.append(self) or call(self, *args))
-    return seen
 
 
 def check(launches, function, *args, kernels=1, **tolerances):
