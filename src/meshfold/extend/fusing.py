@@ -1,9 +1,11 @@
 """`meshfold.fuse`, also on DTensors: a fold along a sharded dim is cut into a kernel, a merge and another kernel."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, cast
+from functools import partial, reduce
+from types import FunctionType
+from typing import Any, SupportsIndex, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +21,7 @@ from meshfold.extend.graph_dims import GraphDims, LocalGraph
 from meshfold.kernel.backend import Backend, Run
 from meshfold.kernel.frontend.graph import Graph, Input
 from meshfold.kernel.frontend.traced import parts_of
-from meshfold.kernel.fused import Arguments, Fused, Returned
+from meshfold.kernel.fused import TARGETS, Arguments, Fused, Returned
 from meshfold.kernel.ir.kinds import Kind
 from meshfold.kernel.ir.nodes import Node, in_rounds
 from meshfold.kernel.ir.strides import row_major
@@ -139,6 +141,18 @@ class FusedAnywhere(Fused[Arguments, Returned]):
         view_copies.watch(self._function, tuple(tensors), {}, lambda: None)  # brings stale pieces up to date
         return _MeshBackend(plain.target, plain.device, mesh, id(mesh))
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """A decorated function has lost its name to this object, which is stored by that name. Others call `fuse`."""
+        name = getattr(self, "__qualname__", "")
+        module = sys.modules.get(self.__module__)
+        if reduce(lambda owner, part: getattr(owner, part, None), name.split("."), cast(object, module)) is self:
+            if self.__module__ != "__main__" or int(protocol) < 4 or not isinstance(self._function, FunctionType):
+                return name
+            # cloudpickle must see the function of a script, to send its code; pickle then needs a name that finds it.
+            self._function.__qualname__ = f"{name}.__wrapped__"
+        target = next(name for name, each in TARGETS.items() if each is self._target)
+        return partial(fuse, target=target, schedule=self._scheduler), (self._function,)
+
 
 def fuse(
     fn: Callable[Arguments, Returned], *, target: str = "cpu", schedule: Scheduler | None = None
@@ -149,6 +163,10 @@ def fuse(
     schedule: gets a `meshfold.kernel.Schedule` for each forward kernel on plain tensors, and shapes its loops.
         It may return NotImplemented to leave one to the automatic scheduler.
 
-    `fn` is traced once for each layout of its arguments, so it should depend on nothing else.
+    `fn` is traced once for each layout of its arguments, and again when a `torch.nn.Module` that it uses changes.
+    It should depend on no other Python state.
     """
     return FusedAnywhere(fn, target, schedule)
+
+
+fuse.__module__ = "meshfold"  # for pickles

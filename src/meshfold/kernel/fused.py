@@ -16,6 +16,7 @@ from meshfold.folds import Fold
 from meshfold.kernel import listing
 from meshfold.kernel.backend import Backend, Differentiable
 from meshfold.kernel.frontend.gradient import is_differentiable
+from meshfold.kernel.frontend.module_state import ModuleState, modules_used
 from meshfold.kernel.frontend.trace import trace
 from meshfold.kernel.frontend.traced import UnsupportedDtypeError
 from meshfold.kernel.pipeline import Pipeline, Scheduler
@@ -90,10 +91,14 @@ class _Trace:
             )
             return list(distinct.values())
 
-        self.graph, self.captured = trace(flat_function, _tensors(leaves), backend.describe, recorded)
+        with modules_used(function, leaves) as modules:
+            self.graph, self.captured = trace(flat_function, _tensors(leaves), backend.describe, recorded)
         self.captured_layouts = list(map(backend.describe, self.captured))
+        self._modules = ModuleState(modules) if modules else None
 
     def is_stale(self, backend: Backend) -> bool:
+        if self._modules and self._modules.has_changed():
+            return True
         return list(map(backend.describe, self.captured)) != self.captured_layouts
 
     def result(self, outputs: Sequence[Tensor]) -> Any:
@@ -132,11 +137,6 @@ class Fused(Generic[Arguments, Returned]):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy compiles for itself."""
-        target = next(name for name, each in TARGETS.items() if each is self._target)
-        return type(self), (self._function, target, self._scheduler)
 
     def source(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> str:
         """The C++ or CUDA for these arguments: a complete file for each kernel, in the order in which they run."""
