@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from meshfold.folds import Fold
-from meshfold.kernel import fused, pipeline
+from meshfold.kernel import fused, pipeline, user_code
 from meshfold.kernel.frontend import fold_code
 from meshfold.kernel.ir import instructions, statements
 from meshfold.kernel.ir.instructions import Effect, Opcode, Value
@@ -167,7 +167,8 @@ def checked(function, check):
 
 def check_everything_built(monkeypatch):
     for owner, name, check in (
-        (fused, "trace", lambda result, _: check_graph(result[0], TRACE)),
+        (fused, "trace", lambda graph, _: check_graph(graph, TRACE)),
+        (user_code, "trace", lambda graph, _: check_graph(graph, TRACE)),
         (fold_code, "_trace", lambda code, _: check_nodes(code, FOLD_CODE)),
         (pipeline.Pipeline, "__init__", lambda _, built: check_pipeline(built)),
     ):

@@ -16,8 +16,9 @@ from meshfold.folds import Fold
 from meshfold.kernel import listing
 from meshfold.kernel.backend import Backend, Differentiable
 from meshfold.kernel.frontend.gradient import is_differentiable
+from meshfold.kernel.frontend.graph import Graph
 from meshfold.kernel.frontend.module_state import ModuleState, modules_used
-from meshfold.kernel.frontend.trace import trace
+from meshfold.kernel.frontend.trace import Tracer, trace
 from meshfold.kernel.frontend.traced import UnsupportedDtypeError
 from meshfold.kernel.pipeline import Pipeline, Scheduler
 from meshfold.kernel.targets.base import CompilerError, Target
@@ -91,8 +92,9 @@ class _Trace:
             )
             return list(distinct.values())
 
+        tracer = Tracer(Graph(), backend.describe, recorded)
         with modules_used(function, leaves) as modules:
-            self.graph, self.captured = trace(flat_function, _tensors(leaves), backend.describe, recorded)
+            self.graph, self.captured = trace(flat_function, _tensors(leaves), tracer), tracer.captured
         self.captured_layouts = list(map(backend.describe, self.captured))
         self._modules = ModuleState(modules) if modules else None
 
@@ -199,7 +201,6 @@ class Fused(Generic[Arguments, Returned]):
     def _compile(
         self, leaves: Sequence[Any], tree: dispatch.TreeSpec | None, backend: Backend, recorded: bool
     ) -> _Compiled | None:
-        global _warned_of_compiler
         try:
             found = _Trace(self._function, leaves, tree, backend, recorded)
             if recorded and not is_differentiable(found.graph):
@@ -208,13 +209,19 @@ class Fused(Generic[Arguments, Returned]):
         except UnsupportedDtypeError:
             return None
         except CompilerError as error:
-            if self._target is not TARGETS["cpu"]:
-                raise
-            if not _warned_of_compiler:
-                _warned_of_compiler = True
-                advice = "Results are the same, but slower. Install g++ or clang++, or set CXX."
-                warnings.warn(f"meshfold runs PyTorch ops instead of its kernels: {error}. {advice}", stacklevel=5)
+            go_without_compiler(self._target, error)
             return None
+
+
+def go_without_compiler(target: Target, error: CompilerError) -> None:
+    """On the CPU, PyTorch's ops stand in after one warning. Any other target was asked for, so its error is raised."""
+    global _warned_of_compiler
+    if target is not TARGETS["cpu"]:
+        raise error
+    if not _warned_of_compiler:
+        _warned_of_compiler = True
+        advice = "Results are the same, but slower. Install g++ or clang++, or set CXX."
+        warnings.warn(f"meshfold runs PyTorch ops instead of its kernels: {error}. {advice}", stacklevel=6)
 
 
 def _local_target(x: Tensor) -> str | None:
@@ -223,15 +230,18 @@ def _local_target(x: Tensor) -> str | None:
     return "cpu"
 
 
+def target_for(tensors: Sequence[Tensor], smallest: int) -> str | None:
+    large = next((x for x in tensors if x.numel() >= smallest), None)
+    return None if large is None or _needs_gradient(tensors) else _local_target(large)
+
+
 def local_kernel(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """For the local stage of an op. Tiny tensors skip the compiler, and so do those that autograd has to follow."""
     fused = functools.cache(functools.partial(Fused, function))
 
     @functools.wraps(function)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
-        tensors = [] if dispatch.is_recording() else _tensors(args)
-        large = next((x for x in tensors if x.numel() >= SMALLEST_FOR_KERNEL), None)
-        target = None if large is None or _needs_gradient(tensors) else _local_target(large)
+        target = None if dispatch.is_recording() else target_for(_tensors(args), SMALLEST_FOR_KERNEL)
         return (fused(target) if target else function)(*args, **kwargs)
 
     return run

@@ -68,7 +68,7 @@ class Tracer(dispatch.EagerMode):
 
     def __init__(self, graph: Graph | None, describe: Describe = lambda _: None, recorded: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._graph, self._describe, self.recorded = graph, describe, recorded
+        self.graph, self._describe, self.recorded = graph, describe, recorded
         self._adopted: dict[int, Traced] = {}
         self.captured: list[Tensor] = []
         self.refusals: list[tuple[Node, str]] = []
@@ -77,23 +77,23 @@ class Tracer(dispatch.EagerMode):
     def number(self, value: float, dtype: torch.dtype) -> Node:
         if isinstance(value, complex):
             raise UnsupportedDtypeError("there are no kernels for complex numbers")
-        return self._graph.add_number(value, dtype) if self._graph else node(Kind.CONST, dtype, attr=value)
+        return self.graph.add_number(value, dtype) if self.graph else node(Kind.CONST, dtype, attr=value)
 
     def refuse(self, condition: Node, message: str) -> None:
         self.refusals.append((condition, message))
 
     def add_input(self, x: Tensor) -> Traced:
         layout = self._describe(x)
-        if not (layout and self._graph) or (x.is_complex() and x.requires_grad and self.recorded):
+        if not (layout and self.graph) or (x.is_complex() and x.requires_grad and self.recorded):
             raise UnsupportedDtypeError(
                 f"this target has no kernels for a {type(x).__name__} of {x.dtype} on {x.device}"
             )
         if x.is_complex():  # its node is the pairs of real numbers, for `view_as_real` to hand out
             pairs = Input((*layout.shape, 2), (*(2 * stride for stride in layout.strides), 1), x.dtype.to_real())
             result = Traced.make(layout.shape, layout.strides, x.dtype)
-            result.node = traced(self._graph.add_input(pairs), pairs.dtype).node
+            result.node = traced(self.graph.add_input(pairs), pairs.dtype).node
         else:
-            result = traced(self._graph.add_input(layout), x.dtype)
+            result = traced(self.graph.add_input(layout), x.dtype)
         result.writable = False
         return result
 
@@ -202,12 +202,10 @@ def tracing(tracer: Tracer) -> Iterator[None]:
             yield
 
 
-def trace(
-    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], describe: Describe, recorded: bool
-) -> tuple[Graph, list[Tensor]]:
-    """The graph's inputs are `inputs`, and then the tensors that the function captured, which are returned too."""
-    graph = Graph()
-    tracer = Tracer(graph, describe, recorded)
+def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], tracer: Tracer) -> Graph:
+    """The graph's inputs are `inputs`, and then `tracer.captured`."""
+    graph = tracer.graph
+    assert graph
     with dispatch.without_dispatch_modes(), torch.inference_mode(False):
         arguments = [tracer.add_input(x) for x in inputs]
         with tracing(tracer):
@@ -215,4 +213,4 @@ def trace(
             outputs += [traced(condition).any() for condition, _ in tracer.refusals]
         graph.outputs = [(traced(tracer.adopt(x).node, x.dtype).node, x.dtype) for x in outputs]
     graph.errors = [message for _, message in tracer.refusals]
-    return graph, tracer.captured
+    return graph

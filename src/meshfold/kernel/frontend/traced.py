@@ -35,6 +35,9 @@ class Traced(StoragelessTensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise UnsupportedOpError(f"{func} was called on a tensor that escaped from a fused function")
 
+    def data_ptr(self) -> int:
+        raise UnsupportedOpError("fuse cannot trace code that reads a tensor's memory")
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced({self.node.op}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
