@@ -135,7 +135,17 @@ def known_integers(program: Program, extents: Sequence[int]) -> dict[Value, int]
 
 
 def _on_indices(op: Operation) -> Callable[["Builder", Operand, Operand], Operand]:
-    return lambda builder, a, b: builder._index(op, a, b)
+    folded, left, right = _FOLDED[op], _NEUTRAL.get(op), _NEUTRAL_ON_RIGHT.get(op)
+    is_mul, is_mod = op is Primitive.MUL, op is Opcode.MOD
+
+    def emit(builder: "Builder", a: Operand, b: Operand) -> Operand:
+        if isinstance(a, int) and isinstance(b, int):
+            return folded(a, b)
+        if (is_mul and 0 in (a, b)) or (is_mod and b == 1):
+            return 0
+        return a if b == right else b if a == left else builder.pure(op, torch.int64, a, b)
+
+    return emit
 
 
 class Builder:
@@ -174,17 +184,6 @@ class Builder:
         target = self.value("s" if mutable else "v", dtype, vector)
         self.scope.instructions.append(Let(target, op, args, mutable=mutable))
         return target
-
-    def _index(self, op: Operation, a: Operand, b: Operand) -> Operand:
-        if isinstance(a, int) and isinstance(b, int):
-            return _FOLDED[op](a, b)
-        if (op is Primitive.MUL and 0 in (a, b)) or (op is Opcode.MOD and b == 1):
-            return 0
-        if b == _NEUTRAL_ON_RIGHT.get(op):
-            return a
-        if a == _NEUTRAL.get(op):
-            return b
-        return self.pure(op, torch.int64, a, b)
 
     # Arithmetic on indices, which are 64 bits wide.
     add, sub, mul = _on_indices(Primitive.ADD), _on_indices(Primitive.SUB), _on_indices(Primitive.MUL)
