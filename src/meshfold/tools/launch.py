@@ -26,16 +26,22 @@ def is_rank() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def use_loopback() -> None:
+    """For ranks that are all on this machine."""
+    for _, interface in socket.if_nameindex():
+        if interface in ("lo", "lo0"):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
 def launch(ranks: int, arguments: Sequence[str]) -> int:
     """Run `python ARGUMENTS` on local ranks, and give the exit status. When one fails, all end."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // ranks)))
-    for _, interface in socket.if_nameindex():
-        if interface in ("lo", "lo0"):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // ranks)))
+    use_loopback()
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # it would bury the rank's traceback
     config = LaunchConfig(
         min_nodes=1,

@@ -37,7 +37,9 @@ def _stuck_among(jobs: Sequence[Future[Any]]) -> set[Future[Any]]:
     """Wait until each job has ended, or waits for a rank that will never come. A slow rank is not stuck."""
     deadline = time.monotonic() + _SECONDS_FOR_JOB
     while running := wait(jobs, _SECONDS_BETWEEN_LOOKS).not_done:
-        if groups.ranks_in_open_collectives() >= len(running) or time.monotonic() > deadline:
+        # The first rank does a collective's copies. If the device fails there, the others would wait for ever.
+        device_failed = any(isinstance(each.exception(), torch.AcceleratorError) for each in jobs if each.done())
+        if device_failed or groups.ranks_in_open_collectives() >= len(running) or time.monotonic() > deadline:
             break
     return running
 
@@ -45,8 +47,11 @@ def _stuck_among(jobs: Sequence[Future[Any]]) -> set[Future[Any]]:
 class _Threads:
     def __init__(self, threads: Sequence[ThreadPoolExecutor], mesh_shapes: Sequence[MeshShape], device: str) -> None:
         self._threads, store = threads, dist.HashStore()  # type: ignore[attr-defined]
+        gpu = torch.cuda.current_device() if device == "cuda" else None
 
         def join(rank: int) -> dict[MeshShape, DeviceMesh]:
+            if gpu is not None:
+                torch.cuda.set_device(gpu)  # or DeviceMesh would deal out GPUs, whose streams nothing here orders
             dist.init_process_group("threaded", rank=rank, world_size=len(threads), store=store)
             torch.autograd.set_multithreading_enabled(False)  # or all ranks would wait on a GPU's one backward thread
             return {shape: first_ranks(shape, device) for shape in mesh_shapes}

@@ -92,6 +92,24 @@ class Trial:
         args, kwargs = dispatch.tree_unflatten(leaves, self.tree)
         return args, kwargs
 
+    def with_gradients(self) -> "Trial":
+        """With as many of the first floats requiring grad as the call allows: running statistics, say, refuse."""
+        floats = [n for n, x in enumerate(self.tensors) if _is_inexact(x)]
+        for count in range(len(floats), 0, -1):
+            tensors = [x.detach().requires_grad_(n in floats[:count]) for n, x in enumerate(self.tensors)]
+            trial = Trial(self.function, *self.arguments(tensors), order=self.order)
+            if not isinstance(trial.expected, Exception):
+                return trial
+        return self
+
+    def to(self, device: str, dtype: torch.dtype | None = None) -> "Trial":
+        """The same call with its tensors on `device`, and its floats as `dtype`."""
+        tensors = [
+            x.detach().to(device, dtype if x.is_floating_point() else None).requires_grad_(x.requires_grad)
+            for x in self.tensors
+        ]
+        return Trial(self.function, *self.arguments(tensors), order=self.order)
+
     def _observe(self, tensors: Sequence[Tensor], snapshot: Callable[[Tensor], Any], metered: bool) -> Observation:
         seen, meter = Observation(), Meter()
 
