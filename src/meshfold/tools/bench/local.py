@@ -7,25 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from meshfold import ops
 from meshfold.extend.fusing import fuse
+from meshfold.tools.bench import formulas
 from meshfold.tools.bench.race import Contender, Row, Settings, race, require_agreement, tensors_of
 
 Function = Callable[..., Any]
 Contenders = dict[str, Function]
-
-
-def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    wide = x.float()
-    return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + 1e-6) * weight).to(x.dtype)
-
-
-def _layer_norm(x: Tensor, weight: Tensor) -> Tensor:
-    variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
-    return (x - mean) * torch.rsqrt(variance + 1e-5) * weight
 
 
 _KERNELS: dict[str, Function] = {
@@ -34,8 +24,8 @@ _KERNELS: dict[str, Function] = {
     "logsumexp": lambda x, w: x.logsumexp(1),
     "argmax": lambda x, w: x.argmax(1),
     "softmax": lambda x, w: x.softmax(1),
-    "rms norm": _rms_norm,
-    "layer norm": _layer_norm,
+    "rms norm": formulas.rms_norm,
+    "layer norm": formulas.layer_norm,
     "weighted square sum": lambda x, w: (x * x * w).sum(),
 }
 
@@ -78,20 +68,6 @@ def kernel_layouts(settings: Settings) -> Iterator[Row]:
             )
 
 
-def _rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    return x * cos + torch.cat([-second, first], -1) * sin
-
-
-def _swiglu(x: Tensor) -> Tensor:
-    gate, value = x.chunk(2, -1)
-    return F.silu(gate) * value
-
-
-def _loss(x: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(x, labels) + 1e-4 * x.logsumexp(1).square().mean()
-
-
 def _with_backward(function: Function, args: Sequence[Tensor]) -> Callable[[], Any]:
     seed = torch.randn_like(function(*args), generator=torch.Generator(args[0].device).manual_seed(0))
     return lambda: torch.autograd.grad(function(*args), [x for x in args if x.requires_grad], seed)
@@ -107,15 +83,15 @@ def fused_ops(settings: Settings) -> Iterator[Row]:
     gamma, angles = x.detach()[0].clone().requires_grad_(), heads.detach()[0, :, :1]
     labels = torch.randint(logits.shape[1], logits.shape[:1], device=x.device)
     works: dict[str, tuple[Function, Function, Sequence[Tensor]]] = {
-        "rms_norm": (_rms_norm, lambda *args: ops.rms_norm(*args)[0], (x, gamma)),
+        "rms_norm": (formulas.rms_norm, lambda *args: ops.rms_norm(*args)[0], (x, gamma)),
         "add_rms_norm": (
-            lambda a, b, g: _rms_norm(a + b, g),
+            lambda a, b, g: formulas.rms_norm(a + b, g),
             lambda *args: ops.add_rms_norm(*args)[0],
             (x, other, gamma),
         ),
-        "rotary_mul": (_rotary, ops.rotary_mul, (heads, angles.cos(), angles.sin())),
-        "swiglu": (_swiglu, ops.swiglu, (leaf(2048, 22016),)),
-        "cross_entropy": (_loss, partial(ops.cross_entropy, z_loss=1e-4), (logits, labels)),
+        "rotary_mul": (formulas.rotary, ops.rotary_mul, (heads, angles.cos(), angles.sin())),
+        "swiglu": (formulas.swiglu, ops.swiglu, (leaf(2048, 22016),)),
+        "cross_entropy": (formulas.loss, partial(ops.cross_entropy, z_loss=formulas.Z_LOSS), (logits, labels)),
     }
     for name, (formula, ours, args) in works.items():
         contenders = {"eager": formula, "compile": torch.compile(formula, dynamic=False), "meshfold": ours}
