@@ -1,11 +1,13 @@
-# Each target sets up what it needs in a virtual environment. The torch pin is for development only.
+# Each target but `gpu` sets up what it needs in a virtual environment. The torch pin is for development only.
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv$(if $(filter 2.13.0,$(TORCH)),,-$(TORCH))
 BIN := $(VENV)/bin
+DEVICE ?= cuda
+REPORT ?= build/gpu-report.json
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/meshfold demo
@@ -21,6 +23,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Runs on the PyTorch that is there, and installs nothing.
+gpu:
+	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m meshfold.tools.device_check \
+		--device $(DEVICE) --report "$(REPORT)" $(ARGS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,43 @@
+"""Check every op on a device, time the hot ones, and write one JSON report."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from meshfold.tools import samples
+from meshfold.tools.device_check import machine, plan, report
+
+
+def _positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"needs a positive number, got {text}")
+    return number
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m meshfold.tools.device_check", description=__doc__)
+    parser.add_argument("ops", nargs="*", metavar="OP", help="such as softmax or ops.swiglu (default: all)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    parser.add_argument("--report", type=Path, default=Path("build/gpu-report.json"), metavar="FILE")
+    parser.add_argument("--seconds", type=_positive, default=440, metavar="N", help="the budget (default: 440)")
+    parser.add_argument("--workers", type=_positive, metavar="N", help="default: as cores and GPU memory allow")
+    parser.add_argument("--shrink", type=_positive, default=1, metavar="N", help="make large tensors N times smaller")
+    parser.add_argument("--stage", action="append", choices=plan.SHARES, help="run only this; may be repeated")
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.ops if name not in samples.CALLS]:
+        parser.error(f"no op is called {unknown[0]!r}; there are {', '.join(sorted(samples.CALLS))}")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error(f"PyTorch {torch.__version__} finds no GPU; `make gpu DEVICE=cpu` runs the same checks without")
+    found = machine.probe(options.device)
+    stages = plan.stages(found, options.ops or list(samples.CALLS), options.shrink, options.workers)
+    chosen = [stage for stage in stages if stage.name in (options.stage or plan.SHARES)]
+    return report.run(chosen, found, options.seconds, options.report)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers end and the report is written
+    sys.exit(main())

@@ -1,0 +1,45 @@
+"""Choose between generated kernels and PyTorch ops for the local stages, and count the kernels that ran."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+from unittest import mock
+
+from meshfold.kernel import fused
+
+PYTORCH_OPS, KERNELS = "pytorch ops", "kernels"
+
+_USUAL_SMALLEST = fused.SMALLEST_FOR_KERNEL
+
+
+@contextmanager
+def taking(path: str, shrink: int = sys.maxsize) -> Iterator[None]:
+    """Kernels take tensors that are `shrink` times smaller than usual: by default, all."""
+    smallest = max(_USUAL_SMALLEST // shrink, 1) if path == KERNELS else sys.maxsize
+    with (
+        mock.patch.dict(os.environ, MESHFOLD_CUDA_KERNELS=str(int(path == KERNELS))),
+        mock.patch.object(fused, "SMALLEST_FOR_KERNEL", smallest),
+    ):
+        yield
+
+
+@cache
+def launches_on(device: str) -> list[None]:
+    """From now on, this grows by one at each launch of a generated kernel: threads can append without a lock."""
+    launches: list[None] = []
+    load = fused.TARGETS[device].load
+
+    def load_counted(*description: Any) -> Callable[..., None]:
+        launch = load(*description)
+
+        def counted(*arguments: Any) -> None:
+            launch(*arguments)
+            launches.append(None)
+
+        return counted
+
+    mock.patch.object(fused.TARGETS[device], "load", load_counted).start()
+    return launches

@@ -1,0 +1,126 @@
+"""`make gpu`, with the CPU as its device."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from meshfold.tools import samples
+from meshfold.tools.device_check import checks, hot_ops, machine, plan, report, workers
+from meshfold.tools.device_check.__main__ import main
+from meshfold.tools.device_check.paths import KERNELS, PYTORCH_OPS
+
+ROOT = Path(__file__).parents[2]
+
+
+def sample(op, seat):
+    return checks.sample("cpu", op, PYTORCH_OPS, torch.float32, False, seat)
+
+
+def wrong_on_a_mesh(seat):
+    samples.CALLS["wrong"] = "x + (type(x) is not torch.Tensor)"
+    return sample("wrong", seat)
+
+
+def die(seat):
+    print("last words", flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hang(seat):
+    threading.Event().wait()
+
+
+def process_id(seat):
+    return {"pid": os.getpid()}
+
+
+def test_make_gpu_on_the_cpu(tmp_path):
+    path = tmp_path / "new folder" / "report.json"
+    variables = [f"PYTHON={sys.executable}", "DEVICE=cpu", f"REPORT={path}", "ARGS=var flip --shrink 256 --workers 1"]
+    environment = os.environ | {"TORCHDYNAMO_DISABLE": "1"}  # one compile would take longer than all the rest
+    done = subprocess.run(
+        ["make", "gpu", *variables], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=480
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads(path.read_text())
+    assert found["verdict"] == "passed"
+    assert found["machine"]["versions"]["torch"] == torch.__version__
+    assert list(found["stages"]) == list(plan.SHARES)
+    for stage in ("simulated-ranks", "real-ranks", "sweep"):
+        assert {record["op"] for record in found["stages"][stage]} == {"var", "flip"}
+        for record in found["stages"][stage]:
+            assert record["verdict"] == "passed"
+            if record["op"] == "var":
+                assert bool(record["launches"]) == (record["path"] == KERNELS)
+    assert any(0 < record["error"] < 1e-4 for record in found["stages"]["simulated-ranks"])
+    for record in found["stages"]["timings"]:
+        assert {"eager", "compile", "pytorch ops, 2 ranks", "kernels, 2 ranks"} < record["contenders"].keys()
+        ours = record["contenders"]["kernels, alone"]
+        assert ours["launches"]
+        assert ours["bytes_per_second"] == pytest.approx(record["least_bytes"] / ours["seconds"])
+
+
+def test_no_failure_hides_another(tmp_path):
+    tasks = {"dies": die, "wrong": wrong_on_a_mesh, "right": partial(sample, "sum")}
+    entries = [plan.Entry({"op": op}, task) for op, task in tasks.items()]
+    stage = plan.Stage("sweep", [*entries, plan.Entry({"op": "left out"}, die, "no compiler")])
+    assert report.run([stage], machine.probe("cpu"), 400, tmp_path / "report.json") == 1
+    found = json.loads((tmp_path / "report.json").read_text())
+    dead, wrong, _, left_out = records = found["stages"]["sweep"]
+    assert [record["verdict"] for record in records] == ["crashed", "failed", "passed", "skipped"]
+    assert "status -9" in dead["message"] and "last words" in dead["output"]
+    assert "Mismatch: result 0 is" in wrong["message"] and "Shard(dim=0)" in wrong["message"]
+    assert (found["verdict"], left_out["message"]) == ("failed", "no compiler")
+
+
+def test_a_hung_worker_shows_its_stack_and_is_ended():
+    team = workers._Team(1)
+    try:
+        team.begin(process_id)
+        while not (first := team.outcome(patience=200)):
+            time.sleep(0.1)
+        team.begin(hang)
+        while not (second := team.outcome(patience=1)):
+            time.sleep(0.1)
+    finally:
+        team.close()
+    assert second["verdict"] == "hung" and "in hang" in second["output"]
+    with pytest.raises(ProcessLookupError):
+        os.kill(first["pid"], 0)
+
+
+def test_what_the_budget_leaves_out_is_reported(tmp_path):
+    stage = plan.Stage("sweep", [plan.Entry({"op": "hangs"}, hang), plan.Entry({"op": "later"}, process_id)])
+    assert report.run([stage], machine.probe("cpu"), 0.5, tmp_path / "report.json") == 1
+    found = json.loads((tmp_path / "report.json").read_text())
+    assert (found["verdict"], found["summary"]["sweep"]["not reached"]) == ("nothing ran", 2)
+
+
+def test_the_plan_for_one_gpu_without_nvrtc():
+    one_gpu = machine.Machine("cuda", "Linux", 16, [machine.Gpu("small", (8, 6), 12 << 30)], {}, "no NVRTC")
+    simulated, real, timings, _ = plan.stages(one_gpu, list(samples.CALLS))
+    assert {entry.label["op"] for entry in simulated.entries if not entry.why_skipped} == samples.CALLS.keys()
+    assert all((entry.why_skipped == "no NVRTC") == (entry.label["path"] == KERNELS) for entry in simulated.entries)
+    assert all(entry.why_skipped for entry in real.entries)
+    assert {entry.label["op"] for entry in timings.entries} == hot_ops.TIMED.keys()
+    assert (simulated.teams, timings.teams, timings.entries[0].label["size"]) == (4, 1, [2048, 32768])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [(["sofmax"], "no op is called 'sofmax'"), (["--workers=0"], "positive"), (["--device=cuda"], "finds no GPU")],
+)
+def test_bad_arguments(arguments, complaint, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert complaint in capsys.readouterr().err
