@@ -4,16 +4,14 @@ import re
 import sys
 from pathlib import Path
 
-from meshfold.dtensor.table import documented
+import meshfold  # noqa: F401 (it declares the ops)
+from meshfold.engine.registry import documented
 
-rows = []
-for name, along in documented().items():
-    if rows and rows[-1][1] == along:
-        rows[-1][0].append(name)
-    else:
-        rows.append(([name], along))
+rows = {}
+for each in documented():
+    rows.setdefault((each.family, each.sends), []).append(each.public_name)
 lines = ["| ops | what is sent along a sharded dim |", "| --- | --- |"]
-lines += [f"| {', '.join(f'`{name}`' for name in names)} | {along} |" for names, along in rows]
+lines += [f"| {', '.join(f'`{name}`' for name in names)} | {sends} |" for (_, sends), names in rows.items()]
 
 page = Path(__file__).with_name("ops.md")
 updated = re.sub(r"^\| ops \|.*?\n\n", "\n".join(lines) + "\n\n", page.read_text(), count=1, flags=re.M | re.S)

@@ -3,11 +3,10 @@
 from meshfold import kernel, ops
 from meshfold._switch import disable, enable, enabled
 from meshfold._version import __version__
-from meshfold.extend.custom_op import Fold
 from meshfold.extend.fusing import fuse
 from meshfold.extend.rules import rule
+from meshfold.folds import Fold, RuleError
 from meshfold.mesh.plan.reports import GatherError, GatherWarning
-from meshfold.mesh.plan.rule import RuleError
 from meshfold.tools.explain import explain
 from meshfold.tools.traffic import traffic
 from meshfold.tools.verify import VerificationError, verify

@@ -1,13 +1,19 @@
 """Turn meshfold on and off, for the whole process."""
 
+import importlib
+import pkgutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from meshfold import ops
 from meshfold._torch import compat, hook, redistribute
-from meshfold.dtensor import calls, pending, sharded_tensor, table, tripwires, view_copies
+from meshfold.dtensor import keys, sharded_tensor, table
 from meshfold.mesh.plan import reports
 from meshfold.mesh.plan.planner import NOTABLE_BYTES
+
+for _family in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+    importlib.import_module(_family.name)  # which declares its ops
 
 _switching = threading.Lock()
 _enabled = False
@@ -25,8 +31,7 @@ def enable(strict: bool = False, *, gather_limit: int = NOTABLE_BYTES) -> None:
     with _switching:
         if not _enabled:
             compat.require()
-            hook.install(table.handlers(), pending.shown, view_copies.watch, tripwires.armed)
-            redistribute.install(reports.check_implicit)
+            table.install()
             sharded_tensor.install()
         _enabled, reports.strict, reports.limit = True, bool(strict), gather_limit
 
@@ -38,7 +43,7 @@ def disable() -> None:
         hook.uninstall()
         redistribute.uninstall()
         sharded_tensor.uninstall()
-        calls.clear_caches()
+        keys.clear_caches()
         _enabled = reports.strict = False
 
 

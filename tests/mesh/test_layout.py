@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import P, R, S, Strided, on
 from torch.distributed.tensor import distribute_tensor
 
-from meshfold.dtensor.boundary import relayout
+from meshfold.dtensor.boundary import layout_of, relayout
 from meshfold.mesh.layout import Layout
 from meshfold.tools.shards import assemble, distribute, piece_of
 
@@ -57,7 +57,7 @@ def test_any_layout_moves_to_any_other(ranks, source):
 
     def job(mesh):
         sharded = distribute(x, mesh, source)
-        return [piece_of(relayout(sharded, Layout.of(sharded, mesh.shape).placed(each)), mesh) for each in targets]
+        return [piece_of(relayout(sharded, layout_of(sharded, mesh.shape).placed(each)), mesh) for each in targets]
 
     for target, pieces in zip(targets, zip(*on(ranks, (2, 3), job), strict=True), strict=True):
         assert pieces[0].layout.placements == target

@@ -6,10 +6,10 @@ from support import P, R, S, agree, collectives, leaf, placements_of, sent
 import meshfold
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.planner import decide
-from meshfold.mesh.plan.rule import Rule, RuleError
+from meshfold.mesh.plan.rule import Rule, RuleError, parse
 
-ROWS = Rule("row column -> row", folded=frozenset({"column"}), state_bytes=24)
-SOLVE = Rule("... m m, ... m k -> ... m k", whole=frozenset({"m"}), linear=frozenset({1}))
+ROWS = Rule(*parse("row column -> row"), folded=frozenset({"column"}), state_bytes=24)
+SOLVE = Rule(*parse("... m m, ... m k -> ... m k"), whole=frozenset({"m"}), linear=frozenset({1}))
 
 
 def decision(rule, ranks, *operands):
@@ -41,7 +41,7 @@ def test_plans(rule, operands, inputs, output, gathers):
 @pytest.mark.parametrize(
     ("pattern", "complaint"),
     [
-        ("a b", "arrow"),
+        ("a b", "one '->'"),
         ("a -> a", "does not fit"),
         ("a a -> a", "cannot have size"),
         ("a b -> c", "no size"),
@@ -50,7 +50,7 @@ def test_plans(rule, operands, inputs, output, gathers):
 )
 def test_malformed_rules(pattern, complaint):
     with pytest.raises(RuleError, match=complaint):
-        Rule(pattern).bind([(2, 3)])
+        Rule(*parse(pattern)).bind([(2, 3)])
 
 
 def test_resharding_a_short_dim_is_exact_and_no_gather(ranks):

@@ -13,15 +13,17 @@ from support import mostly_exhaustive
 from torch.testing._internal.common_methods_invocations import op_db
 
 from meshfold._torch import spellings
-from meshfold.dtensor import table
-from meshfold.engine.op import REGISTRY
+from meshfold.engine.registry import REGISTRY
 from meshfold.tools.placements import choices
 from meshfold.tools.shards import Mismatch
 from meshfold.tools.trial import Trial
 
-OWNED = {*map(spellings.public_name, REGISTRY), *table.documented(), "linalg.diagonal"}
+OWNED = {
+    *map(spellings.public_name, REGISTRY),
+}
 OWNED |= {"max_unpool1d", "upsample_bilinear", "upsample_nearest", "unsafe_chunk", "unsafe_split"}
 OWNED |= {"__getitem__", "slice", "view_as", "reshape_as", "ravel"}
+OWNED -= {"to", "long", "int", "short", "char", "byte", "bool", "item", "expand_as", "squeeze_copy"}  # only in part
 OWNED -= {"multinomial"}  # its draws are not those of one process
 INFOS = {
     info.full_name: info

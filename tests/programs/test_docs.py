@@ -15,7 +15,7 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"architecture.md"}))
 def test_snippets_run(page, tmp_path):
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(PAGES[page]))
@@ -28,3 +28,13 @@ def test_links_lead_to_pages():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_op_that_the_architecture_adds_is_a_fold():
+    check = """
+from torch.distributed.tensor import Shard
+meshfold.explain(lambda x: x.count_nonzero(1), torch.empty(8, 4096, device="meta"), mesh=[4], placements=[[Shard(1)]])
+"""
+    code = "\n".join([*PAGES["architecture.md"], check])
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
+    assert re.search(r"count_nonzero +fold \(Sum\) +192 bytes", done.stdout), done.stdout + done.stderr

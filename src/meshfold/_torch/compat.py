@@ -36,7 +36,7 @@ _NAMES = (
     "torch:ops._c10d_functional.all_gather_into_tensor",
     "torch:ops._c10d_functional.all_to_all_single",
     "torch:ops._c10d_functional.wait_tensor",
-    "torch.overrides:redispatch_function",
+    "torch._jit_internal:boolean_dispatched",
     "torch.distributed._functional_collectives:AsyncCollectiveTensor",
     "torch.distributed.distributed_c10d:_get_default_group",
     "torch.distributed.tensor:DTensor._local_tensor",

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -76,22 +76,6 @@ def reduce_partial(placement: Partial, local: Tensor, mesh: DeviceMesh, mesh_dim
     """Carry out a pending reduction the way that its placement defines."""
     reduced = placement._reduce_value(local, mesh, mesh_dim)
     return reduced.wait() if isinstance(reduced, _functional_collectives.AsyncCollectiveTensor) else reduced
-
-
-def _collective(name: str, mesh: DeviceMesh, mesh_dim: int | None, *args: Any) -> Tensor:
-    functional = torch.ops._c10d_functional
-    group = dist.distributed_c10d._get_default_group() if mesh_dim is None else mesh.get_group(mesh_dim)
-    result: Tensor = functional.wait_tensor(getattr(functional, name).default(*args, group.group_name))
-    return result
-
-
-def all_gather(data: Tensor, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
-    return _collective("all_gather_into_tensor", mesh, mesh_dim, data, mesh.size(mesh_dim))
-
-
-def all_to_all(data: Tensor, received: list[int], sent: list[int], mesh: DeviceMesh, mesh_dim: int | None) -> Tensor:
-    """A `mesh_dim` of None means the default process group."""
-    return _collective("all_to_all_single", mesh, mesh_dim, data, received, sent)
 
 
 def coordinates_if_world(mesh: DeviceMesh) -> list[tuple[int, ...]] | None:

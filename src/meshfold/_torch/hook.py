@@ -13,6 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling
+from meshfold._torch.redispatch import step_into
 
 Function = Callable[..., Any]
 Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
@@ -45,7 +46,6 @@ def install(
     While `watched` is not empty, each call is made by `watch(function, args, kwargs, run)`.
     """
     pass_on: Function = torch._C._disabled_torch_function_impl
-    step_into: Function = torch.overrides.redispatch_function
     stock_repr: Function = DTensor.__repr__
     find, methods_to_enter = handlers.get, (torch.Tensor.backward, torch.Tensor.norm)
 

@@ -11,9 +11,9 @@ from meshfold._torch.dtensor import Spec
 METHOD = "redistribute_local_args"
 
 
-def install(check: Callable[[str, Spec, Spec], None]) -> None:
-    """Have `check(op, source, target)` called for each operand, before any is moved."""
-    stock = getattr(type(DTensor._op_dispatcher), METHOD)
+def install(check: Callable[[str, Spec, Spec], None], wrap: Callable[[Any], Any]) -> None:
+    """Have `check(op, source, target)` called for each operand, before any is moved. `wrap` decorates the moving."""
+    stock = wrap(getattr(type(DTensor._op_dispatcher), METHOD))
 
     def redistribute(call: Any, wanted: Any, *args: Any, **kwargs: Any) -> Any:
         targets = wanted.args_schema if call.args_tree_spec is None else dispatch.tree_flatten(wanted.args_schema)[0]

@@ -17,6 +17,7 @@ _NAMESPACES = (
     (torch._C._linalg, ""),
     (torch._C._special, "special_"),
 )
+_PYTHON_METHODS = ("split", "unflatten", "__format__")  # the hook does not step into these
 _PUBLIC_NAMES = {
     "cross_entropy_loss": "cross_entropy",
     "upsample_bilinear2d": "interpolate",
@@ -25,11 +26,16 @@ _PUBLIC_NAMES = {
 
 
 def spellings(name: str) -> Iterator[Callable[..., Any]]:
-    """The functions, methods and ATen overloads called `name`."""
+    """The functions, methods and ATen overloads called `name`, or those of the op `library::name`."""
+    if "::" in name:
+        overload = overload_of(name if "." in name else f"{name}.default")
+        yield from [overload, overload.overloadpacket][: 1 + (len(overload.overloadpacket.overloads()) == 1)]
+    if name in _PYTHON_METHODS:
+        yield getattr(torch.Tensor, name)
     for namespace, prefix in _NAMESPACES:
-        if (found := getattr(namespace, prefix + name, None)) and not isinstance(found, FunctionType):
+        if callable(found := getattr(namespace, prefix + name, None)) and not isinstance(found, FunctionType):
             yield found
-    if packet := getattr(torch.ops.aten, name, None):
+    if isinstance(packet := getattr(torch.ops.aten, name, None), torch._ops.OpOverloadPacket):
         yield packet
         overloads = (getattr(packet, overload) for overload in packet.overloads())
         yield from (each for each in overloads if torch._C._dispatch_has_kernel(each.name()))
@@ -46,7 +52,9 @@ def overload_of(op: object) -> dispatch.Overload:
     """From whatever `torch.library` gives users for an op, or from its name."""
     if isinstance(op, str):
         namespace, _, name = op.partition("::")
+        name, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops, namespace), name, op) if name else op
+        op = getattr(op, overload, op) if overload else op
     op = getattr(op, "_opoverload", op)
     if isinstance(op, torch._ops.OpOverloadPacket) and len(op.overloads()) == 1:
         op = getattr(op, op.overloads()[0])
@@ -55,14 +63,15 @@ def overload_of(op: object) -> dispatch.Overload:
     return op
 
 
-def of_overload(op: dispatch.Overload) -> list[Callable[..., Any]]:
-    """The callables that can only mean `op`."""
-    return [op, op.overloadpacket] if len(op.overloadpacket.overloads()) == 1 else [op]
+def method(name: str) -> Callable[..., Any]:
+    """A spelling that takes the arguments of all others."""
+    found: Callable[..., Any] = getattr(torch.Tensor, name, None) or getattr(torch.ops.aten, name)
+    return found
 
 
 def public_name(name: str) -> str:
     """What users call the function that ATen calls `name`."""
-    return _PUBLIC_NAMES.get(name, name.replace("linalg_", "linalg."))
+    return _PUBLIC_NAMES.get(name, name.replace("linalg_", "linalg.").replace("meshfold::", "ops."))
 
 
 def out_keywords(function: Callable[..., Any]) -> tuple[str, ...]:

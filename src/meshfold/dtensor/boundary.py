@@ -8,14 +8,53 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
+from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch, dtensor, hook
+from meshfold.dtensor.keys import plan_cache
 from meshfold.folds import Dims
 from meshfold.kernel.ir.strides import dense_strides
 from meshfold.kernel.targets import memory
+from meshfold.mesh.comm.communicator import Communicator, Coordinate
 from meshfold.mesh.comm.reshard import move
 from meshfold.mesh.layout import Layout
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _OnMesh(Communicator):
+    mesh: DeviceMesh
+
+    def world(self) -> list[Coordinate] | None:
+        return dtensor.coordinates_if_world(self.mesh)
+
+    def reduce(self, placement: Partial, local: Tensor, mesh_dim: int) -> Tensor:
+        return dtensor.reduce_partial(placement, local, self.mesh, mesh_dim)  # DTensor has kinds of its own
+
+
+_communicators: BoundedCache[Communicator] = plan_cache(256)
+
+
+def communicator(mesh: DeviceMesh) -> Communicator:
+    """For a rank that is in the mesh."""
+    if found := _communicators.get(id(mesh)):
+        return found
+    groups, coordinate = tuple(each.group_name for each in mesh.get_all_groups()), tuple(mesh.get_coordinate() or ())
+    made = _OnMesh(tuple(mesh.shape), coordinate, groups, mesh.device_type, mesh.mesh_dim_names, mesh=mesh)
+    return _communicators.store(id(mesh), made)
+
+
+def is_here(x: object) -> bool:
+    """Whether `x` is a DTensor on a mesh that has this rank."""
+    return isinstance(x, DTensor) and x.device_mesh.get_coordinate() is not None
+
+
+def layout_of(x: Tensor, mesh_shape: Sequence[int] = ()) -> Layout:
+    """A plain tensor counts as replicated on a mesh of this shape."""
+    if not isinstance(x, DTensor):
+        return Layout.whole(x.shape, x.dtype, mesh_shape)
+    shape, order = tuple(x.device_mesh.shape), dtensor.strided_means_order(x)
+    return Layout(shape, tuple(x.placements), tuple(x.shape), x.dtype, order)
 
 
 def memory_order(x: Tensor) -> Dims | None:
@@ -45,7 +84,7 @@ class Exit:
     def wrap(self, local: Tensor) -> DTensor:
         local = local.clone() if self.copies else local
         if self.computed is not self.returned:
-            local = move(local, self.computed, self.returned, self.mesh)
+            local = move(local, self.computed, self.returned, communicator(self.mesh))
         # DTensor decides whether a view is possible from the global strides, so the local ones must agree.
         if self.order:
             back = sorted(range(local.ndim), key=self.order.__getitem__)
@@ -72,7 +111,7 @@ class Entry:
         local = local.detach() if local.requires_grad else local
         if isinstance(x, DTensor) and x.placements == self.layout.placements:
             return local
-        return move(local, Layout.of(x, self.layout.mesh_shape), self.layout, self.reverse.mesh)
+        return move(local, layout_of(x, self.layout.mesh_shape), self.layout, communicator(self.reverse.mesh))
 
 
 class _Enter(dispatch.AutogradFunction):
@@ -134,5 +173,5 @@ def leave(locals_: Sequence[Tensor], exits: Sequence[Exit], watched: Sequence[Te
 def relayout(x: DTensor, layout: Layout) -> DTensor:
     """Like `redistribute`, but exact for low precision and NaN. `layout` may not add a pending reduction."""
     mesh = x.device_mesh
-    back = Exit(mesh, layout.settled(), Layout.of(x, mesh.shape).settled())
+    back = Exit(mesh, layout.settled(), layout_of(x, mesh.shape).settled())
     return leave([enter(x, Entry(layout, back))], [Exit(mesh, layout, layout)])[0]

@@ -1,7 +1,8 @@
-"""From a Python call on DTensors to a cached executor, and from its results to what PyTorch returns."""
+"""From a Python call on DTensors to its declaration's cached answer, and from the results to what PyTorch returns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,86 +11,75 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, spellings
-from meshfold.dtensor.crossing import Executor
+from meshfold.dtensor import keys, view_copies
+from meshfold.dtensor.boundary import is_here, layout_of
+from meshfold.dtensor.crossing import Crossing
 from meshfold.dtensor.pending import assign
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.engine.dry_run import rehearse
-from meshfold.engine.op import Declaration, Operand
-from meshfold.mesh.layout import Layout
+from meshfold.engine.op import Op, Operand
+from meshfold.engine.registry import REGISTRY, Declaration, Recipe, View
 
 
 @dataclass(frozen=True)
 class _Call:
-    executor: Executor
-    positions: Sequence[int]  # of the op's operands among the call's tensors
+    crossing: Crossing
     out_keywords: Sequence[str]
     packed: Callable[[Sequence[Tensor]], Any] | None  # makes PyTorch's tuple type; None for a single result
     is_one_shard: bool  # the call as it is, on the shard of its first argument, gives the one result
 
 
-_plan_caches: list[BoundedCache[Any]] = []
-
-
-def plan_cache(capacity: int) -> BoundedCache[Any]:
-    """A cache that `disable()` clears, because plans and their keys keep meshes alive."""
-    _plan_caches.append(BoundedCache(capacity))
-    return _plan_caches[-1]
-
-
-def clear_caches() -> None:
-    for cache in _plan_caches:
-        cache.clear()
-
-
-_calls: BoundedCache[_Call] = plan_cache(2048)
+_DECLINED = Recipe(lambda *args, **kwargs: NotImplemented)
+_answers: BoundedCache[_Call | Recipe] = keys.plan_cache(2048)
 
 
 def _without(kwargs: Kwargs, names: Sequence[str]) -> Kwargs:
     return {name: value for name, value in kwargs.items() if name not in names}
 
 
-def _as_declared(declaration: Declaration, kwargs: Kwargs) -> Kwargs:
-    if not declaration.aliases:
-        return kwargs
-    kwargs = arguments.canonical(kwargs)
-    return {"input" if name == "A" and "input" in declaration.parameters else name: v for name, v in kwargs.items()}
-
-
 def _operand(position: int, x: Tensor) -> Operand:
-    cuts = Layout.of(x, x.device_mesh.shape).cuts if isinstance(x, DTensor) else ()
-    sharded = frozenset(dim for dim, own in enumerate(cuts) if own)
-    return Operand(position, tuple(x.shape), x.dtype, x.requires_grad and torch.is_grad_enabled(), sharded)
+    layout, recorded = layout_of(x), x.requires_grad and torch.is_grad_enabled()
+    sharded = frozenset(dim for dim, own in enumerate(layout.cuts) if own)
+    return Operand(position, layout.shape, x.dtype, recorded, sharded, layout.is_pending)
 
 
-def _prepare(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> _Call | None:
+def _answer(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> _Call | Recipe:
+    assert not isinstance(declaration.decide, Recipe)
     out_keywords = [name for name in spellings.out_keywords(function) if name in kwargs]
     plain_kwargs = _without(kwargs, out_keywords)
     out_kwargs = {name: kwargs[name] for name in out_keywords}
     tensors, outs = tensors_in(args, *plain_kwargs.values()), tensors_in(*out_kwargs.values())
 
-    result = rehearse(declaration, function, args, plain_kwargs | out_kwargs, tensors, outs)
-    described = [_operand(n, x) for n, x in enumerate(tensors)]
-    parse_args, parse_kwargs = arguments.replaced(args, plain_kwargs, described)
-    op = declaration.parse(*parse_args, **_as_declared(declaration, parse_kwargs))
-    if op is None:
-        return None
+    def tried(*args: Any, **kwargs: Any) -> Any:
+        stand_in = declaration.dry_run.stand_in
+        return stand_in(*args, **declaration.keywords(kwargs)) if stand_in else function(*args, **kwargs)
+
+    result = rehearse(
+        declaration.dry_run, declaration.parameters, tried, args, plain_kwargs | out_kwargs, tensors, outs
+    )
+    described, named = arguments.replaced(args, plain_kwargs, [_operand(n, x) for n, x in enumerate(tensors)])
+    op = declaration.decide(*described, **declaration.keywords(named))
+    if isinstance(op, View):
+        return Recipe(lambda input, *args, **kwargs: view_copies.make(declaration.name, input, op))
+    if not isinstance(op, Op):
+        return op or _DECLINED
     operands = [tensors[operand.position] for operand in op.operands]
     mesh = next((x.device_mesh for x in operands if isinstance(x, DTensor)), None)
     if mesh is None or mesh.get_coordinate() is None:
-        return None
+        return _DECLINED
     for x in (*operands, *outs):
         if isinstance(x, DTensor) and x.device_mesh != mesh:
             raise ValueError(f"{declaration.name} needs all tensors on one mesh, got {mesh} and {x.device_mesh}")
-    executor = Executor(spellings.public_name(declaration.name), op, operands, tensors_in(result), mesh)
+    crossing = Crossing(declaration.public_name, op, operands, tensors_in(result), mesh)
     packed = None if isinstance(result, Tensor) else type(result) if result is not None else lambda _: None
     is_one_shard = (
-        executor.is_plain and len(tensors) == 1 and not (outs or packed) and any(x is tensors[0] for x in args[:1])
+        crossing.is_plain and len(tensors) == 1 and not (outs or packed) and any(x is tensors[0] for x in args[:1])
     )
-    return _Call(executor, [operand.position for operand in op.operands], out_keywords, packed, is_one_shard)
+    return _Call(crossing, out_keywords, packed, is_one_shard)
 
 
-def write_out(name: str, results: Sequence[DTensor], outs: Sequence[Tensor]) -> None:
+def _write_out(name: str, results: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
     for result, out in zip(results, outs, strict=True):
         if not isinstance(out, DTensor) or out.shape != result.shape:
             raise RuntimeError(
@@ -99,42 +89,69 @@ def write_out(name: str, results: Sequence[DTensor], outs: Sequence[Tensor]) -> 
         assign(name, out, result)
 
 
+def follow(declaration: Declaration, recipe: Recipe, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    if not ((args and is_here(args[0])) or any(map(is_here, tensors_in(*args, *kwargs.values())))):
+        return NotImplemented
+    if not kwargs:
+        return recipe.steps(*args)
+    result, out = recipe.steps(*args, **declaration.keywords(_without(kwargs, ["out"]))), kwargs.get("out")
+    if out is None or result is NotImplemented:
+        return result
+    _write_out(declaration.name, tensors_in(result), tensors_in(out))
+    return out
+
+
 def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     with hook.unhooked():
         modes = function, torch.is_grad_enabled(), torch.get_default_dtype(), dispatch.autocast_dtypes()
-        key, tensors = arguments.described(modes, args, kwargs)
-        if torch.compiler.is_compiling():
-            compiling.admit(declaration.name, declaration.eager)
-            if static := compiling.with_static_sizes(declaration.name, key, (args, kwargs)):
-                return call(declaration, function, *static)
-        prepared = _calls.get(key)
-        if prepared is None:
-            if as_numbers := arguments.with_numbers(declaration.parameters, args, kwargs):
-                return call(declaration, function, *as_numbers)
-            prepared = _prepare(declaration, function, args, kwargs)
-            if prepared is None:
-                return NotImplemented
-            _calls.store(key, prepared)
+        key, tensors = keys.described(modes, args, kwargs)
+        again: Any = None  # the call with plain numbers for what stands for one
+        if is_compiling := torch.compiler.is_compiling():
+            compiling.admit(declaration.name, eager=False)
+            again = compiling.with_static_sizes(declaration.name, key, (args, kwargs))
+        answer = None if again else _answers.get(key)
+        if answer is None and not (again := again or arguments.with_numbers(declaration.parameters, args, kwargs)):
+            answer = _answers.store(key, _answer(declaration, function, args, kwargs))
+        if isinstance(answer, _Call):
+            if is_compiling and (answer.crossing.op.may_fail or not answer.crossing.op.traceable):
+                compiling.admit(declaration.name, eager=True)
+            if answer.is_one_shard:
+                return answer.crossing.run_on_shard(function, args, kwargs)
+            return _run(declaration.name, answer, function, args, kwargs, tensors)
+    return follow(declaration, answer, function, args, kwargs) if answer else call(declaration, function, *again)
 
-        if prepared.is_one_shard:
-            return prepared.executor.run_on_shard(function, args, kwargs)
-        if prepared.executor.op.looks_at_values and torch.compiler.is_compiling():
-            compiling.admit(declaration.name, eager=True)
-        outs: Sequence[Tensor] = ()
-        if prepared.out_keywords:
-            outs = tensors_in(*(kwargs[name] for name in prepared.out_keywords))
-            kwargs = _without(kwargs, prepared.out_keywords) | {name: kwargs[name] for name in prepared.out_keywords}
-            tensors = tensors_in(args, *kwargs.values())
-            tensors[len(tensors) - len(outs) :] = [torch.empty(0, dtype=out.dtype, device=out.device) for out in outs]
 
-        def native(inputs: Sequence[Tensor]) -> Any:
-            for position, local in zip(prepared.positions, inputs, strict=True):
-                tensors[position] = local
-            local_args, local_kwargs = arguments.replaced(args, kwargs, tensors)
-            return function(*local_args, **local_kwargs)
+def _run(name: str, found: _Call, function: hook.Function, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
+    outs: Sequence[Tensor] = ()
+    if found.out_keywords:
+        outs = tensors_in(*(kwargs[name] for name in found.out_keywords))
+        kwargs = _without(kwargs, found.out_keywords) | {name: kwargs[name] for name in found.out_keywords}
+        tensors = tensors_in(args, *kwargs.values())
+        tensors[len(tensors) - len(outs) :] = [torch.empty(0, dtype=out.dtype, device=out.device) for out in outs]
+    operands = found.crossing.op.operands
 
-        results = prepared.executor.run([tensors[n] for n in prepared.positions], native)
+    def native(inputs: Sequence[Tensor]) -> Any:
+        for operand, local in zip(operands, inputs, strict=True):
+            tensors[operand.position] = local
+        local_args, local_kwargs = arguments.replaced(args, kwargs, tensors)
+        return function(*local_args, **local_kwargs)
+
+    results = found.crossing.run([tensors[operand.position] for operand in operands], native)
     if outs:
-        write_out(declaration.name, results, outs)
-    returned = outs or results
-    return prepared.packed(returned) if prepared.packed else returned[0]
+        _write_out(name, results, outs)
+    return found.packed(outs or results) if found.packed else (outs or results)[0]
+
+
+def by_name(name: str, function: hook.Function, *args: Any) -> Any:
+    """Straight to a declared op, so that this also works while meshfold is off."""
+    result = view_copies.watch(function, args, {}, partial(call, REGISTRY[name], function, args, {}))
+    if result is NotImplemented:
+        raise RuntimeError(f"{name} was called on a rank that is not in the mesh of its arguments")
+    return result
+
+
+def anywhere(function: Any, *args: Any) -> Any:
+    """Call an op of the `meshfold` library, on plain tensors or DTensors."""
+    if hook.is_installed() or not any(isinstance(x, DTensor) for x in args):
+        return function(*args)
+    return by_name(dispatch.op_name(function), function, *args)

@@ -1,7 +1,5 @@
 """In-place calls on DTensors."""
 
-from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from torch.distributed.tensor import DTensor
@@ -10,10 +8,10 @@ from meshfold._torch import hook, spellings
 from meshfold.dtensor import calls, pending
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
-from meshfold.engine.op import Declaration
+from meshfold.engine.registry import Declaration
 
 
-def _in_place(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     """The in-place form of one of our ops. Where PyTorch's own op runs on the shards, it writes to them."""
     name = declaration.name
     if not (args and isinstance(target := args[0], DTensor)):
@@ -29,9 +27,3 @@ def _in_place(declaration: Declaration, function: hook.Function, args: Args, kwa
         return pending.write(function, args, kwargs)
     pending.assign(f"{name}_", target, result)
     return target
-
-
-def handlers(owned: Mapping[str, Declaration]) -> Iterator[tuple[hook.Function, hook.Handler]]:
-    yield from ((function, pending.write) for function in spellings.in_place_functions())
-    for name, declaration in owned.items():
-        yield from ((function, partial(_in_place, declaration)) for function in spellings.spellings(f"{name}_"))

@@ -1,7 +1,7 @@
 """Let `.item()`, printing, casts and in-place ops see the true value of a Partial tensor, not one rank's share."""
 
 import numbers
-from collections.abc import Iterator
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from meshfold._torch import dispatch, dtensor, hook
-from meshfold.dtensor.boundary import Entry, Exit, enter, leave, relayout
+from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, relayout
 from meshfold.engine.arguments import Args, Kwargs
-from meshfold.mesh.layout import Layout
+from meshfold.engine.registry import Recipe, op
 from meshfold.mesh.plan import reports
 
 _READS = ("item", "__float__", "__int__", "__index__", "__complex__", "__bool__", "is_nonzero")
@@ -29,7 +29,7 @@ def _is_pending(x: object) -> bool:
 def settled(x: DTensor) -> DTensor:
     """`x` with its pending reductions carried out. All ranks that share them must take part."""
     with hook.unhooked():
-        return relayout(x, Layout.of(x, x.device_mesh.shape).settled()) if _is_pending(x) else x
+        return relayout(x, layout_of(x).settled()) if _is_pending(x) else x
 
 
 def shown(x: DTensor) -> DTensor:
@@ -58,8 +58,8 @@ def is_recorded(*tensors: Tensor) -> bool:
 def overwrite(target: DTensor, value: DTensor) -> None:
     """Write `value` into `target`, which keeps its placements, so that its views stay right."""
     mesh = target.device_mesh
-    layout = Layout.of(target, mesh.shape)
-    whole = Layout.of(value, mesh.shape).placed(layout.settled().placements)
+    layout = layout_of(target)
+    whole = layout_of(value, mesh.shape).placed(layout.settled().placements)
     local = enter(value, Entry(whole, Exit(mesh, whole, whole))).to(target.dtype)
     for placement, rank in zip(layout.placements, mesh.get_coordinate() or (), strict=True):
         if isinstance(placement, Partial) and placement.reduce_op not in ("avg", "max", "min"):
@@ -80,34 +80,35 @@ def assign(op: str, target: DTensor, value: Tensor) -> None:
     """`overwrite` for a result of `op`, which may be sharded where the target is not."""
     with hook.unhooked():
         mesh = target.device_mesh
-        reports.report_move(f"the result of {op}", Layout.of(value, mesh.shape), Layout.of(target, mesh.shape), mesh)
+        reports.report_move(f"the result of {op}", layout_of(value, mesh.shape), layout_of(target), communicator(mesh))
         overwrite(target, cast(DTensor, value))
 
 
-def _read(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+def _read(function: hook.Function, input: DTensor) -> Any:
     """From the local tensor, since DTensor's own way fails in inference mode."""
     with hook.unhooked(), torch.no_grad():
-        if not (args and isinstance(x := args[0], DTensor)) or x.numel() != 1 or not x.device_mesh.get_coordinate():
+        if (x := input).numel() != 1:
             return NotImplemented
         if not all(placement.is_replicate() for placement in x.placements):
-            x = relayout(x, Layout.of(x, x.device_mesh.shape).replicated())
-        return function(dtensor.local_of(x).detach(), *args[1:], **kwargs)
+            x = relayout(x, layout_of(x).replicated())
+        return function(dtensor.local_of(x).detach())
 
 
 def _as_template(x: Any) -> Any:
     return dtensor.local_of(x).new_empty(0) if isinstance(x, DTensor) else x
 
 
-def _cast(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    """In inference mode, DTensor would round each rank's share to an integer.
+def _may_round_shares(x: object, *args: Any, **kwargs: Any) -> bool:
+    return isinstance(x, DTensor) and (torch.is_inference_mode_enabled() or _is_pending(x))
+
+
+def _cast(function: hook.Function, *args: Any, **kwargs: Any) -> Any:
+    """In inference mode, and in some versions outside it, DTensor would round each rank's share to an integer.
 
     It would also reshard the tensor that only names the dtype, which can make that one a float.
     """
-    if not (args and isinstance(x := args[0], DTensor) and (torch.is_inference_mode_enabled() or _is_pending(x))):
-        return NotImplemented
+    x = args[0]
     with hook.unhooked():
-        if not (torch.is_inference_mode_enabled() or x.is_inference()):
-            return NotImplemented
         named = {key: _as_template(each) for key, each in kwargs.items() if key != "memory_format"}
         probe = function(*map(_as_template, args), **named)
         if not isinstance(probe, Tensor):
@@ -120,8 +121,9 @@ def _cast(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         return x.to(probe.device, probe.dtype, *args[2:], **options)
 
 
-def _format(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    x, format_spec = args
+@op("__format__")
+@Recipe
+def _format(x: Tensor, format_spec: str) -> Any:
     return format(x.item(), format_spec) if format_spec and x.ndim == 0 else NotImplemented
 
 
@@ -151,8 +153,7 @@ def write(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     return target if result is value else result
 
 
-def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:
-    yield from ((getattr(Tensor, name), _read) for name in _READS)
-    yield from ((getattr(Tensor, name), _cast) for name in _CASTS)
-    yield torch.is_nonzero, _read
-    yield Tensor.__format__, _format
+for _name in _READS:
+    op(_name)(Recipe(partial(_read, getattr(Tensor, _name))))
+for _name in _CASTS:
+    op(_name, when=_may_round_shares)(Recipe(partial(_cast, getattr(Tensor, _name))))

@@ -9,9 +9,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dtensor
-from meshfold.dtensor.boundary import Entry, Exit, enter, leave
+from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave
 from meshfold.mesh.comm.collective import Group
-from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.mesh.comm.communicator import Coordinate
+from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.layout import Layout
 
@@ -78,7 +79,7 @@ class Reshape:
         self._shape, self._exchanges = target.local_shape(coordinate), list[tuple[Group, Exchange]]()
         for n, each in enumerate(groups):
             if mesh_dims := sorted(cut.mesh_dim for dim in each.old for cut in source.cuts[dim]):
-                group = Group(mesh, tuple(mesh_dims), coordinate)
+                group = Group(communicator(mesh), tuple(mesh_dims))
                 exchange = Exchange(
                     group,
                     n,
@@ -98,20 +99,21 @@ def stock_can_view(x: DTensor, shape: tuple[int, ...]) -> bool:
     """Whether DTensor's own view leaves each element on its rank. Some of its uneven ones claim the wrong shards."""
     if x.numel() and not any(map(dtensor.sharding, x.placements)):
         return True
-    source, groups = Layout.of(x, x.device_mesh.shape), _regroupings(x.shape, shape)
+    source, groups = layout_of(x), _regroupings(x.shape, shape)
     if not x.numel() or (target := dtensor.stock_view(x, shape)) is None:  # on an empty tensor it may never end
         return False
-    viewed = Layout(source.mesh_shape, target, shape, source.dtype)
+    viewed, origin = Layout(source.mesh_shape, target, shape, source.dtype), (0,) * len(target)
     for each in groups:
         before, after = (
             {cut.mesh_dim for dim in dims for cut in layout.cuts[dim]}
             for layout, dims in ((source, each.old), (viewed, each.new))
         )
-        group = Group(x.device_mesh, tuple(sorted(before)), (0,) * len(source.mesh_shape))
+        group = Group(communicator(x.device_mesh), tuple(sorted(before)))
         if before != after or (
             before
             and any(
-                _flat_indices(source, each.old, c) != _flat_indices(viewed, each.new, c) for c in group.coordinates()
+                _flat_indices(source, each.old, c) != _flat_indices(viewed, each.new, c)
+                for c in group.coordinates(origin)
             )
         ):
             return False

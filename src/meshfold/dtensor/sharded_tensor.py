@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold._torch import hook, sharded_tensor
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.mesh.comm.collective import Group
-from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.mesh.comm.communicator import Communicator, Coordinate
+from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
 
 
@@ -27,8 +27,7 @@ def _chunk(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         views = [shard.split_with_sizes(lengths, dim) if dim != x.dim else [shard] for shard in x.local]
         return type(found)(x.like(each.shape, [own[n] for own in views], False) for n, each in enumerate(found))
 
-    mesh = DeviceMesh.from_group(x.group, x.device.type)
-    group = Group(mesh, (0,), (mesh.get_local_rank(),))
+    group = Group(Communicator((x.group.size(),), (x.group.rank(),), (x.group.group_name,), x.device.type), (0,))
 
     def held(lengths: list[int], coordinate: Coordinate) -> list[IndexSet]:
         starts = [sum(lengths[:n]) for n in range(len(lengths))]

@@ -18,6 +18,7 @@ from meshfold._torch import compiling, dtensor, hook, spellings
 from meshfold.dtensor import pending, tripwires
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
+from meshfold.engine.registry import View
 
 _READS_NO_DATA = frozenset(
     {"__get__", "__hash__", "__len__", "dim", "element_size", "is_complex", "is_contiguous", "is_floating_point"}
@@ -28,8 +29,7 @@ _READS_NO_DATA = frozenset(
 @dataclass
 class _Origin:
     base: DTensor
-    read: Callable[[DTensor], Tensor]  # from the base to the copy
-    scatter: Callable[[DTensor, DTensor], Tensor]  # from the base and the copy to a new base
+    view: View
     copy: "weakref.ref[DTensor]"
     storage: "weakref.ref[torch.UntypedStorage]"
     rebuild: Callable[[torch.UntypedStorage], DTensor]
@@ -45,10 +45,10 @@ class _Origin:
             return work(self.rebuild(cast(torch.UntypedStorage, self.storage())))
 
     def read_again(self) -> None:
-        self._carry(lambda copy: _overwrite(copy, self.read(self.base)))
+        self._carry(lambda copy: _overwrite(copy, self.view.read(self.base)))
 
     def write_back(self) -> None:
-        self._carry(lambda copy: _overwrite(self.base, self.scatter(self.base, copy)))
+        self._carry(lambda copy: _overwrite(self.base, self.view.write(self.base, copy)))
 
     def mark_current(self) -> None:
         self.base_stamp = _stamp(self.base)
@@ -80,16 +80,20 @@ def admit(name: str) -> None:
         compiling.leave_frame(name)
 
 
-def remember(
-    copy: Tensor, base: DTensor, read: Callable[[DTensor], Tensor], scatter: Callable[[DTensor, DTensor], Tensor]
-) -> None:
+def make(name: str, base: DTensor, view: View) -> Tensor:
+    admit(name)
+    return remember(view.read(base), base, view)
+
+
+def remember(copy: Tensor, base: DTensor, view: View) -> Tensor:
     assert isinstance(copy, DTensor)
     storage = dtensor.local_of(copy).untyped_storage()
     tripwire = tripwires.Tripwire(copy, _with_its_bases(base))
-    origin = _Origin(base, read, scatter, weakref.ref(copy), weakref.ref(storage), dtensor.rebuilder(copy), tripwire)
+    origin = _Origin(base, view, weakref.ref(copy), weakref.ref(storage), dtensor.rebuilder(copy), tripwire)
     origin.mark_current()
     alive[id(storage)] = origin
     weakref.finalize(storage, alive.pop, id(storage))
+    return copy
 
 
 def _overwrite(target: DTensor, value: Tensor) -> None:

@@ -1,14 +1,10 @@
 """Find and replace the tensors among a call's arguments."""
 
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-
-from meshfold._torch import dtensor
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -22,38 +18,6 @@ _ALIASES = {
     "axis": "dim",
     "keepdims": "keepdim",
 }
-
-
-_SCALARS = frozenset({bool, float, str, type(None), torch.dtype})
-
-
-def _scan(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
-    """Types count, as 1 == 1.0 == True. Those of the commonest values are tested first."""
-    for value in values:
-        kind = type(value)
-        if kind is int:
-            key.append(value)
-        elif kind is DTensor or (kind not in _SCALARS and isinstance(value, DTensor)):
-            tensors.append(value)
-            key.append(dtensor.cache_key(value))
-        elif kind in _SCALARS:
-            key += (kind, value)
-        elif isinstance(value, list | tuple):
-            key += (list, len(value))
-            _scan(value, key, tensors)
-        elif isinstance(value, Tensor):
-            tensors.append(value)
-            key.append((value.shape, value.dtype, value.device, value.requires_grad))
-        else:
-            key += (kind, value)
-
-
-def described(head: Hashable, args: Args, kwargs: Kwargs) -> tuple[tuple[Any, ...], list[Tensor]]:
-    """A key for all that decides a call's plan, and the call's tensors."""
-    key: list[Any] = [head, *kwargs]
-    tensors: list[Tensor] = []
-    _scan((*args, *kwargs.values()) if kwargs else args, key, tensors)
-    return tuple(key), tensors
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
@@ -78,7 +42,7 @@ def _replace(values: Iterable[Any], tensors: Iterator[Any]) -> list[Any]:
 
 
 def replaced(args: Args, kwargs: Kwargs, tensors: Iterable[Any]) -> tuple[Args, Kwargs]:
-    """The arguments with `tensors` in place of theirs, in the order of `described`."""
+    """The arguments with `tensors` in place of theirs, in the order of `tensors_in`."""
     remaining = iter(tensors)
     args = tuple(_replace(args, remaining))
     return args, dict(zip(kwargs, _replace(kwargs.values(), remaining), strict=True)) if kwargs else {}

@@ -18,7 +18,7 @@ class OwnBackward(dispatch.AutogradFunction):
         outputs = tuple(op.forward(context, *inputs))
         ctx.op, ctx.context, ctx.dtypes = op, context, [x.dtype for x in inputs]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(inputs[n] for n in op.reads_inputs), *(outputs[n] for n in op.reads_outputs))
+        ctx.save_for_backward(*(inputs[n] for n in op.saves.inputs), *(outputs[n] for n in op.saves.outputs))
         return outputs
 
     @staticmethod
@@ -40,8 +40,8 @@ def own_gradients(
         return context.group_lacking(output).share(x)[0] if x.requires_grad else x
 
     remaining = iter(kept)
-    inputs = {n: next(remaining) for n in op.reads_inputs}
-    saved = Saved(inputs, {n: shared(next(remaining), n) for n in op.reads_outputs}, wanted)
+    inputs = {n: next(remaining) for n in op.saves.inputs}
+    saved = Saved(inputs, {n: shared(next(remaining), n) for n in op.saves.outputs}, wanted)
     work = partial(op.backward, context, saved, *(g if g is None else shared(g, n) for n, g in enumerate(gradients)))
     results = context.fail_together(work) if backward_may_fail(op, context) else work()
     return [*results, *[None] * len(wanted)][: len(wanted)]

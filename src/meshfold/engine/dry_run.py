@@ -1,14 +1,50 @@
 """Try a call on miniature tensors, to learn its dtypes and raise its errors as one process would."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch
-from meshfold.engine.arguments import Args, Kwargs, canonical, converted, replaced
-from meshfold.engine.op import Declaration
+from meshfold.engine.arguments import Args, Kwargs, converted, replaced
+
+Shrink = Callable[[Any, Mapping[int, int]], Any]
+Shapes = Callable[[Sequence[Sequence[int]]], Sequence[Sequence[int]]]
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """By default, the call itself on small tensors of zeros. The functions below make the other kinds."""
+
+    shrink: Mapping[str, Shrink] = field(default_factory=dict)
+    shapes: Shapes | None = None
+    well_posed: bool = False
+    stand_in: Callable[..., Any] | None = None
+
+
+MINIATURES, IDENTITY_MATRICES = DryRun(), DryRun(well_posed=True)
+
+
+def shrinking(**arguments: Shrink) -> DryRun:
+    """For arguments that must shrink too: each a function of its value, and of the map from real sizes to small."""
+    return DryRun(shrink=arguments)
+
+
+def with_shapes(shapes: Shapes) -> DryRun:
+    """Where miniatures would not fit the arguments: from the shapes of the call's tensors to those to try."""
+    return DryRun(shapes=shapes)
+
+
+def on_miniatures(stand_in: Callable[..., Any]) -> DryRun:
+    """Try another function, which checks as much and gives the same dtypes."""
+    return DryRun(stand_in=stand_in)
+
+
+def at_real_size(stand_in: Callable[..., Any]) -> DryRun:
+    """The same, for a function that touches no elements: its tensors have one each, however large they look."""
+    return DryRun(shapes=lambda real: real, stand_in=stand_in)
 
 
 def _miniature(x: Tensor, shape: Sequence[int], well_posed: bool) -> Tensor:
@@ -25,13 +61,9 @@ def small_sizes(tensors: Sequence[Tensor]) -> dict[int, int]:
     return {size: n for n, size in enumerate(sorted({0, 1, 2, 3, *(size for x in tensors for size in x.shape)}))}
 
 
-def real_shapes(shapes: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
-    """For a rehearsal that touches no elements: its tensors have one each, however large they look."""
-    return shapes
-
-
 def rehearse(
-    declaration: Declaration,
+    how: DryRun,
+    parameters: Collection[str],
     function: Callable[..., Any],
     args: Args,
     kwargs: Kwargs,
@@ -41,23 +73,21 @@ def rehearse(
     """`inputs` and `outs` are the call's tensors in order. Meta tensors would not do: they check less."""
     small = small_sizes(inputs)
     real = [x.shape for x in inputs]
-    tried = declaration.shapes(real) if declaration.shapes else [[small[size] for size in shape] for shape in real]
+    tried = how.shapes(real) if how.shapes else [[small[size] for size in shape] for shape in real]
 
     def attempt(
         args: Args, kwargs: Kwargs, stand_in: Callable[[Tensor, Sequence[int]], Tensor], shapes: Sequence[Sequence[int]]
     ) -> Any:
         args, kwargs = replaced(args, kwargs, [*map(stand_in, inputs, shapes), *(stand_in(x, [0]) for x in outs)])
-        if declaration.rehearsal:
-            return declaration.rehearsal(*args, **(canonical(kwargs) if declaration.aliases else kwargs))
         return function(*args, **kwargs)
 
     def shrunk(name: str, value: Any) -> Any:
-        return declaration.shrink[name](value, small) if name in declaration.shrink else value
+        return how.shrink[name](value, small) if name in how.shrink else value
 
     def miniature(x: Tensor, shape: Sequence[int]) -> Tensor:
-        if declaration.shapes and 0 not in shape:
+        if how.shapes and 0 not in shape:
             return _miniature(x, [], False).detach().expand(shape).requires_grad_(x.requires_grad)
-        return _miniature(x, shape, declaration.well_posed)
+        return _miniature(x, shape, how.well_posed)
 
     def meta(x: Tensor, shape: Sequence[int]) -> Tensor:
         return torch.empty(shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
@@ -65,7 +95,7 @@ def rehearse(
     # Saved-tensor hooks must not see this: a checkpoint would count tensors that its recomputation never saves.
     with dispatch.without_dispatch_modes(), dispatch.without_saved_tensor_hooks():
         try:
-            return attempt(*converted(declaration.parameters, args, kwargs, shrunk), miniature, tried)
+            return attempt(*converted(parameters, args, kwargs, shrunk), miniature, tried)
         except Exception as error:
             if tried is not real and any(character.isdigit() for character in str(error)):
                 try:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Native, Op, Tensors
+from meshfold.engine.op import Op, Runs, Tensors
 from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.plan.context import RankContext
 
@@ -35,7 +35,7 @@ def on_nonempty(context: RankContext, inputs: Tensors, work: Callable[[Tensors],
 
 
 class NativeOnNonempty(Op):
-    native_when_empty = False
+    runs = Runs.ON_EMPTY_SHARD
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
-        return on_nonempty(context, inputs, lambda padded: self.native(call, padded))
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        return on_nonempty(context, inputs, lambda padded: self.native(context.call, padded))

@@ -1,12 +1,11 @@
-"""What it takes to declare an op."""
+"""An op as the engine runs it: a rule, a forward and a backward, on one rank's tensors."""
 
-import inspect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +30,7 @@ class Operand:
     dtype: torch.dtype
     needs_gradient: bool
     sharded: frozenset[int] = frozenset()  # its dims that some mesh dim divides
+    is_pending: bool = False
 
     @property
     def ndim(self) -> int:
@@ -45,6 +45,22 @@ class Operand:
         return operator.index(dim) % max(self.ndim, 1)
 
 
+class Runs(Enum):
+    """When `forward` runs, rather than PyTorch's own op on the shards. Each case includes those before it."""
+
+    WHEN_NEEDED = auto()  # a dim that the op works along is split
+    ON_EMPTY_SHARD = auto()  # PyTorch's op objects to one
+    WHEN_SPLIT = auto()  # any dim is, because `forward` beats PyTorch's op
+    ALWAYS = auto()
+
+
+class Saves(NamedTuple):
+    """The positions of the tensors that a backward reads, be it the op's own or PyTorch's."""
+
+    inputs: Sequence[int] = ()
+    outputs: Sequence[int] = ()
+
+
 @dataclass
 class Saved:
     """What `backward` may read, by position. The rest was not kept."""
@@ -57,7 +73,6 @@ class Saved:
 class Op(ABC):
     """One call's rule, forward and backward. The last two see only this rank's tensors.
 
-    They run when a dim that the op works along is split; otherwise PyTorch's own op runs on the shards.
     Outputs are cast and reshaped to what PyTorch would give, so they may stay wide and keep their dims.
 
     Without a `backward`, autograd follows `forward`, which must then communicate through `context.group()`
@@ -66,16 +81,12 @@ class Op(ABC):
     """
 
     operands: tuple[Operand, ...]
-    reads_inputs: tuple[int, ...] = ()
-    reads_outputs: tuple[int, ...] = ()
+    runs = Runs.WHEN_NEEDED
+    saves = Saves()
     writes: tuple[int, ...] = ()  # operands that the op changes in place
     copied_gradients: tuple[int, ...] = ()  # operands whose gradient is another's very tensor
-    always_forward = False  # run `forward` whenever anything is split, because it beats PyTorch's op
-    even_if_unsplit = False  # and also when nothing is
-    native_when_empty = True  # False if PyTorch's op objects to an empty shard
     keeps_channels_last = False
-    moves_most: str | None = None  # `prepare` may say here why one rank gets most of the first operand
-    looks_at_values = False  # True if this call, unlike others of the op, cannot be traced by torch.compile
+    traceable = True  # by torch.compile; not if its traffic depends on values
     may_fail = False  # True if the data can make it raise, after its last collective
 
     @abstractmethod
@@ -90,12 +101,12 @@ class Op(ABC):
         result = call(inputs)
         return [result] if isinstance(result, Tensor) else result or []
 
-    def prepare(self, context: RankContext) -> None:  # noqa: B027
-        """Work out, once for all calls, what the plan alone decides. Not called if the op runs natively."""
+    def prepare(self, context: RankContext) -> str | None:
+        """Work out, once for all calls of `forward`, what the plan alone decides.
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
-        """Override this instead of `forward` to use the user's call as one of the steps."""
-        return self.forward(context, *inputs)
+        If one rank will get most of the first operand, return why.
+        """
+        return None
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         raise NotImplementedError("an op with folded or indexed dims needs a forward")
@@ -112,65 +123,3 @@ class Op(ABC):
 def linear_in_first(rule: Rule, operands: Sequence[Operand], dtype: torch.dtype) -> Rule:
     """Let a pending sum pass, unless the op casts it: a cast of each rank's share is not that of their sum."""
     return replace(rule, linear=frozenset({0} if dtype == operands[0].dtype else ()))
-
-
-Shrink = Callable[[Any, Mapping[int, int]], Any]
-Shapes = Callable[[Sequence[Sequence[int]]], Sequence[Sequence[int]]]
-
-
-@dataclass(frozen=True)
-class Declaration:
-    """`parse` takes the call's arguments with an `Operand` for each tensor, and gives None to leave it to DTensor."""
-
-    name: str
-    parse: Callable[..., Op | None]
-    family: str
-    along: str | None = None
-    shrink: Mapping[str, Shrink] = field(default_factory=dict)
-    shapes: Shapes | None = None
-    well_posed: bool = False
-    eager: bool = False
-    rehearsal: Callable[..., Any] | None = None
-    aliases: bool = True  # whether keywords have other names too, as PyTorch's own have
-
-    @cached_property
-    def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.parse).parameters
-
-
-REGISTRY: dict[str, Declaration] = {}
-
-Parser = TypeVar("Parser", bound=Callable[..., Op | None])
-
-
-def owns(
-    *names: str,
-    along: str | None,
-    also: Sequence[str] = (),
-    shrink: Mapping[str, Shrink] | None = None,
-    shapes: Shapes | None = None,
-    well_posed: bool = False,
-    eager: bool = False,
-    rehearsal: Callable[..., Any] | None = None,
-) -> Callable[[Parser], Parser]:
-    """Take over every spelling of these PyTorch functions.
-
-    along: for the docs, what is sent along a sharded dim. The docs leave out `also`, and ops without it.
-    shrink: a call is first tried on miniature tensors. For each argument that must shrink with them, a
-        function of its value and of the map from real sizes to small ones.
-    shapes: from the shapes of the call's tensors to those to try, where miniatures would not fit the arguments.
-    rehearsal: what to try instead of the function, where shrinking arguments is not enough.
-    well_posed: make the miniatures identity matrices rather than zeros.
-    eager: the op looks at values, so torch.compile cannot trace it.
-    """
-
-    def register(parse: Parser) -> Parser:
-        family = (parse.func if isinstance(parse, partial) else parse).__module__
-        for name in (*names, *also):
-            listed = along if name in names else None
-            REGISTRY[name] = Declaration(
-                name, parse, family, listed, shrink or {}, shapes, well_posed, eager, rehearsal
-            )
-        return parse
-
-    return register

@@ -13,12 +13,13 @@ from meshfold._torch import dispatch
 from meshfold.engine.arguments import tensors_in
 from meshfold.engine.dry_run import small_sizes
 from meshfold.engine.empty_shards import on_nonempty
-from meshfold.engine.op import Native, Op, Operand, Tensors
+from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
+from meshfold.folds import Fold, RuleError
 from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.comm.communicator import Coordinate
 from meshfold.mesh.comm.errors import fail_together
-from meshfold.mesh.comm.exchange import Coordinate
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.rule import Rule, RuleError
+from meshfold.mesh.plan.rule import Rule, ellipsis
 from meshfold.ops.reduce.base import widened
 
 _OF_STACKED: dict[str, Callable[[Tensor, int], Tensor]] = {
@@ -28,27 +29,6 @@ _OF_STACKED: dict[str, Callable[[Tensor, int], Tensor]] = {
     "logsumexp": torch.logsumexp,
 }
 NAMED_FOLDS = ("sum", "mean", *_OF_STACKED)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fold:
-    """How the shards of a folded dim combine. A state is a tensor, or a tuple of them.
-
-    lift: from the op's arguments, as one rank has them, to a state. By default, the op itself.
-    merge: from two states to one. It must be associative and commutative. It never sees an empty shard.
-    finish: from the state of all shards to the op's outputs. By default, the state is the outputs.
-    """
-
-    __module__ = "meshfold"
-
-    merge: Callable[[Any, Any], Any]
-    lift: Callable[..., Any] | None = None
-    finish: Callable[[Any], Any] | None = None
-
-    def __post_init__(self) -> None:
-        for name, step in vars(self).items():
-            if not (callable(step) or (step is None and name != "merge")):
-                raise RuleError(f"a Fold needs {name} to be a function, got {step!r}")
 
 
 @dataclass(frozen=True)
@@ -62,6 +42,7 @@ class Statement:
     by: str | Fold
     linear: frozenset[str]
     may_fail: bool
+    lift: Callable[..., Any] | None  # that of a `Fold`
 
 
 def _on_meta(op: dispatch.Overload, kind: type, args: Any, kwargs: Any) -> Any:
@@ -91,7 +72,7 @@ def rehearse_custom(op: dispatch.Overload, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class CustomOp(Op):
-    native_when_empty = False
+    runs = Runs.ON_EMPTY_SHARD
 
     def __init__(self, statement: Statement, /, *args: Operand | Any, **kwargs: Operand | Any) -> None:
         self.statement, self.arguments = statement, (args, kwargs)
@@ -100,8 +81,9 @@ class CustomOp(Op):
         self.named = [(name, x) for name, each in leaves.items() for x in each if isinstance(x, Operand)]
         self.operands = tuple(x for _, x in self.named)
         self.writes = tuple(n for n, (name, _) in enumerate(self.named) if name in statement.mutated)
-        self.reads_inputs = tuple(n for n in range(len(self.named)) if n not in self.writes)
-        self.always_forward = statement.may_fail
+        self.saves = Saves(inputs=[n for n in range(len(self.named)) if n not in self.writes])
+        if statement.may_fail:
+            self.runs, self.traceable = Runs.WHEN_SPLIT, False
         self.shapes = [each.shape for each in tensors_in(_on_meta(statement.op, Operand, args, kwargs))]
 
     def rule(self, dtype: torch.dtype) -> Rule:
@@ -109,10 +91,10 @@ class CustomOp(Op):
         inputs = [statement.inputs[argument] for argument, _ in self.named]
         pairs = zip(inputs, self.operands, strict=True)
         extra = max((x.ndim - len(words) + 1 for words, x in pairs if "..." in words), default=0)
-        ellipsis, present = [f"...{n}" for n in range(extra, 0, -1)], {word for words in inputs for word in words}
+        present = {word for words in inputs for word in words}
 
         def spelled(words: Sequence[str] | frozenset[str]) -> list[str]:
-            return [each for word in words for each in (ellipsis if word == "..." else [word])]
+            return [each for word in words for each in (ellipsis(extra) if word == "..." else [word])]
 
         sizes = {
             word: size
@@ -121,7 +103,8 @@ class CustomOp(Op):
             if word.isidentifier() and word not in present
         }
         rule = Rule(
-            f"{', '.join(map(' '.join, inputs))} -> {', '.join(map(' '.join, statement.outputs))}",
+            inputs,
+            statement.outputs,
             folded=frozenset(spelled(statement.folded & present)),
             whole=frozenset(spelled(statement.whole & present)),
             linear=frozenset(
@@ -129,7 +112,6 @@ class CustomOp(Op):
             ),
             sizes=sizes,
             state_bytes=dtype.itemsize * math.prod(sizes.values()),
-            returns=bool(statement.outputs),
         )
         try:
             bound = rule.bind([x.shape for x in self.operands])
@@ -187,17 +169,17 @@ class CustomOp(Op):
         states = [dispatch.tree_unflatten(each, tree) for each in zip(*(x.unbind() for x in stacked), strict=True)]
         while len(states) > 1:
             states = [*map(fold.merge, states[::2], states[1::2]), *states[len(states) & ~1 :]]
-        return tensors_in(fold.finish(states[0]) if fold.finish else states[0])
+        return tensors_in(states[0] if fold.finish is None else fold.finish(states[0]))
 
     def _run(self, context: RankContext, padded: Tensors) -> Tensors:
         by, by_position = self.statement.by, {x.position: local for x, local in zip(self.operands, padded, strict=True)}
         args, kwargs = dispatch.tree_map_only(Operand, lambda x: by_position[x.position], self.arguments)
         folds = isinstance(by, Fold) and context.plan.merged
-        work = partial(by.lift if folds and isinstance(by, Fold) and by.lift else self.statement.op, *args, **kwargs)
-        result = fail_together(work, context.mesh, context.plan.splits) if self.statement.may_fail else work()
+        work = partial((folds and self.statement.lift) or self.statement.op, *args, **kwargs)
+        result = fail_together(work, context.comm, context.plan.splits) if self.statement.may_fail else work()
         if isinstance(by, Fold):
             return self._by_fold(context, by, result) if folds else tensors_in(result)
         return self._by_name(context, by, tensors_in(result))
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         return on_nonempty(context, inputs, partial(self._run, context), fill=1)

@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor
 from meshfold._cache import BoundedCache
 from meshfold._torch import dtensor, hook
 from meshfold.dtensor import view_copies
-from meshfold.dtensor.crossing import Executor
-from meshfold.engine.op import Native, Op, Operand, Tensors
+from meshfold.dtensor.boundary import communicator
+from meshfold.dtensor.crossing import Crossing
+from meshfold.engine.op import Op, Operand, Runs, Tensors
 from meshfold.extend.graph_dims import GraphDims, LocalGraph
 from meshfold.kernel.backend import Backend, Run
 from meshfold.kernel.frontend.graph import Graph, Input
@@ -33,7 +34,7 @@ from meshfold.mesh.plan.rule import Rule
 
 
 class _GraphOnMesh(Op):
-    always_forward = even_if_unsplit = True
+    runs = Runs.ALWAYS
 
     def __init__(self, graph: Graph, local: Backend) -> None:
         self.operands = tuple(Operand(n, each.shape, each.dtype, False) for n, each in enumerate(graph.inputs))
@@ -81,13 +82,13 @@ class _GraphOnMesh(Op):
             states = {fold: tuple(next(parts) for _ in fold.over.fold.identity()) for fold in folds}
             for mesh_dim, label in context.plan.splits.items():
                 if due := [fold for fold in folds if label in self._dims.reduced(fold)]:
-                    merged = merge_across([(fold.over.fold, states[fold]) for fold in due], context.mesh, mesh_dim)
+                    merged = merge_across([(fold.over.fold, states[fold]) for fold in due], context.comm, mesh_dim)
                     states.update(zip(due, (state for _, state in merged), strict=True))
             known += [part.contiguous() for state in states.values() for part in state]
         return self._finish(known, seed)
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
-        return self.native(call, inputs)
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        return self.native(context.call, inputs)
 
 
 @dataclass(frozen=True)
@@ -112,24 +113,24 @@ class _MeshBackend(Backend):
         return x if isinstance(x, DTensor) else DTensor.from_local(x, self.mesh)
 
     def compile(self, graph: Graph, scheduler: Scheduler | None = None) -> Run:
-        executors: BoundedCache[Executor] = BoundedCache(16)
+        crossings: BoundedCache[Crossing] = BoundedCache(16)
         self.target.require_compiler()
 
         def run(inputs: Sequence[Any], seed: int) -> Sequence[Tensor]:
             with hook.unhooked():
-                if (executor := executors.get(key := tuple(map(dtensor.cache_key, inputs)))) is None:
+                if (crossing := crossings.get(key := tuple(map(dtensor.cache_key, inputs)))) is None:
                     results = [torch.empty(0, dtype=dtype) for _, dtype in graph.outputs]
                     op, count = _GraphOnMesh(graph, self._local), len(results) - len(graph.errors)
-                    executor = executors.store(
-                        key, Executor("a fused function", op, inputs, results[:count], self.mesh)
+                    crossing = crossings.store(
+                        key, Crossing("a fused function", op, inputs, results[:count], self.mesh)
                     )
-                return executor.run(inputs, partial(cast(_GraphOnMesh, executor.op).run, seed))
+                return crossing.run(inputs, partial(cast(_GraphOnMesh, crossing.op).run, seed))
 
         return run
 
     def seed(self) -> int:
         """That of the first rank, so that ranks need not be seeded alike."""
-        everyone = Group(self.mesh, tuple(range(self.mesh.ndim)), tuple(self.mesh.get_coordinate() or ()))
+        everyone = Group(communicator(self.mesh), tuple(range(self.mesh.ndim)))
         return int(everyone.gather(torch.tensor(super().seed(), device=self.device))[0])
 
 

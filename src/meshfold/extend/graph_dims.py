@@ -83,17 +83,15 @@ class GraphDims:
         outputs = outputs[: len(outputs) - len(self.graph.errors)]
         given = {label for n in inputs for label in self.labels(n) if label}
         sizes = {label: size for x in outputs for label, size in zip(self.labels(x), x.shape, strict=True) if label}
-        left, right = (
-            ", ".join(" ".join(each or "1" for each in self.labels(x)) for x in side) for side in (inputs, outputs)
-        )
+        left, right = ([[each or "1" for each in self.labels(x)] for x in side] for side in (inputs, outputs))
         folded = {label for each in self.nodes if each.op is Kind.FOLD for label in self.reduced(each)}
         return Rule(
-            f"{left} -> {right}",
+            left,
+            right,
             folded=frozenset(folded & given - self.whole),
             whole=frozenset(self.whole & given),
             sizes=sizes,
             state_bytes=16,
-            returns=bool(outputs),
         )
 
 

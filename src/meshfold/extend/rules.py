@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from functools import partial
 
 from meshfold._torch import dispatch, spellings
-from meshfold.dtensor import calls, table
-from meshfold.engine.dry_run import real_shapes
-from meshfold.engine.op import REGISTRY, Declaration
-from meshfold.extend.custom_op import NAMED_FOLDS, CustomOp, Fold, Statement, rehearse_custom
-from meshfold.mesh.plan.rule import RuleError
+from meshfold.dtensor import keys, table
+from meshfold.engine import registry
+from meshfold.engine.dry_run import at_real_size
+from meshfold.extend.custom_op import NAMED_FOLDS, CustomOp, Statement, rehearse_custom
+from meshfold.folds import Fold, RuleError
+from meshfold.kernel.user_code import user_kernel
+from meshfold.mesh.plan.rule import Term, parse
 
 
-def _terms(side: str, count: int, what: str) -> list[tuple[str, ...]]:
-    terms = [tuple(term.split()) for term in side.split(",")] if count or side.strip() else []
+def _checked(terms: list[Term], count: int, what: str) -> list[Term]:
+    terms = terms if count or any(terms) else []
     if len(terms) != count:
         raise RuleError(f"the pattern needs a term for each of the {count} {what}, got {len(terms)}")
     for words in terms:
-        if bad := [word for word in words if not (word.isidentifier() or word in ("1", "..."))]:
-            raise RuleError(f"{bad[0]!r} is not a name, 1 or ...")
         if twice := [word for word in words if word != "1" and words.count(word) > 1]:
             raise RuleError(f"{twice[0]!r} stands twice in {' '.join(words)!r}")
     return terms
@@ -85,32 +85,22 @@ def rule(
     overload = spellings.overload_of(op)
     name = dispatch.op_name(overload)
     try:
-        if name in REGISTRY or name.startswith("meshfold::"):
+        if (name in registry.REGISTRY and registry.is_built_in(name)) or name.startswith("meshfold::"):
             raise RuleError("meshfold has its own rule for it")
-        if not isinstance(pattern, str) or pattern.count("->") != 1:
-            raise RuleError(f"the pattern must be a string with one '->', got {pattern!r}")
+        left, right = parse(pattern)
         if (returns := dispatch.fresh_tensors_returned(overload)) is None:
             raise RuleError("the op must return only tensors, and no list or view")
         tensors = [each.name for each in dispatch.parameters(overload) if each.holds_tensors]
-        left, right = pattern.split("->")
-        inputs = dict(zip(tensors, _terms(left, len(tensors), f"tensor arguments {tensors}"), strict=True))
-        outputs, mutated = _terms(right, returns, "outputs"), dispatch.mutated_names(overload)
+        inputs = dict(zip(tensors, _checked(left, len(tensors), f"tensor arguments {tensors}"), strict=True))
+        outputs, mutated = _checked(right, returns, "outputs"), dispatch.mutated_names(overload)
+        lift = user_kernel(by.lift) if isinstance(by, Fold) and by.lift is not None else None
         statement = Statement(
-            overload, inputs, outputs, mutated, _names(whole), _names(folded), by, _names(linear), may_fail
+            overload, inputs, outputs, mutated, _names(whole), _names(folded), by, _names(linear), may_fail, lift
         )
         _check_dims(statement)
         _check_options(statement)
     except RuleError as error:
         raise RuleError(f"bad rule for {name}: {error}") from None
-    rehearsal = partial(rehearse_custom, overload)
-    declaration = Declaration(
-        name,
-        partial(CustomOp, statement),
-        __name__,
-        shapes=real_shapes,
-        eager=may_fail,
-        rehearsal=rehearsal,
-        aliases=False,
-    )
-    table.handlers().update(dict.fromkeys(spellings.of_overload(overload), partial(calls.call, declaration)))
-    calls.clear_caches()
+    registry.op(overload.name(), dry_run=at_real_size(partial(rehearse_custom, overload)))(partial(CustomOp, statement))
+    table.add(registry.REGISTRY[overload.name()])
+    keys.clear_caches()

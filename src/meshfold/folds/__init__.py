@@ -4,7 +4,7 @@ Each fold is written once, in PyTorch ops. The kernel compiler traces those ops 
 threads; the mesh runs them as they are for ranks.
 """
 
-from meshfold.folds.base import Block, Dims, Fold, State, TensorBlock, kept_shape, merge_stacked
+from meshfold.folds.base import Block, Dims, Fold, RuleError, State, TensorBlock, kept_shape, merge_stacked
 from meshfold.folds.precision import compute_dtype, integer_holding, is_low_precision, state_dtype
 from meshfold.folds.ranking import Best, Extreme, TopK
 from meshfold.folds.totals import LogSumExp, Owned, PartialWelford, Product, Sum, Surprise, Welford
@@ -19,6 +19,7 @@ __all__ = [
     "Owned",
     "PartialWelford",
     "Product",
+    "RuleError",
     "State",
     "Sum",
     "Surprise",

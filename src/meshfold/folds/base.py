@@ -1,10 +1,9 @@
 """What a fold is, and how one runs as PyTorch ops."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +11,12 @@ from torch import Tensor
 Dims = tuple[int, ...]
 State = tuple[Tensor, ...]
 Identity = tuple[tuple[float, torch.dtype], ...]
+
+
+class RuleError(ValueError):
+    """A rule or fold is malformed, or does not fit the operands that it is used with."""
+
+    __module__ = "meshfold"
 
 
 class Block(Protocol):
@@ -25,24 +30,41 @@ class Block(Protocol):
     def first(self, x: Tensor) -> Tensor: ...
 
 
-@dataclass(frozen=True)
-class Fold(ABC):
-    """A reduction of data of `dtype` that may be cut into pieces anywhere."""
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Fold:
+    """A reduction that may be cut into pieces anywhere. A state is a tensor, or a tuple of them.
 
+    lift: from an op's arguments, as one rank has them, to a state. By default, the op itself.
+    merge: from two states to one. It must be associative and commutative. It never sees an empty shard.
+    finish: from the state of all shards to the op's outputs. By default, the state is the outputs.
+    """
+
+    # Subclasses write the steps as methods, for data of one dtype. With an identity, kernels can cut them into tiles.
     dtype: torch.dtype
     list_dims: ClassVar[int] = 0  # trailing dims of the state that `merge` needs whole
 
-    @abstractmethod
+    def __init__(
+        self,
+        *,
+        merge: Callable[[Any, Any], Any],
+        lift: Callable[..., Any] | None = None,
+        finish: Callable[[Any], Any] | None = None,
+    ) -> None:
+        vars(self).update(merge=merge, lift=lift, finish=finish)
+        for name, step in vars(self).items():
+            if not (callable(step) or (step is None and name != "merge")):
+                raise RuleError(f"a Fold needs {name} to be a function, got {step!r}")
+
     def identity(self) -> Identity:
         """The value and dtype of each part of the state of no data."""
+        raise NotImplementedError
 
-    @abstractmethod
     def lift(self, block: Block, *inputs: Tensor) -> State:
         """The state of a non-empty block."""
+        raise NotImplementedError
 
-    @abstractmethod
     def merge(self, left: State, right: State) -> State:
-        """The state of two pieces together."""
+        raise NotImplementedError
 
     def finish(self, state: State) -> Tensor:
         return state[0]

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import Placement, Replicate
 
 from meshfold._torch import dtensor
 from meshfold.mesh.index_set import IndexSet
@@ -59,18 +59,8 @@ class Layout:
     strided_means_order: bool = False
 
     @staticmethod
-    def of(x: torch.Tensor, mesh_shape: Sequence[int]) -> "Layout":
-        """A plain tensor counts as replicated."""
-        if isinstance(x, DTensor):
-            return Layout(
-                tuple(mesh_shape), tuple(x.placements), tuple(x.shape), x.dtype, dtensor.strided_means_order(x)
-            )
-        return Layout(tuple(mesh_shape), (Replicate(),) * len(mesh_shape), tuple(x.shape), x.dtype)
-
-    @staticmethod
-    def of_spec(spec: dtensor.Spec) -> "Layout":
-        assert spec.tensor_meta
-        return Layout(tuple(spec.mesh.shape), spec.placements, tuple(map(int, spec.shape)), spec.tensor_meta.dtype)
+    def whole(shape: Sequence[int], dtype: torch.dtype, mesh_shape: Sequence[int] = ()) -> "Layout":
+        return Layout(tuple(mesh_shape), (Replicate(),) * len(mesh_shape), tuple(shape), dtype)
 
     @cached_property
     def cuts(self) -> tuple[tuple[Cut, ...], ...]:
@@ -94,7 +84,7 @@ class Layout:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def held(self, dim: int, coordinate: tuple[int, ...]) -> IndexSet:
-        return held(self.shape[dim], self.cuts[dim], coordinate)
+        return held(int(self.shape[dim]), self.cuts[dim], coordinate)
 
     def local_shape(self, coordinate: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(self.held(dim, coordinate).size for dim in range(len(self.shape)))

@@ -1,6 +1,6 @@
 """Fused ops for language models, on plain tensors and DTensors. Only the names listed here are public.
 
-The rest of this package is what `meshfold.enable()` takes over: one file for each family of ops.
+The rest of this package is what `meshfold.enable()` takes over: a folder for each family of ops.
 """
 
 from meshfold.ops.fused.gate import swiglu

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
 from typing import Any, cast
 
 import torch
@@ -18,9 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from meshfold._switch import enabled
 from meshfold._torch import dispatch, dtensor, groups, hook, spellings, stack
-from meshfold.dtensor.boundary import Exit
-from meshfold.mesh.algorithms import route, scan, select
-from meshfold.mesh.comm import errors, exchange, merge, reshard, wire
+from meshfold.dtensor.boundary import Exit, layout_of
+from meshfold.mesh.comm.communicator import running_mechanism
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
 from meshfold.tools.meter import Listener
@@ -30,31 +28,9 @@ from meshfold.tools.traffic import library_frames
 Transfers = list[groups.Transfer]
 Placements = Sequence[Sequence[Placement] | None]
 
-_MECHANISMS: dict[CodeType, str] = {
-    select.select.__code__: "selection",
-    scan.totals_in_order.__code__: "carry",
-    exchange.Exchange.carry.__code__: "exchange",
-    route.Route.__init__.__code__: "routing",
-    route.Route.carry.__code__: "routing",
-    reshard.move.__code__: "reshard",
-    errors.BadValues.raise_if_any.__code__: "error check",
-}
 _FOOTNOTE = (
     "Bytes are those that this rank sends. Stock DTensor may leave a sum pending, and its values are not checked."
 )
-
-
-def _algorithm(frames: Sequence[FrameType]) -> str:
-    """The mechanism that a collective belongs to."""
-    for frame in reversed(frames):
-        if frame.f_code is merge.merge_across.__code__:
-            return f"fold ({', '.join(dict.fromkeys(type(fold).__name__ for fold, _ in frame.f_locals['folded']))})"
-        if frame.f_code in _MECHANISMS:
-            return _MECHANISMS[frame.f_code]
-    checks = (each.f_back.f_code for each in frames if each.f_back and each.f_code is wire.gather_from_all.__code__)
-    if errors.fail_together.__code__ in checks:
-        return "error check"
-    return "DTensor's own, with a redistribution" if stack.is_implicit(frames) else "collective"
 
 
 @dataclass
@@ -81,10 +57,11 @@ class _Ear(Listener):
     def heard(self, transfer: groups.Transfer | None) -> None:
         if transfer is None:
             return
-        frames = library_frames(list(stack.outward(sys._getframe())))
-        step = self.running or Step(stack.outermost_op(frames) or transfer.name)
+        step = self.running or Step(
+            stack.outermost_op(library_frames([*stack.outward(sys._getframe())])) or transfer.name
+        )
         step.forward.append(transfer)
-        step.algorithms[_algorithm(frames)] = None
+        step.algorithms[running_mechanism.get() or "collective"] = None
         if step is not self.running:
             step.stock_forward = step.forward
             self.steps.append(step)
@@ -116,7 +93,7 @@ def _replayed(function: hook.Function, call: Any, ear: _Ear) -> tuple[Transfers 
     mesh, leaves = next(x.device_mesh for x in _tensors(call) if isinstance(x, DTensor)), list[Tensor]()
 
     def stand_in(x: Tensor) -> Tensor:
-        made = dtensor.without_data(x) if isinstance(x, DTensor) else _blank(Layout.of(x, mesh.shape), mesh)
+        made = dtensor.without_data(x) if isinstance(x, DTensor) else _blank(layout_of(x, mesh.shape), mesh)
         leaves.extend([made.requires_grad_()] if x.requires_grad and torch.is_grad_enabled() else [])
         return made
 
@@ -132,7 +109,7 @@ def _replayed(function: hook.Function, call: Any, ear: _Ear) -> tuple[Transfers 
     outputs = [x for x in _tensors(result) if isinstance(x, DTensor) and x.requires_grad]
     if not outputs or not leaves:
         return forward, None
-    seeds = [_blank(Layout.of(x, x.device_mesh.shape).settled(), x.device_mesh) for x in outputs]
+    seeds = [_blank(layout_of(x, x.device_mesh.shape).settled(), x.device_mesh) for x in outputs]
     return forward, measured(lambda: torch.autograd.grad(outputs, leaves, seeds, allow_unused=True))[1]
 
 

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement
 
 from meshfold._torch import dtensor
-from meshfold.dtensor.boundary import Exit, memory_order
+from meshfold.dtensor.boundary import Exit, layout_of, memory_order
 from meshfold.dtensor.pending import settled
 from meshfold.folds import state_dtype
 from meshfold.mesh.layout import Layout
@@ -47,7 +47,7 @@ class Piece(NamedTuple):
 def piece_of(x: Tensor, mesh: DeviceMesh) -> Piece:
     if isinstance(x, DTensor) and any(p.is_partial() and p != Partial() for p in x.placements):
         x = settled(x)
-    return Piece(Layout.of(x, mesh.shape), (dtensor.local_of(x) if isinstance(x, DTensor) else x).detach().clone())
+    return Piece(layout_of(x, mesh.shape), (dtensor.local_of(x) if isinstance(x, DTensor) else x).detach().clone())
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from meshfold._torch import dispatch
-from meshfold.mesh.layout import Layout
+from meshfold.dtensor.boundary import layout_of
 from meshfold.tools.meter import Meter
 from meshfold.tools.shards import Mismatch, Piece, assemble, distribute, piece_of
 from meshfold.tools.simulation import HangError, MeshShape, Ranks
@@ -39,7 +39,7 @@ def _cotangent(x: Tensor, number: int) -> Tensor:
     whole = drawn.to(x.device, x.dtype)
     if not isinstance(x, DTensor):
         return whole
-    return distribute(whole, x.device_mesh, Layout.of(x, x.device_mesh.shape).settled().placements)
+    return distribute(whole, x.device_mesh, layout_of(x).settled().placements)
 
 
 def _tolerance(dtype: torch.dtype) -> float:

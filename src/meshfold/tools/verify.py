@@ -72,13 +72,7 @@ def _variants(trial: Trial) -> Iterator[Trial]:
     if isinstance(trial.expected, Exception):
         yield trial
         return
-    floats = [n for n, x in enumerate(trial.tensors) if x.is_floating_point() or x.is_complex()]
-    if not any(x.requires_grad for x in trial.tensors):
-        for count in range(len(floats), 0, -1):  # later arguments, such as running statistics, may refuse one
-            tensors = [x.detach().requires_grad_(n in floats[:count]) for n, x in enumerate(trial.tensors)]
-            if differentiated := _with_tensors(trial, tensors):
-                trial = differentiated
-                break
+    trial = trial if any(x.requires_grad for x in trial.tensors) else trial.with_gradients()
     yield trial
     for longest in (4, 3):
         before = trial

@@ -100,7 +100,7 @@ class Node:
     place = _AttributeAs(Place)
     sources = _AttributeAs(Sources)
     over = _AttributeAs(FoldOver)
-    fold = _AttributeAs[Fold](Fold)  # type: ignore[type-abstract]
+    fold = _AttributeAs[Fold](Fold)
     address = _AttributeAs(Address)
     combiner = _AttributeAs(Primitive)
     slot = _AttributeAs(Slot)

@@ -1,16 +1,15 @@
 """Send each element of a list to a rank of its choice."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from meshfold._torch import dispatch
 from meshfold.local.grouping import Grouping
 from meshfold.mesh.comm import wire
 from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.comm.communicator import mechanism
 
 
 def rank_dtype(group: Group) -> torch.dtype:
@@ -27,11 +26,12 @@ class _Hop(NamedTuple):
 class Route:
     """Elements arrive ordered by their sender, and then as they were. They cross each mesh dim once at most."""
 
+    @mechanism("routing")
     def __init__(self, group: Group, destinations: Tensor) -> None:
-        self._group, self._mesh, self._hops = group, group.mesh, []
+        self._group, self._comm, self._hops = group, group.comm, []
         destinations = destinations.to(rank_dtype(group))
         for mesh_dim in reversed(group.mesh_dims):
-            ranks = group.mesh.size(mesh_dim)
+            ranks = group.comm.shape[mesh_dim]
             is_last = mesh_dim == group.mesh_dims[0]
             by_rank = Grouping(destinations if is_last else destinations % ranks, ranks)
             self._hops.append(hop := _Hop(mesh_dim, by_rank, *self._counts(by_rank.sizes, len(destinations), mesh_dim)))
@@ -40,7 +40,7 @@ class Route:
 
     def _counts(self, sent: Tensor, total: int, mesh_dim: int) -> tuple[list[int], list[int]]:
         """How many go to each rank, and come from it. Without data, they are taken to spread evenly."""
-        (received,) = wire.transpose([sent], self._mesh, mesh_dim)
+        (received,) = wire.transpose([sent], self._comm, mesh_dim)
         if sent.is_meta:
             even = [(total + rank) // len(sent) for rank in range(len(sent))]
             return even, even
@@ -49,30 +49,20 @@ class Route:
     def _cross(self, hop: _Hop, columns: Sequence[Tensor], back: bool) -> list[Tensor]:
         if not back:
             parcels = [hop.by_rank.groups(x, hop.sent) for x in columns]
-            return wire.send_rows(parcels, hop.received, self._mesh, hop.mesh_dim)
+            return wire.send_rows(parcels, hop.received, self._comm, hop.mesh_dim)
         parcels = [[[each] for each in x.split_with_sizes(hop.received)] for x in columns]
-        return [*map(hop.by_rank.undo, wire.send_rows(parcels, hop.sent, self._mesh, hop.mesh_dim))]
+        return [*map(hop.by_rank.undo, wire.send_rows(parcels, hop.sent, self._comm, hop.mesh_dim))]
 
+    @mechanism("routing")
     def carry(self, columns: Sequence[Tensor], back: bool) -> Sequence[Tensor]:
         for hop in reversed(self._hops) if back else self._hops:
             columns = self._cross(hop, columns, back)
         return columns
 
     def send(self, *columns: Tensor) -> Sequence[Tensor]:
-        """Send lists of one length together. The first is differentiable: its gradient goes back the same way."""
-        return self._group.apply(partial(_Sent.apply, self, False), *columns)
+        """Send lists of one length together. Gradients go back the same way."""
+        return self._group.carry(self.carry, columns)
 
     def reply(self, answers: Tensor) -> Tensor:
         """Send an answer for each element that arrived back to where it came from."""
-        return self._group.apply(partial(_Sent.apply, self, True), answers)[0]
-
-
-class _Sent(dispatch.AutogradFunction):
-    @staticmethod
-    def forward(ctx: Any, route: Route, back: bool, *columns: Tensor) -> tuple[Tensor, ...]:
-        ctx.route, ctx.back = route, back
-        return tuple(x.detach() for x in route.carry(columns, back))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Sent.apply(ctx.route, not ctx.back, gradient), *[None] * len(others)
+        return self._group.carry(self.carry, [answers], back=True)[0]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from meshfold.mesh.comm.communicator import mechanism
 from meshfold.mesh.plan.context import RankContext
 
 
@@ -13,6 +14,7 @@ def local_runs(context: RankContext, x: Tensor, dim: int) -> Sequence[Tensor]:
     return x.split_with_sizes([len(run) for run in context.held(dim).runs] or [0], dim)
 
 
+@mechanism("carry")
 def totals_in_order(
     context: RankContext, totals: Sequence[Tensor], dim: int, reverse: bool = False
 ) -> tuple[Tensor, list[int]]:

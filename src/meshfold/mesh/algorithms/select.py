@@ -4,7 +4,7 @@ Values become integer keys that sort alike. Each round counts the next digit of 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from meshfold.folds import Extreme, State, integer_holding
 from meshfold.kernel.fused import local_kernel
 from meshfold.local.sort import as_bits, count_true, keys_between, keys_of, may_filter, sort_keys, sorted_rows
 from meshfold.mesh.comm.collective import Group
-from meshfold.mesh.comm.merge import Folded, merge_across, merge_cost
+from meshfold.mesh.comm.communicator import mechanism
+from meshfold.mesh.comm.merge import merge_cost
 
 _SHORTEST_TO_NARROW = 2048  # elements of a row on each rank
 _SAMPLE = 256  # elements of a row
@@ -56,6 +57,7 @@ def cheapest_rounds(ranks: int, places: int, width: int, length: int) -> tuple[i
     return min((width // bits * merge_cost(count_bytes << bits, ranks), bits) for bits in (8, 4, 2))
 
 
+@mechanism("selection")
 def select(group: Group, keys: Tensor, places: Tensor, length: int, presorted: bool = False) -> tuple[Tensor, Tensor]:
     """The key at each of `places` [rows, targets] among `length` keys a row, and how many equal ones come before it.
 
@@ -90,10 +92,7 @@ def _guess(group: Group, x: Tensor, shares: Tensor) -> list[Tensor]:
         states: list[State] = [(sample.gather(1, end.long().clamp(0, _SAMPLE - 1)),) for end in ends]
     else:
         states = [fold.empty((len(x), 1), x.device) for fold in folds]
-    folded: Sequence[Folded] = list(zip(folds, states, strict=True))
-    for mesh_dim in group.mesh_dims:
-        folded = merge_across(folded, group.mesh, mesh_dim)
-    return [state[0] for _, state in folded]
+    return [state[0] for state in group.merge(list(zip(folds, states, strict=True)))]
 
 
 @local_kernel

@@ -1,15 +1,12 @@
 """Trade a share of the columns for a share of the rows, and back. For short rows that beats finding splitters."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
-from meshfold._torch import dispatch
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.reshard import move, steps
 from meshfold.mesh.comm.wire import COLLECTIVE_BYTES
@@ -24,7 +21,7 @@ class WholeRows:
     shape: tuple[int, int]
 
     def _layouts(self, dtype: torch.dtype, back: bool) -> list[Layout]:
-        mesh_shape = tuple(self.group.mesh.shape)
+        mesh_shape = self.group.comm.shape
 
         def sharded(dim: int) -> Layout:
             placements = (Shard(dim) if m in self.group.mesh_dims else Replicate() for m in range(len(mesh_shape)))
@@ -35,16 +32,9 @@ class WholeRows:
     def cost(self, dtype: torch.dtype, back: bool = False) -> int:
         return sum(COLLECTIVE_BYTES + step.received for step in steps(*self._layouts(dtype, back)) if step.received)
 
+    def _moved(self, tensors: Sequence[Tensor], back: bool) -> list[Tensor]:
+        source, target = self._layouts(tensors[0].dtype, back)
+        return [move(tensors[0], source, target, self.group.comm)]
+
     def __call__(self, x: Tensor, back: bool = False) -> Tensor:
-        return self.group.apply(partial(_Moved.apply, self.group.mesh, *self._layouts(x.dtype, back)), x)[0]
-
-
-class _Moved(dispatch.AutogradFunction):
-    @staticmethod
-    def forward(ctx: Any, mesh: DeviceMesh, source: Layout, target: Layout, x: Tensor) -> tuple[Tensor]:
-        ctx.way_back = mesh, target, source
-        return (move(x, source, target, mesh).detach(),)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *_Moved.apply(*ctx.way_back, gradient)
+        return self.group.carry(self._moved, [x], back)[0]

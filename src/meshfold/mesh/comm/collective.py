@@ -13,50 +13,61 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold._torch import dispatch
-from meshfold.folds import Fold, Owned, Sum
+from meshfold.folds import Fold, Owned, State, Sum
 from meshfold.mesh.comm import wire
+from meshfold.mesh.comm.communicator import Communicator, Coordinate
 from meshfold.mesh.comm.lockstep import Tether
-from meshfold.mesh.comm.merge import merge_across
+from meshfold.mesh.comm.merge import Folded, merge_across
+
+Move = Callable[[Sequence[Tensor], bool], Sequence[Tensor]]
 
 
 class Group(NamedTuple):
     """The ranks along some mesh dims, in row-major order."""
 
-    mesh: DeviceMesh
+    comm: Communicator
     mesh_dims: tuple[int, ...]
-    coordinate: tuple[int, ...]  # of this rank, in the whole mesh
     tether: Tether | None = None
 
     @property
     def size(self) -> int:
-        return math.prod(self.mesh.size(mesh_dim) for mesh_dim in self.mesh_dims)
+        return math.prod(self.comm.shape[mesh_dim] for mesh_dim in self.mesh_dims)
 
     @property
     def rank(self) -> int:
         rank = 0
         for mesh_dim in self.mesh_dims:
-            rank = rank * self.mesh.size(mesh_dim) + self.coordinate[mesh_dim]
+            rank = rank * self.comm.shape[mesh_dim] + self.comm.coordinate[mesh_dim]
         return rank
 
-    def coordinates(self) -> list[tuple[int, ...]]:
-        found = [self.coordinate]
+    def coordinates(self, around: Coordinate | None = None) -> list[Coordinate]:
+        """Of its ranks; or of those of the like group that the rank at `around` is in."""
+        found = [around or self.comm.coordinate]
         for m in self.mesh_dims:
-            found = [(*each[:m], rank, *each[m + 1 :]) for each in found for rank in range(self.mesh.size(m))]
+            found = [(*each[:m], rank, *each[m + 1 :]) for each in found for rank in range(self.comm.shape[m])]
         return found
 
-    def apply(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
-        """Run a differentiable collective, on the tether if there is one."""
+    def _tethered(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
         if self.tether is None or not torch.is_grad_enabled():
             return function(*tensors)
         return self.tether.start_at(function(*self.tether.lead_to(tensors)))
 
+    def carry(self, move: Move, tensors: Sequence[Tensor], back: bool = False) -> Sequence[Tensor]:
+        """`move(tensors, back)`, whose gradient is the move in the other direction."""
+        return self._tethered(partial(_Carried.apply, move, back), *tensors)
+
+    def merge(self, folded: Sequence[Folded]) -> list[State]:
+        """In one collective for each mesh dim. Autograd does not see this."""
+        for mesh_dim in self.mesh_dims:
+            folded = merge_across(folded, self.comm, mesh_dim)
+        return [state for _, state in folded]
+
     def _run(self, collective: type[dispatch.AutogradFunction], *tensors: Tensor, **fixed: Any) -> Sequence[Tensor]:
         if not self.mesh_dims:
             return tensors
-        return self.apply(partial(collective.apply, self._replace(tether=None), *fixed.values()), *tensors)
+        return self._tethered(partial(collective.apply, self._replace(tether=None), *fixed.values()), *tensors)
 
     def sum(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Own to alike, all in one collective for each mesh dim."""
@@ -91,14 +102,26 @@ class Group(NamedTuple):
         return self._run(_Alike, x)[0] if x.requires_grad else x
 
 
+class _Carried(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, move: Move, back: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.move, ctx.back = move, back
+        return tuple(x.detach() for x in move(tensors, back))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Tensors without a gradient, such as indices, must come last."""
+        found = _Carried.apply(
+            ctx.move, not ctx.back, *(x for x in gradients if x.is_floating_point() or x.is_complex())
+        )
+        return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))
+
+
 class _Merged(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, group: Group, kind: type[Fold], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, group: Group, kind: Callable[[torch.dtype], Fold], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.group = group
-        folded = [(kind(x.dtype), (x,)) for x in tensors]
-        for mesh_dim in group.mesh_dims:
-            folded = merge_across(folded, group.mesh, mesh_dim)  # type: ignore[assignment]
-        return tuple(state[0] for _, state in folded)
+        return tuple(state[0] for state in group.merge([(kind(x.dtype), (x,)) for x in tensors]))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -121,7 +144,7 @@ class _Gathered(dispatch.AutogradFunction):
     def forward(ctx: Any, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.group = group
         for mesh_dim in reversed(group.mesh_dims):
-            tensors = tuple(x.flatten(0, 1) for x in wire.gather_from_all(tensors, group.mesh, mesh_dim))
+            tensors = tuple(x.flatten(0, 1) for x in wire.gather_from_all(tensors, group.comm, mesh_dim))
         return tuple(x.detach() for x in tensors)
 
     @staticmethod

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold._torch import dispatch
 from meshfold.folds import Extreme
 from meshfold.mesh.comm import wire
+from meshfold.mesh.comm.communicator import Communicator, mechanism
 from meshfold.mesh.comm.merge import Folded, merge_across
 
 Result = TypeVar("Result")
@@ -34,17 +35,18 @@ class BadValues:
         self._errors.append(make_error)
         self._untold |= mesh_dims
 
-    def merge_with(self, folded: Sequence[Folded], mesh: DeviceMesh, mesh_dim: int) -> Sequence[Folded]:
+    def merge_with(self, folded: Sequence[Folded], comm: Communicator, mesh_dim: int) -> Sequence[Folded]:
         if mesh_dim not in self._untold:
-            return merge_across(folded, mesh, mesh_dim)
+            return merge_across(folded, comm, mesh_dim)
         self._untold.remove(mesh_dim)
-        merged = merge_across([*folded, *((_WORST, (each,)) for each in self._worst)], mesh, mesh_dim)
+        merged = merge_across([*folded, *((_WORST, (each,)) for each in self._worst)], comm, mesh_dim)
         self._worst = [worst for _, (worst,) in merged[len(folded) :]]
         return merged[: len(folded)]
 
-    def raise_if_any(self, mesh: DeviceMesh) -> None:
+    @mechanism("error check")
+    def raise_if_any(self, comm: Communicator) -> None:
         for mesh_dim in sorted(self._untold):
-            self.merge_with([], mesh, mesh_dim)
+            self.merge_with([], comm, mesh_dim)
         for worst, make_error in zip(self._worst, self._errors, strict=True):
             if not worst.is_cpu or dispatch.is_recording():
                 dispatch.assert_on_device(worst == _NONE, "meshfold: an index, label or probability is out of bounds")
@@ -52,22 +54,25 @@ class BadValues:
                 raise make_error(value)
 
 
-def fail_together(work: Callable[[], Result], mesh: DeviceMesh, mesh_dims: Iterable[int]) -> Result:
+@mechanism("error check")
+def _from_all(data: list[int], comm: Communicator, mesh_dim: int) -> Tensor:
+    return wire.gather_from_all([torch.tensor(data, dtype=torch.uint8, device=comm.device_type)], comm, mesh_dim)[0]
+
+
+def fail_together(work: Callable[[], Result], comm: Communicator, mesh_dims: Iterable[int]) -> Result:
     """Run `work`. If it raises on one rank, raise the same on all. Success costs a byte on each of `mesh_dims`."""
     error: Exception | None = None
-    device = mesh.device_type
     try:
         result = work()
     except _ERROR_TYPES as caught:
-        caught.add_note(f"This happened on rank {mesh.get_rank()}; a batch element's number counts within its shard.")
+        caught.add_note(f"This happened on rank {dist.get_rank()}; a batch element's number counts within its shard.")
         error = caught
     for mesh_dim in mesh_dims:
         kind = next((n for n, each in enumerate(_ERROR_TYPES, 1) if isinstance(error, each)), 0)
-        (kinds,) = wire.gather_from_all([torch.tensor(kind, dtype=torch.uint8, device=device)], mesh, mesh_dim)
+        kinds = _from_all([kind], comm, mesh_dim)[:, 0]
         if kinds.any():
             text = "\n".join([str(error), *getattr(error, "__notes__", ())]).encode()[:_MESSAGE_BYTES]
-            padded = torch.tensor(list(text.ljust(_MESSAGE_BYTES)), dtype=torch.uint8, device=device)
-            (texts,) = wire.gather_from_all([padded], mesh, mesh_dim)
+            texts = _from_all(list(text.ljust(_MESSAGE_BYTES)), comm, mesh_dim)
             first = int(kinds.nonzero()[0])
             error = error or _ERROR_TYPES[int(kinds[first]) - 1](
                 bytes(texts[first].tolist()).decode(errors="ignore").strip()

@@ -6,19 +6,17 @@ The gradient is the same exchange run backward, which adds up what several ranks
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from meshfold._torch import dispatch, dtensor
 from meshfold.kernel.targets import memory
 from meshfold.mesh.comm import wire
 from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.comm.communicator import Coordinate, mechanism
 from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.index_set import IndexSet
 
-Coordinate = tuple[int, ...]
 IndexSets = Callable[[Coordinate], Sequence[IndexSet]]  # of a rank: one for each of its tensors
 _Segment = tuple[range, Tensor]  # a run of global indices, and its elements
 
@@ -46,8 +44,8 @@ def _hop(
 
 
 def _hops(group: Group, held: dict[Coordinate, IndexSet], wanted: dict[Coordinate, IndexSet]) -> Iterator[_Hop]:
-    own = group.coordinate
-    if len(group.mesh_dims) > 1 and (everyone := dtensor.coordinates_if_world(group.mesh)):
+    own = group.comm.coordinate
+    if len(group.mesh_dims) > 1 and (everyone := group.comm.world()):
         yield from _hop(None, [each if each in held else None for each in everyone], own, held, wanted)
         return
     # No process group spans several mesh dims, and making one would involve ranks outside the mesh.
@@ -55,7 +53,7 @@ def _hops(group: Group, held: dict[Coordinate, IndexSet], wanted: dict[Coordinat
         later = group.mesh_dims[step + 1 :]
 
         def along(mesh_dims: tuple[int, ...], coordinate: Coordinate) -> list[Coordinate]:
-            return Group(group.mesh, mesh_dims, coordinate).coordinates()
+            return Group(group.comm, mesh_dims).coordinates(coordinate)
 
         passing = {
             each: IndexSet.union(held[source] for source in along((mesh_dim,), each))
@@ -107,8 +105,8 @@ class Exchange:
     def __init__(
         self, group: Group, dim: int, held: IndexSets, wanted: IndexSets, needed: IndexSets | None = None
     ) -> None:
-        self._mesh, self._dim = group.mesh, dim
-        self._held, self.wanted = held(group.coordinate), wanted(group.coordinate)
+        self._comm, self._dim = group.comm, dim
+        self._held, self.wanted = held(group.comm.coordinate), wanted(group.comm.coordinate)
         having, needing = (
             {c: IndexSet.union(sets(c)) for c in group.coordinates()} for sets in (held, needed or wanted)
         )
@@ -116,12 +114,13 @@ class Exchange:
         self.most_needed = max(part.size for part in needing.values())  # by one rank
 
     def __call__(self, group: Group, *tensors: Tensor) -> Sequence[Tensor]:
-        return group.apply(partial(_Exchanged.apply, self, False), *tensors)
+        return group.carry(self.carry, tensors)
 
     @property
     def changes_nothing(self) -> bool:
         return not self._hops and list(self._held) == list(self.wanted)
 
+    @mechanism("exchange")
     def carry(self, tensors: Sequence[Tensor], back: bool) -> list[Tensor]:
         dim, like = self._dim, tensors[0]
         segments = _segments(self.wanted if back else self._held, tensors, dim)
@@ -130,16 +129,5 @@ class Exchange:
             if math.prod(resized(like, dim, 1)) or hop.mesh_dim is None:
                 pieces = [_assembled(part, segments, dim, like) for part in sent]
                 shapes = [resized(like, dim, part.size) for part in received]
-                segments += _segments(received, wire.exchange(pieces, shapes, self._mesh, hop.mesh_dim), dim)
+                segments += _segments(received, wire.exchange(pieces, shapes, self._comm, hop.mesh_dim), dim)
         return [_assembled(part, segments, dim, like) for part in (self._held if back else self.wanted)]
-
-
-class _Exchanged(dispatch.AutogradFunction):
-    @staticmethod
-    def forward(ctx: Any, exchange: Exchange, back: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.exchange, ctx.back = exchange, back
-        return tuple(exchange.carry(tensors, back))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Exchanged.apply(ctx.exchange, not ctx.back, *gradients)

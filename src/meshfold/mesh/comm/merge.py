@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold.folds import Fold, State, merge_stacked
 from meshfold.mesh.comm import wire
+from meshfold.mesh.comm.communicator import Communicator, mechanism
 
 Folded = tuple[Fold, State]
 
@@ -46,14 +46,19 @@ def _dealt(fold: Fold, part: Tensor, ranks: int) -> Tensor:
     return torch.cat([rows, padding]).view(ranks, -(-len(rows) // ranks), *rows.shape[1:])
 
 
-def merge_across(folded: Sequence[Folded], mesh: DeviceMesh, mesh_dim: int) -> list[Folded]:
+def merge_across(folded: Sequence[Folded], comm: Communicator, mesh_dim: int) -> list[Folded]:
+    kinds = ", ".join(dict.fromkeys(type(fold).__name__ for fold, _ in folded))
+    return mechanism(f"fold ({kinds})")(_merged)(folded, comm, mesh_dim)
+
+
+def _merged(folded: Sequence[Folded], comm: Communicator, mesh_dim: int) -> list[Folded]:
     """One collective for all of `folded`; or two, where each rank merges some rows, if that receives much less."""
-    parts, ranks = _parts(folded), mesh.size(mesh_dim)
+    parts, ranks = _parts(folded), comm.shape[mesh_dim]
     at_once, in_two_stages = _costs(sum(part.numel() * part.element_size() for part in parts), ranks)
     if at_once <= in_two_stages:
-        return _regroup(_merge_received(wire.gather_from_all(parts, mesh, mesh_dim), folded), folded)
+        return _regroup(_merge_received(wire.gather_from_all(parts, comm, mesh_dim), folded), folded)
     piles = [_dealt(fold, part, ranks) for fold, state in folded for part in state]
-    merged = wire.gather_from_all(_merge_received(wire.transpose(piles, mesh, mesh_dim), folded), mesh, mesh_dim)
+    merged = wire.gather_from_all(_merge_received(wire.transpose(piles, comm, mesh_dim), folded), comm, mesh_dim)
     return _regroup(
         [m.flatten()[: part.numel()].view(part.shape) for m, part in zip(merged, parts, strict=True)], folded
     )

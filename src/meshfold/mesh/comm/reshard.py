@@ -6,12 +6,11 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial
 
-from meshfold._torch import dtensor
 from meshfold.folds import Extreme, compute_dtype
 from meshfold.mesh.comm import wire
+from meshfold.mesh.comm.communicator import Communicator, mechanism
 from meshfold.mesh.comm.merge import merge_across
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.layout import Cut, Layout, held
@@ -80,23 +79,23 @@ def steps(source: Layout, target: Layout) -> tuple[Step, ...]:
     return tuple(found)
 
 
-def _settle(local: Tensor, step: Settle, mesh: DeviceMesh) -> Tensor:
-    placement, ranks = step.placement, mesh.size(step.mesh_dim)
+def _settle(local: Tensor, step: Settle, comm: Communicator) -> Tensor:
+    placement, ranks = step.placement, comm.shape[step.mesh_dim]
     if step.stays_pending:
         return local / ranks
     if type(placement) is not Partial:
-        return dtensor.reduce_partial(placement, local, mesh, step.mesh_dim)
+        return comm.reduce(placement, local, step.mesh_dim)
     if ranks == 1:
         return local
     wide = local.resolve_conj().to(compute_dtype(local.dtype))
     if placement.reduce_op in ("max", "min"):  # an all-reduce would drop NaN
         ((_, (extreme,)),) = merge_across(
-            [(Extreme(local.dtype, placement.reduce_op == "max"), (wide,))], mesh, step.mesh_dim
+            [(Extreme(local.dtype, placement.reduce_op == "max"), (wide,))], comm, step.mesh_dim
         )
         return extreme
     if placement.reduce_op == "avg":
-        return dtensor.reduce_partial(Partial(), wide, mesh, step.mesh_dim) / ranks
-    return dtensor.reduce_partial(placement, wide, mesh, step.mesh_dim)
+        return comm.reduce(Partial(), wide, step.mesh_dim) / ranks
+    return comm.reduce(placement, wide, step.mesh_dim)
 
 
 def resized(x: Tensor, dim: int, length: int) -> tuple[int, ...]:
@@ -110,17 +109,17 @@ def _joined(pieces: list[Tensor], shares: list[IndexSet], dim: int, cut: Cut) ->
     return whole.index_select(dim, torch.cat([share.indices(whole.device) for share in shares]).argsort())
 
 
-def _redealt(local: Tensor, dim: int, old: list[IndexSet], new: list[IndexSet], mesh: DeviceMesh, cut: Cut) -> Tensor:
+def _redealt(local: Tensor, dim: int, old: list[IndexSet], new: list[IndexSet], comm: Communicator, cut: Cut) -> Tensor:
     """Go from one division of a dim to another among the same ranks, sending only what changes hands."""
-    rank = mesh.get_local_rank(cut.mesh_dim)
+    rank = comm.coordinate[cut.mesh_dim]
     held_indices, wanted = old[rank].indices(local.device), new[rank].indices(local.device)
     sent = [local.index_select(dim, share.to_local(held_indices)[1].nonzero().flatten()) for share in new]
     places = [share.to_local(wanted)[1].nonzero().flatten() for share in old]
-    received = wire.exchange(sent, [resized(local, dim, len(each)) for each in places], mesh, cut.mesh_dim)
+    received = wire.exchange(sent, [resized(local, dim, len(each)) for each in places], comm, cut.mesh_dim)
     return torch.cat(received, dim).index_select(dim, torch.cat(places).argsort())
 
 
-def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], mesh: DeviceMesh, coordinate: tuple[int, ...]) -> Tensor:
+def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], comm: Communicator) -> Tensor:
     def part(rank: int) -> Tensor:
         assert step.made
         dim, cut = step.made
@@ -128,31 +127,31 @@ def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], mesh: DeviceMesh,
 
     if step.undone is None:
         assert step.made
-        return part(coordinate[step.made[1].mesh_dim])
+        return part(comm.coordinate[step.made[1].mesh_dim])
     dim, (*outer, cut) = step.undone
-    length = held(shape[dim], tuple(outer), coordinate).size
+    length = held(shape[dim], tuple(outer), comm.coordinate).size
     shares = [cut.share(length, rank) for rank in range(cut.ranks)]
     if step.made and step.made[0] == dim:
-        return _redealt(local, dim, shares, [step.made[1].share(length, rank) for rank in range(cut.ranks)], mesh, cut)
+        return _redealt(local, dim, shares, [step.made[1].share(length, rank) for rank in range(cut.ranks)], comm, cut)
     if step.made:
         sent = [part(rank) for rank in range(cut.ranks)]
-        shapes = [resized(sent[coordinate[cut.mesh_dim]], dim, share.size) for share in shares]
-        return _joined(wire.exchange(sent, shapes, mesh, cut.mesh_dim), shares, dim, cut)
+        shapes = [resized(sent[comm.coordinate[cut.mesh_dim]], dim, share.size) for share in shares]
+        return _joined(wire.exchange(sent, shapes, comm, cut.mesh_dim), shares, dim, cut)
     padded = torch.cat([local, local.new_zeros(resized(local, dim, shares[0].size - local.shape[dim]))], dim)
-    (stacked,) = wire.gather_from_all([padded], mesh, cut.mesh_dim)
+    (stacked,) = wire.gather_from_all([padded], comm, cut.mesh_dim)
     return _joined(
         [piece.narrow(dim, 0, share.size) for piece, share in zip(stacked, shares, strict=True)], shares, dim, cut
     )
 
 
-def move(local: Tensor, source: Layout, target: Layout, mesh: DeviceMesh) -> Tensor:
+@mechanism("reshard")
+def move(local: Tensor, source: Layout, target: Layout, comm: Communicator) -> Tensor:
     """This rank's part under `target`, given its part under `source`. Autograd does not see this."""
     if source.placements == target.placements:
         return local
-    coordinate = tuple(mesh.get_coordinate() or ())
     for step in steps(source, target):
         if isinstance(step, Settle):
-            local = _settle(local, step, mesh)  # stays wide until the last pending mesh dim is done
+            local = _settle(local, step, comm)  # stays wide until the last pending mesh dim is done
         else:
-            local = _recut(local.to(source.dtype), step, source.shape, mesh, coordinate)
+            local = _recut(local.to(source.dtype), step, source.shape, comm)
     return local.to(source.dtype)

@@ -6,10 +6,9 @@ from itertools import chain
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
-from meshfold._torch import dtensor
 from meshfold.kernel.targets.memory import joined
+from meshfold.mesh.comm.communicator import Communicator
 
 COLLECTIVE_BYTES = 1 << 18  # the fixed cost of one collective, as bytes that could be moved in that time
 
@@ -34,37 +33,35 @@ def _unpack(rows: Tensor, like: Sequence[Tensor], skip: int) -> list[Tensor]:
     return [_from_bytes(p, (len(rows), *shape), x.dtype) for p, shape, x in zip(pieces, shapes, like, strict=True)]
 
 
-def gather_from_all(tensors: Sequence[Tensor], mesh: DeviceMesh, mesh_dim: int) -> list[Tensor]:
+def gather_from_all(tensors: Sequence[Tensor], comm: Communicator, mesh_dim: int) -> list[Tensor]:
     """Each tensor as all ranks have it, stacked. Shapes must agree among the ranks."""
-    data, ranks = torch.cat([_as_bytes(x) for x in tensors]), mesh.size(mesh_dim)
-    received = dtensor.all_gather(data, mesh, mesh_dim) if len(data) else data
+    data, ranks = torch.cat([_as_bytes(x) for x in tensors]), comm.shape[mesh_dim]
+    received = comm.all_gather(data, mesh_dim) if len(data) else data
     return _unpack(received.view(ranks, len(data)), tensors, skip=0)
 
 
-def transpose(tensors: Sequence[Tensor], mesh: DeviceMesh, mesh_dim: int) -> list[Tensor]:
+def transpose(tensors: Sequence[Tensor], comm: Communicator, mesh_dim: int) -> list[Tensor]:
     """Rank i gets row i of each tensor from all ranks, stacked. Shapes must agree among the ranks."""
-    ranks = mesh.size(mesh_dim)
+    ranks = comm.shape[mesh_dim]
     rows = torch.cat([_as_bytes(x).view(ranks, x[0].numel() * x.element_size()) for x in tensors], dim=1)
     lengths = [rows.shape[1]] * ranks
-    return _unpack(
-        dtensor.all_to_all(rows.view(-1), lengths, lengths, mesh, mesh_dim).view(rows.shape), tensors, skip=1
-    )
+    return _unpack(comm.all_to_all(rows.view(-1), lengths, lengths, mesh_dim).view(rows.shape), tensors, skip=1)
 
 
 def exchange(
-    pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], mesh: DeviceMesh, mesh_dim: int | None
+    pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], comm: Communicator, mesh_dim: int | None
 ) -> list[Tensor]:
     """Send piece i to rank i, and receive a piece of each of `shapes`."""
     dtype = pieces[0].dtype
     sent = [_as_bytes(piece) for piece in pieces]
     lengths = [math.prod(shape) * dtype.itemsize for shape in shapes]
-    received = dtensor.all_to_all(joined(sent), lengths, [len(data) for data in sent], mesh, mesh_dim)
+    received = comm.all_to_all(joined(sent), lengths, [len(data) for data in sent], mesh_dim)
     return [_from_bytes(data, shape, dtype) for data, shape in zip(received.split(lengths), shapes, strict=True)]
 
 
-def send_rows(columns: Sequence[Parcels], received: list[int], mesh: DeviceMesh, mesh_dim: int) -> list[Tensor]:
+def send_rows(columns: Sequence[Parcels], received: list[int], comm: Communicator, mesh_dim: int) -> list[Tensor]:
     """Send parcel i of each column to rank i, and join what arrives: `received[i]` rows from rank i."""
-    own, like = mesh.get_local_rank(mesh_dim), [column[0][0] for column in columns]
+    own, like = comm.coordinate[mesh_dim], [column[0][0] for column in columns]
     widths = [math.prod(x.shape[1:]) * x.element_size() for x in like]
     # A rank's own parcel stays out of the collective, which spares it two copies.
     data = [
@@ -73,7 +70,7 @@ def send_rows(columns: Sequence[Parcels], received: list[int], mesh: DeviceMesh,
     ]
     coming = [0 if rank == own else n for rank, n in enumerate(received)]
     lengths = [n * sum(widths) for n in coming], [sum(map(len, each)) for each in data]
-    arrived = dtensor.all_to_all(joined([*chain(*data)]), *lengths, mesh, mesh_dim)
+    arrived = comm.all_to_all(joined([*chain(*data)]), *lengths, mesh_dim)
     parts, results = arrived.split([n * width for n in coming for width in widths]), []
     for n, (column, x) in enumerate(zip(columns, like, strict=True)):
         others = parts[n :: len(columns)]

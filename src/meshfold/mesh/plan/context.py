@@ -1,14 +1,14 @@
 """One rank's part in one call: what an op's forward and backward may ask of the mesh."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold.folds import Fold, State
 from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.comm.communicator import Communicator
 from meshfold.mesh.comm.errors import BadValues, Result, fail_together
 from meshfold.mesh.comm.lockstep import Tether
 from meshfold.mesh.comm.merge import Folded, merge_across
@@ -17,14 +17,21 @@ from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.planner import Plan
 
 
+def _no_call(inputs: Sequence[Tensor]) -> Any:
+    raise RuntimeError("only a forward can make the user's call")
+
+
 class RankContext:
-    def __init__(
-        self, plan: Plan, mesh: DeviceMesh, coordinate: tuple[int, ...], dtypes: Sequence[torch.dtype]
-    ) -> None:
-        self.plan, self.mesh, self.coordinate = plan, mesh, coordinate
+    def __init__(self, plan: Plan, comm: Communicator, dtypes: Sequence[torch.dtype]) -> None:
+        self.plan, self.comm, self.coordinate = plan, comm, comm.coordinate
         self.dtypes = dtypes  # of the outputs, as PyTorch would give them
+        self.call: Callable[[Sequence[Tensor]], Any] = _no_call  # the user's, as a function of the operands
         self.tether: Tether | None = None
         self._bad_values: BadValues | None = None
+
+    def end_forward(self) -> None:
+        """A backward must not keep the arguments alive, and is written to record alike on all ranks."""
+        self.call, self.tether = _no_call, None
 
     def held(self, dim: int, operand: int = 0) -> IndexSet:
         """The global indices that this rank holds along a dim of an operand."""
@@ -46,24 +53,24 @@ class RankContext:
     def group(self, labels: Collection[str] | None = None) -> Group:
         """The ranks that split `labels`, or any folded dim."""
         mesh_dims = tuple(m for m in self.plan.merged if labels is None or self.plan.splits[m] in labels)
-        return Group(self.mesh, mesh_dims, self.coordinate, self.tether)
+        return Group(self.comm, mesh_dims, self.tether)
 
     def group_splitting(self, label: str) -> Group:
         """The ranks that split `label`, whether it is folded or not."""
         mesh_dims = tuple(m for m, split in self.plan.splits.items() if split == label)
-        return Group(self.mesh, mesh_dims, self.coordinate, self.tether)
+        return Group(self.comm, mesh_dims, self.tether)
 
     def group_lacking(self, output: int) -> Group:
         """The ranks that split the work, and yet have an output alike."""
         rule = self.plan.rule
         lacking = (m for m, label in self.plan.splits.items() if label not in rule.outputs[output])
-        return Group(self.mesh, () if rule.rule.defers_sum else tuple(lacking), self.coordinate, self.tether)
+        return Group(self.comm, () if rule.rule.defers_sum else tuple(lacking), self.tether)
 
     def merge_all(self, folded: Sequence[Folded], labels: Collection[str] | None = None) -> list[State]:
         """Merge across `group(labels)`, in one collective for each mesh dim. Autograd does not see this."""
         merge = self._bad_values.merge_with if self._bad_values else merge_across
         for mesh_dim in self.group(labels).mesh_dims:
-            folded = merge(folded, self.mesh, mesh_dim)
+            folded = merge(folded, self.comm, mesh_dim)
         return [state for _, state in folded]
 
     def merge(self, fold: Fold, state: State) -> State:
@@ -81,28 +88,8 @@ class RankContext:
     def raise_faults(self) -> None:
         bad_values, self._bad_values = self._bad_values, None
         if bad_values:
-            bad_values.raise_if_any(self.mesh)
+            bad_values.raise_if_any(self.comm)
 
     def fail_together(self, work: Callable[[], Result]) -> Result:
         """If `work` raises on one rank, raise on all. Ranks that merge have the same numbers, and fail alike."""
-        return fail_together(work, self.mesh, [m for m in self.plan.splits if m not in self.plan.merged])
-
-
-class Alone(RankContext):
-    """The context of a call on plain tensors: one rank that holds everything."""
-
-    def __init__(self, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[torch.dtype]) -> None:
-        super().__init__(cast(Plan, None), cast(DeviceMesh, None), (), dtypes)
-        self._shapes = shapes
-
-    def held(self, dim: int, operand: int = 0) -> IndexSet:
-        return IndexSet.of([range(self._shapes[operand][dim])])
-
-    def local_shape(self, operand: int = 0) -> tuple[int, ...]:
-        return self._shapes[operand]
-
-    def group(self, labels: Collection[str] | None = None) -> Group:
-        return Group(self.mesh, (), ())
-
-    def group_lacking(self, output: int) -> Group:
-        return self.group()
+        return fail_together(work, self.comm, [m for m in self.plan.splits if m not in self.plan.merged])

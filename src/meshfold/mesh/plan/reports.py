@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dtensor
 from meshfold.mesh.comm import reshard
+from meshfold.mesh.comm.communicator import Communicator
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.planner import NOTABLE_BYTES, Gather
 
@@ -42,10 +41,10 @@ def format_bytes(count: float) -> str:
     return f"{count:.3g} TB"
 
 
-def describe(op: str, gathers: Sequence[Gather], sources: Sequence[Layout], mesh: DeviceMesh) -> str:
+def describe(op: str, gathers: Sequence[Gather], sources: Sequence[Layout], names: Sequence[str] | None) -> str:
     first = gathers[0]
     source = sources[first.operand]
-    mesh_dim = repr(mesh.mesh_dim_names[first.mesh_dim]) if mesh.mesh_dim_names else first.mesh_dim
+    mesh_dim = repr(names[first.mesh_dim]) if names else first.mesh_dim
     return (
         f"{op} of {source} needs {first.reason}, but it is {source.placements[first.mesh_dim]!r} on mesh dim "
         f"{mesh_dim} (this sends {format_bytes(sum(gather.sent for gather in gathers))})."
@@ -76,16 +75,15 @@ def _undone(source: Layout, target: Layout) -> Iterator[Gather]:
             yield Gather(0, cuts[-1].mesh_dim, step.received * math.prod(source.mesh_shape), reason)
 
 
-def report_move(op: str, source: Layout, target: Layout, mesh: DeviceMesh) -> None:
+def report_move(op: str, source: Layout, target: Layout, comm: Communicator) -> None:
     """For a move that no plan has priced. It counts if it leaves a mesh dim without shards."""
     lost = source.sharding_mesh_dims - target.sharding_mesh_dims
     if lost and source.nbytes >= NOTABLE_BYTES:
-        report(describe(op, list(_undone(source, target)), [source], mesh))
+        report(describe(op, list(_undone(source, target)), [source], comm.dim_names))
 
 
-def check_implicit(op: str, source: dtensor.Spec, target: dtensor.Spec) -> None:
+def check_implicit(op: str, source: Layout, target: Layout, names: Sequence[str] | None) -> None:
     """Called before one of DTensor's own ops redistributes an operand. Finishing a pending sum is no gather."""
-    if strict and (layout := Layout.of_spec(source)).nbytes > limit:  # noqa: SIM102
-        if found := list(_undone(layout, layout.placed(target.placements))):
-            description = describe(f"{op}, which is DTensor's own op,", found, [layout], source.mesh)
-            raise GatherError(f"{description} Redistribute it yourself, raise gather_limit, or drop strict=True.")
+    if source.nbytes > limit and (found := list(_undone(source, target))):
+        description = describe(f"{op}, which is DTensor's own op,", found, [source], names)
+        raise GatherError(f"{description} Redistribute it yourself, raise gather_limit, or drop strict=True.")

@@ -4,25 +4,23 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from meshfold.folds import RuleError
+
+Term = Sequence[str]  # a word for each dim of a tensor
 Labels = tuple[str | None, ...]  # None is a dim of size 1 that stands for nothing, and so is never split
-
-
-class RuleError(ValueError):
-    """A rule is malformed, or does not fit the operands that it is used with."""
-
-    __module__ = "meshfold"
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A pattern in the style of einops, such as `"batch class ..., batch ..., class -> batch ..."`.
+    """A term for each operand and each output, as in einops: `batch class ..., batch ..., class -> batch ...`.
 
     Dims with one name are split alike. `1` is a dim of size 1, and `...` is any number of free dims
     (`...1` is the last of them). Named dims and `...` broadcast as in PyTorch. A name that is in none
     of the sets below is free: shards pass through it.
     """
 
-    pattern: str
+    inputs: Sequence[Term]
+    outputs: Sequence[Term]
     folded: frozenset[str] = frozenset()  # may be split, if the ranks then merge states
     indexed: frozenset[str] = frozenset()  # may be split for free, but the op must know the global indices
     whole: frozenset[str] = frozenset()  # must not be split
@@ -35,14 +33,13 @@ class Rule:
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the names that only outputs have
     state_bytes: int = 0  # for each element of the dims that are not folded
     defers_sum: bool = False  # the outputs may stay Partial instead of being merged
-    returns: bool = True  # False if the op has no output, rather than one without dims
+
+    def __str__(self) -> str:
+        return repr(" -> ".join(", ".join(map(" ".join, side)) for side in (self.inputs, self.outputs)))
 
     def bind(self, shapes: Sequence[Sequence[int]]) -> "BoundRule":
-        left, arrow, right = self.pattern.partition("->")
-        inputs, outputs = ([term.split() for term in side.split(",")] for side in (left, right))
-        outputs = outputs if self.returns else []
-        if not arrow or len(inputs) != len(shapes):
-            raise RuleError(f"{self.pattern!r} needs an arrow with {len(shapes)} operands before it")
+        if len(inputs := self.inputs) != len(shapes):
+            raise RuleError(f"{self} needs a term for each of {len(shapes)} operands")
         extra = [
             len(shape) - len(words) + 1 if "..." in words else 0 for words, shape in zip(inputs, shapes, strict=True)
         ]
@@ -51,16 +48,16 @@ class Rule:
         sizes = dict(self.sizes)
         for labels, shape in zip(labelled, shapes, strict=True):
             if len(labels) != len(shape):
-                raise RuleError(f"{self.pattern!r} does not fit an operand of shape {list(shape)}")
+                raise RuleError(f"{self} does not fit an operand of shape {list(shape)}")
             for label, size in zip(labels, shape, strict=True):
                 if label and sizes.get(label, 1) == 1:
                     sizes[label] = size
                 elif size != 1 and not (label and size == sizes[label]):
-                    raise RuleError(f"in {self.pattern!r}, {label or 1} cannot have size {size}")
-        results = tuple(_labels(words, max(extra)) for words in outputs)
+                    raise RuleError(f"in {self}, {label or 1} cannot have size {size}")
+        results = tuple(_labels(words, max(extra)) for words in self.outputs)
         named = {label for labels in results for label in labels if label} | self.folded | self.indexed | self.whole
         if unknown := named - sizes.keys():
-            raise RuleError(f"{self.pattern!r} gives no size to {', '.join(sorted(unknown))}")
+            raise RuleError(f"{self} gives no size to {', '.join(sorted(unknown))}")
         operands = tuple(
             tuple(label if label and size == sizes[label] else None for label, size in zip(labels, shape, strict=True))
             for labels, shape in zip(labelled, shapes, strict=True)
@@ -76,16 +73,26 @@ class Rule:
         return frozenset(self.follows.values())
 
 
-def _labels(words: Sequence[str], extra: int) -> Labels:
-    labels: list[str | None] = []
-    for word in words:
-        if word == "...":
-            labels += [f"...{distance}" for distance in range(extra, 0, -1)]  # counted from the right, to broadcast
-        elif word == "1" or word.isidentifier() or re.fullmatch(r"\.\.\.\d+", word):
-            labels.append(None if word == "1" else word)
-        else:
-            raise RuleError(f"{word!r} is not a name, 1 or ...")
-    return tuple(labels)
+def parse(pattern: str) -> tuple[list[Term], list[Term]]:
+    """The terms of the operands and of the outputs, from a pattern such as `"row column, column -> row"`."""
+    if not isinstance(pattern, str) or pattern.count("->") != 1:
+        raise RuleError(f"the pattern must be a string with one '->', got {pattern!r}")
+    if bad := [
+        word for word in re.split(r"->|[,\s]", pattern) if not (word.isidentifier() or word in ("", "1", "..."))
+    ]:
+        raise RuleError(f"{bad[0]!r} is not a name, 1 or ...")
+    left, right = pattern.split("->")
+    return [each.split() for each in left.split(",")], [each.split() for each in right.split(",")]
+
+
+def ellipsis(ndim: int) -> list[str]:
+    """The names of the dims that `...` stands for. They count from the right, to broadcast."""
+    return [f"...{distance}" for distance in range(ndim, 0, -1)]
+
+
+def _labels(words: Term, extra: int) -> Labels:
+    spelled = (each for word in words for each in (ellipsis(extra) if word == "..." else [word]))
+    return tuple(None if word == "1" else word for word in spelled)
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,6 @@ def dim_names(dims: Iterable[int]) -> frozenset[str]:
     return frozenset(map(dim_name, dims))
 
 
-def term(ndim: int, replaced: Mapping[int, str] | None = None) -> str:
+def term(ndim: int, replaced: Mapping[int, str] | None = None) -> list[str]:
     """`d0 d1 d2`, for an op that takes any number of dims. Replace a dim with "" to drop it."""
-    return " ".join((replaced or {}).get(dim, dim_name(dim)) for dim in range(ndim))
+    return [word for dim in range(ndim) if (word := (replaced or {}).get(dim, dim_name(dim)))]

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from meshfold.dtensor import calls
+from meshfold.engine.library import FusedOp, Result
 from meshfold.engine.op import Gradients, Operand, Saved, Tensors
+from meshfold.engine.registry import op
 from meshfold.mesh.plan.context import RankContext
-from meshfold.ops.fused.library import FusedOp, Result, define, require, require_floats, require_tensors
+from meshfold.ops.fused.checks import require, require_floats, require_tensors
 from meshfold.ops.reduce.base import widened
-from meshfold.ops.shape.split_cat import Halves
+from meshfold.ops.shape.split_cat import ALONG, Halves
 
 
 class _SwiGlu(Halves, FusedOp):
@@ -38,15 +41,13 @@ class _SwiGlu(Halves, FusedOp):
         return [torch.cat([half.to(self.input.dtype) for half in halves], self.dim)]
 
 
-def _on_mesh(x: Operand, dim: int = -1) -> Halves:
-    return Halves(x, dim)
-
-
-_swiglu = define("swiglu", "(Tensor x, int dim=-1) -> Tensor", _SwiGlu, _on_mesh)
+@op("meshfold::swiglu", schema="(Tensor x, int dim=-1) -> Tensor", sends=ALONG, sample="meshfold.OP(pairs)")
+def _swiglu(x: Operand, dim: int = -1) -> Halves:
+    return (Halves if x.sharded else _SwiGlu)(x, dim)
 
 
 def swiglu(x: Tensor, dim: int = -1) -> Tensor:
     """`silu(a) * b` for the two halves `a` and `b` of `dim`."""
     require_tensors("swiglu", x=x)
-    result: Tensor = _swiglu(x, dim)
+    result: Tensor = calls.anywhere(torch.ops.meshfold.swiglu.default, x, dim)
     return result

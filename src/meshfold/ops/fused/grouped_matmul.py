@@ -10,18 +10,19 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import hook
-from meshfold.dtensor import view_copies
-from meshfold.dtensor.boundary import relayout
+from meshfold.dtensor import calls, view_copies
+from meshfold.dtensor.boundary import layout_of, relayout
 from meshfold.dtensor.pending import assign, settled
-from meshfold.engine.dry_run import real_shapes
-from meshfold.engine.op import Declaration, Op, Operand, Tensors
+from meshfold.engine.dry_run import at_real_size
+from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import compute_dtype
-from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.mesh.comm.communicator import Coordinate
+from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
-from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule
-from meshfold.ops.fused.library import call_on_mesh, require, require_tensors
+from meshfold.ops.fused.checks import require, require_tensors
 
 _NAME = "grouped_matmul_add_"
 
@@ -70,11 +71,21 @@ def _products(x: Tensor, w: Tensor, lengths: Sequence[int], dtype: torch.dtype) 
         return torch.stack([a.T @ b for a, b in zip(xs[1:-1], ws[1:-1], strict=True)])
 
 
+def _rehearsal(x: Tensor, w: Tensor, group_ends: Tensor, y: Tensor, steers: bool) -> Tensor:
+    return y.new_empty(0).requires_grad_(torch.is_grad_enabled() and (x.requires_grad or w.requires_grad))
+
+
+@op(
+    f"ops.{_NAME}",
+    sends="each row to the ranks of its group, or a pending sum",
+    sample="meshfold.OP(experts.clone(), x, pairs, [1, len(x)])",
+    dry_run=at_real_size(_rehearsal),
+)
 class _Products(Op):
     """All groups' products, laid out like `y`, which is there only to tell the planner where they are needed."""
 
-    always_forward = even_if_unsplit = True
-    reads_inputs = (0, 1)
+    runs, traceable = Runs.ALWAYS, False
+    saves = Saves(inputs=(0, 1))
 
     def __init__(self, x: Operand, w: Operand, group_ends: Operand, y: Operand, steers: bool) -> None:
         self.operands, self.y = (x, w, group_ends, y)[: 3 + steers], y
@@ -83,10 +94,10 @@ class _Products(Op):
         self.moves_rows = steers and 0 in y.sharded and (0 in x.sharded or 0 in w.sharded)
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        y, flat = "group k n" if self.y.ndim == 3 else "group n", self.y.ndim == 2
-        inputs = ", ".join(["row k", "row n", "end", y][: len(self.operands)])
+        y, flat = ["group", "k", "n"] if self.y.ndim == 3 else ["group", "n"], self.y.ndim == 2
         rule = Rule(
-            f"{inputs} -> {y}",
+            [["row", "k"], ["row", "n"], ["end"], y][: len(self.operands)],
+            [y],
             indexed=frozenset({"group"}),
             whole=frozenset({"end", "k"} if flat else {"end"}),
             ordered=frozenset({"group"}),
@@ -121,18 +132,11 @@ class _Products(Op):
         return context.group().sum(products)
 
 
-def _rehearsal(x: Tensor, w: Tensor, group_ends: Tensor, y: Tensor, steers: bool) -> Tensor:
-    return y.new_empty(0).requires_grad_(torch.is_grad_enabled() and (x.requires_grad or w.requires_grad))
-
-
-_DECLARATION = Declaration(_NAME, _Products, __name__, shapes=real_shapes, eager=True, rehearsal=_rehearsal)
-
-
 def _add_on_mesh(y: DTensor, x: Tensor, w: Tensor, group_ends: Tensor) -> None:
     mesh = y.device_mesh
-    layout = Layout.of(y, mesh.shape)
+    layout = layout_of(y)
     x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
-    products = call_on_mesh(_DECLARATION, _rehearsal, x, w, group_ends, y.detach(), not layout.is_pending)
+    products = calls.by_name(f"ops.{_NAME}", _rehearsal, x, w, group_ends, y.detach(), not layout.is_pending)
     with hook.unhooked():
         if products.placements == y.placements:  # a pending y takes pending products, and nothing is sent
             y.add_(products)

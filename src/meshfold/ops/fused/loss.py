@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfold.dtensor import calls
+from meshfold.engine.library import FusedOp, Result
 from meshfold.engine.op import Gradients, Operand, Saved, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import Sum, compute_dtype, state_dtype
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_name, term
-from meshfold.ops.fused.library import FusedOp, Result, define, require, require_floats, require_tensors
+from meshfold.ops.fused.checks import require, require_floats, require_tensors
 from meshfold.ops.losses.classes import REDUCTIONS, CrossEntropy, LabelCrossEntropy, SoftCrossEntropy
 from meshfold.ops.reduce.base import local_state, widened
 
@@ -25,7 +28,7 @@ def _log_probabilities(x: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
 class _WithZLoss(CrossEntropy, FusedOp):
     """Three more outputs: the z term, the logsumexp, and the log-probabilities or nothing."""
 
-    is_traceable = False  # picking the labels is no kernel; the passes over the logits are
+    compiles_whole = False  # picking the labels is no kernel; the passes over the logits are
     z_loss: float
     return_aux: bool
 
@@ -45,9 +48,8 @@ class _WithZLoss(CrossEntropy, FusedOp):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         rule, ndim = super().rule(dtype), self.input.ndim
-        loss = rule.pattern.partition("->")[2].split(",")[0]
-        more = [loss, term(ndim, {self.dim: ""}), term(ndim) if self.return_aux else "none"]
-        return replace(rule, pattern=", ".join([rule.pattern, *more]), sizes={"none": 0})
+        more = [rule.outputs[0], term(ndim, {self.dim: ""}), term(ndim) if self.return_aux else ["none"]]
+        return replace(rule, outputs=[*rule.outputs, *more], sizes={"none": 0})
 
     def finish_rows(
         self, context: RankContext, x: Tensor, losses: Tensor, counted: Tensor, weights: Tensor, *rows: Tensor
@@ -90,7 +92,14 @@ class _OfProbabilities(_WithZLoss, SoftCrossEntropy):
     pass
 
 
-def _parse(
+@op(
+    "meshfold::cross_entropy",
+    schema='(Tensor x, Tensor target, Tensor? weight=None, str reduction="mean", int ignore_index=-100, '
+    f"float label_smoothing=0.0, float z_loss=0.0, bool return_aux=False) -> ({', '.join(['Tensor'] * 9)})",
+    sends="as cross_entropy",
+    sample="meshfold.OP(x, labels, z_loss=0.1, return_aux=True)",
+)
+def _cross_entropy(
     x: Operand,
     target: Operand,
     weight: Operand | None = None,
@@ -119,14 +128,6 @@ def _parse(
     return op
 
 
-_cross_entropy = define(
-    "cross_entropy",
-    '(Tensor x, Tensor target, Tensor? weight=None, str reduction="mean", int ignore_index=-100, '
-    f"float label_smoothing=0.0, float z_loss=0.0, bool return_aux=False) -> ({', '.join(['Tensor'] * 9)})",
-    _parse,
-)
-
-
 def cross_entropy(
     x: Tensor,
     target: Tensor,
@@ -143,7 +144,6 @@ def cross_entropy(
     loss, and one number for each row, at least float32. All four carry gradients.
     """
     require_tensors("cross_entropy", x=x, target=target, **({} if weight is None else {"weight": weight}))
-    loss, *_, z_term, logsumexp, log_prob = _cross_entropy(
-        x, target, weight, reduction, ignore_index, label_smoothing, z_loss, return_aux
-    )
+    arguments = x, target, weight, reduction, ignore_index, label_smoothing, z_loss, return_aux
+    loss, *_, z_term, logsumexp, log_prob = calls.anywhere(torch.ops.meshfold.cross_entropy.default, *arguments)
     return (loss, log_prob, z_term, logsumexp) if return_aux else loss

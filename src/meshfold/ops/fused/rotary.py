@@ -5,15 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Gradients, Operand, Saved, Tensors
+from meshfold.dtensor import calls
+from meshfold.engine.library import FusedOp, Result
+from meshfold.engine.op import Gradients, Operand, Saved, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import Sum
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
-from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.mesh.comm.communicator import Coordinate
+from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.rule import Rule
-from meshfold.ops.fused.library import FusedOp, Result, define, require, require_floats, require_tensors
+from meshfold.mesh.plan.rule import Rule, parse
+from meshfold.ops.fused.checks import require, require_floats, require_tensors
 from meshfold.ops.reduce.base import widened
 
 
@@ -47,13 +51,13 @@ class _Rotary(FusedOp):
             require(fits, name, f"{argument} to broadcast to the shape of x, {list(x.shape)}", list(shape))
         require_floats(name, x=x, cos=cos, sin=sin)
         self.operands, self.input, self.interleaved = (x, cos, sin), x, mode == "interleave"
-        self.half, self.reads_inputs = x.shape[-1] // 2, (0, 1, 2)
+        self.half, self.saves = x.shape[-1] // 2, Saves(inputs=(0, 1, 2))
 
     def results(self) -> Sequence[Result]:
         return [(self.input.shape, self.input.dtype)]
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        return Rule("..., ..., ... -> ...", indexed=frozenset({"...1"}))
+        return Rule(*parse("..., ..., ... -> ..."), indexed=frozenset({"...1"}))
 
     def _partners(self, x: Tensor) -> list[Tensor]:
         x = x.expand(*x.shape[:-1], 2 * self.half)
@@ -124,9 +128,14 @@ class _SplitRotary(_Rotary):
         return results
 
 
-_rotary_mul = define(
-    "rotary_mul", '(Tensor x, Tensor cos, Tensor sin, str mode="half") -> Tensor', _Rotary, _SplitRotary
+@op(
+    "meshfold::rotary_mul",
+    schema='(Tensor x, Tensor cos, Tensor sin, str mode="half") -> Tensor',
+    sends="the partners that other ranks hold",
+    sample="meshfold.OP(pairs, scale, running)",
 )
+def _rotary_mul(x: Operand, cos: Operand, sin: Operand, mode: str = "half") -> FusedOp:
+    return (_SplitRotary if x.sharded | cos.sharded | sin.sharded else _Rotary)(x, cos, sin, mode)
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
@@ -136,5 +145,5 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tenso
     half of that dim; with "interleave", pairs are neighbours.
     """
     require_tensors("rotary_mul", x=x, cos=cos, sin=sin)
-    result: Tensor = _rotary_mul(x, cos, sin, mode)
+    result: Tensor = calls.anywhere(torch.ops.meshfold.rotary_mul.default, x, cos, sin, mode)
     return result

@@ -1,15 +1,13 @@
 """gather and take_along_dim."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from meshfold._torch import hook, spellings
-from meshfold.engine import arguments
-from meshfold.engine.arguments import Args, Kwargs
-from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, linear_in_first, owns
+from meshfold._torch import hook
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors, linear_in_first
+from meshfold.engine.registry import Recipe, op
 from meshfold.folds import Owned
 from meshfold.mesh.algorithms.owned import add_owned, read_owned
 from meshfold.mesh.layout import Layout
@@ -21,7 +19,7 @@ from meshfold.ops.index.index_select import ALONG, Indexed, is_worth_routing
 class GatherOp(Op):
     """Sends one number for each index. The gradient stays sharded, and sends nothing."""
 
-    reads_inputs = (1,)
+    saves = Saves(inputs=(1,))
 
     def __init__(self, input: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> None:
         if sparse_grad and input.needs_gradient:
@@ -36,13 +34,13 @@ class GatherOp(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         if not self.aligned:
-            names = frozenset(term(self.input.ndim).split())
-            index = " ".join(f"i{d}" for d in range(self.index.ndim))
-            return Rule(f"{term(self.input.ndim)}, {index} -> {index}", whole=names)
+            full, index = term(self.input.ndim), [f"i{d}" for d in range(self.index.ndim)]
+            return Rule([full, index], [index], whole=frozenset(full))
         own = {d: f"i{d}" for d in (self.dim, *self.cropped)}
         index = term(self.index.ndim, own)
         return Rule(
-            f"{term(self.input.ndim)}, {index} -> {index}",
+            [term(self.input.ndim), index],
+            [index],
             folded=frozenset(map(dim_name, own)),
             indexed=frozenset(own[d] for d in self.cropped),
             linear=frozenset({0}),
@@ -79,12 +77,12 @@ class GatherOp(Op):
 
 
 class RoutedGather(Indexed):
-    looks_at_values = True
+    traceable = False
     error, wraps = RuntimeError, False
 
     def rule(self, dtype: torch.dtype) -> Rule:
         name, index = dim_name(self.dims[0]), term(self.input.ndim, {self.dims[0]: "i"})
-        rule = Rule(f"{term(self.input.ndim)}, {index} -> {index}", ordered=frozenset({name}), follows={"i": name})
+        rule = Rule([term(self.input.ndim), index], [index], ordered=frozenset({name}), follows={"i": name})
         return linear_in_first(rule, self.operands, dtype)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
@@ -92,7 +90,7 @@ class RoutedGather(Indexed):
         return [self.delivery(context, index, by_element=True).read(x).view(index.shape).movedim(0, self.dims[0])]
 
 
-@owns("gather", along=ALONG)
+@op("gather", sends=ALONG, sample="torch.OP(x, 1, index)")
 def _gather(input: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> Op:
     op = GatherOp(input, dim, index, sparse_grad)
     routed = op.aligned and not op.cropped and is_worth_routing(input, op.dim, index, op.dim)
@@ -105,11 +103,10 @@ def _expanded(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x.expand(shape)
 
 
-def _take_along_dim(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    given = dict(zip(("input", "indices", "dim"), args, strict=False)) | arguments.canonical(kwargs)
-    x, index, dim = given["input"], given["indices"], given.get("dim")
-    if "out" in given:
-        return NotImplemented
+@op("take_along_dim", sends="as gather", sample="torch.OP(x, index, 1)")
+@Recipe
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    x, index = input, indices
     with hook.unhooked():
         metas = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in (x, index)]
         shape = list(torch.take_along_dim(metas[0], metas[1], dim).shape)
@@ -117,7 +114,3 @@ def _take_along_dim(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         return torch.gather(x.flatten(), 0, index.flatten())
     index, shape[dim] = _expanded(index, shape), x.shape[dim]
     return torch.gather(_expanded(x, shape), dim, index % max(shape[dim], 1))
-
-
-def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:
-    yield from ((function, _take_along_dim) for function in spellings.spellings("take_along_dim"))

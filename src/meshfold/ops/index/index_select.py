@@ -7,7 +7,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, linear_in_first, owns
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors, linear_in_first
+from meshfold.engine.registry import Recipe, op
 from meshfold.mesh.algorithms.by_index import Delivery
 from meshfold.mesh.algorithms.owned import with_spare
 from meshfold.mesh.comm.exchange import Exchange
@@ -16,11 +17,12 @@ from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.planner import NOTABLE_BYTES
-from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, term
-from meshfold.ops.shape.split_cat import as_views
+from meshfold.mesh.plan.rule import Rule, Term, dim_name, dim_names, term
+from meshfold.ops.index import masks
+from meshfold.ops.shape.split_cat import as_view
 
 
-@owns("select_copy", along=None, **as_views("select"))
+@op("select_copy", dry_run=as_view("select"))
 class Select(Op):
     """The one rank that holds the elements sends them to the others. The backward sends nothing."""
 
@@ -29,7 +31,7 @@ class Select(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         ndim = self.input.ndim
-        rule = Rule(f"{term(ndim)} -> {term(ndim, {self.dim: ''})}", dim_names([self.dim]), state_bytes=1)
+        rule = Rule([term(ndim)], [term(ndim, {self.dim: ""})], dim_names([self.dim]), state_bytes=1)
         return linear_in_first(rule, self.operands, dtype)
 
     def prepare(self, context: RankContext) -> None:
@@ -57,14 +59,14 @@ class Indexed(Op):
         self.input, self.indices = input, [each for each in indices if each]
         self.operands = (input, *self.indices)
         self.dims = [dim for dim, each in enumerate(indices) if each]
-        self.reads_inputs = tuple(range(1, len(self.operands)))
+        self.saves = Saves(inputs=range(1, len(self.operands)))
         self.shape = tuple(torch.broadcast_shapes(*(each.shape for each in self.indices)))
         self.names = [f"i{n}" for n in range(len(self.shape))]
         adjacent = self.dims[-1] - self.dims[0] == len(self.dims) - 1
         self.first = self.dims[0] if adjacent else 0  # where the dims of the indices stand in what they pick
 
-    def index_terms(self) -> str:
-        return ", ".join(" ".join(self.names[len(self.names) - each.ndim :]) for each in self.indices)
+    def index_terms(self) -> list[Term]:
+        return [self.names[len(self.names) - each.ndim :] for each in self.indices]
 
     def picked_names(self) -> list[str]:
         others = [dim_name(dim) for dim in range(self.input.ndim) if dim not in self.dims]
@@ -104,8 +106,8 @@ class Pick(Indexed):
     """Each rank answers for its own range, and all get the result."""
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        pattern = f"{term(self.input.ndim)}, {self.index_terms()} -> {' '.join(self.picked_names())}"
-        rule = Rule(pattern, dim_names(self.dims), state_bytes=dtype.itemsize)
+        inputs = [term(self.input.ndim), *self.index_terms()]
+        rule = Rule(inputs, [self.picked_names()], dim_names(self.dims), state_bytes=dtype.itemsize)
         return linear_in_first(rule, self.operands, dtype)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
@@ -120,12 +122,14 @@ class Pick(Indexed):
 class RoutedPick(Indexed):
     """For a long list of indices. The result stays sharded, and each of its elements is sent once at most."""
 
-    looks_at_values = True
+    traceable = False
 
     def rule(self, dtype: torch.dtype) -> Rule:
         name = dim_name(self.dims[0])
-        pattern = f"{term(self.input.ndim)}, i0 -> {' '.join(self.picked_names())}"
-        return linear_in_first(Rule(pattern, ordered=frozenset({name}), follows={"i0": name}), self.operands, dtype)
+        rule = Rule(
+            [term(self.input.ndim), ["i0"]], [self.picked_names()], ordered=frozenset({name}), follows={"i0": name}
+        )
+        return linear_in_first(rule, self.operands, dtype)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         (x, index), (dim,) = inputs, self.dims
@@ -148,20 +152,17 @@ def _pick(input: Operand, indices: Sequence[Operand | None]) -> Indexed:
     return (RoutedPick if routed else Pick)(input, indices)
 
 
-def are_positions(indices: Sequence[Operand | None]) -> bool:
-    """Masks have become positions on their way here, unless they came by keyword."""
-    return any(indices) and all(each.dtype not in (torch.bool, torch.uint8) for each in indices if each)
-
-
-@owns("index", along=None)
-def _index(input: Operand, indices: Sequence[Operand | None]) -> Op | None:
-    return _pick(input, indices) if are_positions(indices) else None
+@op("index")
+def _index(input: Operand, indices: Sequence[Operand | None]) -> Op | Recipe | None:
+    if masks.are_among(indices):
+        return Recipe(lambda input, indices: torch.ops.aten.index(input, masks.as_positions(input, indices)))
+    return _pick(input, indices) if any(indices) else None
 
 
 ALONG = "one number for each element picked. A long or sharded index gives a sharded result, and is routed"
 
 
-@owns("index_select", along=ALONG)
+@op("index_select", sends=ALONG, sample="torch.OP(x, 1, columns)")
 def _index_select(input: Operand, dim: int, index: Operand) -> Op | None:
     if not input.ndim:
         return None

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Op, Operand, Tensors, owns
+from meshfold.engine.dry_run import on_miniatures
+from meshfold.engine.op import Op, Operand, Saves, Tensors
+from meshfold.engine.registry import Recipe, op
 from meshfold.folds import is_low_precision
 from meshfold.mesh.algorithms.owned import with_spare
 from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, term
-from meshfold.ops.index.index_select import Indexed, are_positions
+from meshfold.mesh.plan.rule import Rule, Term, dim_name, dim_names, term
+from meshfold.ops.index import masks
+from meshfold.ops.index.index_select import Indexed
 
 Write = Callable[..., Tensor]  # from a tensor, a dim, an index and maybe values, to a new tensor
 
@@ -32,30 +35,31 @@ class Put(Indexed):
         super().__init__(input, indices)
         self.write, self.values, self.dim = write, values, self.dims[0]
         self.operands += (values,) if values else ()
-        self.reads_inputs = tuple(range(1 if adds else 0, len(self.operands)))
+        self.saves = Saves(inputs=range(1 if adds else 0, len(self.operands)))
         along, index = self.list_dim(), self.indices[0]
         spread = along is not None and along in index.sharded
         self.folds = (
             adds and spread and self.dim not in input.sharded and input.shape[self.dim] <= index.shape[along or 0]
         )
-        self.looks_at_values = spread and not self.folds
+        self.routes = spread and not self.folds
+        self.traceable = not self.routes
 
     def list_dim(self) -> int | None:
         """The dim of the index along which it may be split."""
         return 0 if len(self.indices) == len(self.shape) == 1 else None
 
-    def value_term(self) -> str:
+    def value_term(self) -> Term:
         assert self.values
         picked = self.picked_names()
-        return " ".join([*["1"] * self.values.ndim, *picked][len(picked) :]) if self.values.ndim else ""
+        return [*["1"] * self.values.ndim, *picked][len(picked) :]
 
     def rule(self, dtype: torch.dtype) -> Rule:
         full, name, names = term(self.input.ndim), dim_name(self.dim), frozenset(self.names) - {"1"}
-        terms = [full, self.index_terms(), *([self.value_term()] if self.values else [])]
-        rule = Rule(f"{', '.join(terms)} -> {full}", indexed=dim_names(self.dims))
+        terms = [full, *self.index_terms(), *([self.value_term()] if self.values else [])]
+        rule = Rule(terms, [full], indexed=dim_names(self.dims))
         if self.folds:
             return replace(rule, folded=names, state_bytes=dtype.itemsize)
-        if self.looks_at_values:
+        if self.routes:
             return replace(rule, ordered=frozenset({name}), follows=dict.fromkeys(names, name))
         return replace(rule, whole=names, fetched=names)
 
@@ -81,7 +85,7 @@ class Put(Indexed):
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, indices, values = inputs[0], inputs[1 : 1 + len(self.dims)], inputs[1 + len(self.dims) :]
-        if self.looks_at_values:
+        if self.routes:
             return [self._routed(context, x, indices[0], values)]
         if not context.plan.merged:
             return [self._in_own_range(context, x, indices, values)]
@@ -103,18 +107,18 @@ class Scatter(Put):
         self.cropped |= {d for d in range(input.ndim) if src and src.shape[d] != index.shape[d]}
         self.names = [] if dim in self.cropped else ["i"]
         if self.cropped:
-            self.folds = self.looks_at_values = False
+            self.folds, self.routes, self.traceable = False, False, True
 
     def list_dim(self) -> int | None:
         return self.dim
 
-    def _term(self, prefix: str) -> str:
+    def _term(self, prefix: str) -> Term:
         return term(self.input.ndim, {self.dim: "i"} | {dim: f"{prefix}{dim}" for dim in self.cropped})
 
-    def index_terms(self) -> str:
-        return self._term("i")
+    def index_terms(self) -> list[Term]:
+        return [self._term("i")]
 
-    def value_term(self) -> str:
+    def value_term(self) -> Term:
         return self._term("v")
 
     def rule(self, dtype: torch.dtype) -> Rule:
@@ -139,7 +143,7 @@ class Degenerate(Op):
     def rule(self, dtype: torch.dtype) -> Rule:
         terms = [[f"{prefix}{dim}" for dim in range(x.ndim)] for prefix, x in zip("div", self.operands, strict=False)]
         whole = frozenset(name for names in terms[self.keeps_shards :] for name in names)
-        return Rule(f"{', '.join(map(' '.join, terms))} -> {' '.join(terms[0])}", whole=whole, fetched=whole)
+        return Rule(terms, terms[:1], whole=whole, fetched=whole)
 
 
 def _scatter(write: Write, adds: bool, input: Operand, dim: int, index: Operand, src: Operand | None) -> Op:
@@ -155,7 +159,7 @@ def _with(function: Write, *args: Any, **kwargs: Any) -> Write:
 _ALONG = "nothing if the index is whole. Otherwise each update once, or the sums if they go to a shorter, whole dim"
 
 
-@owns("scatter", along=_ALONG)
+@op("scatter", sends=_ALONG, sample="torch.OP(x, 1, index, updates)")
 def _plain_scatter(
     input: Operand,
     dim: int,
@@ -170,12 +174,12 @@ def _plain_scatter(
     return _scatter(_with(torch.scatter, value if src is None else src, **options), False, input, dim, index, None)
 
 
-@owns("scatter_add", along=_ALONG)
+@op("scatter_add", sends=_ALONG, sample="torch.OP(x, 1, index, updates)")
 def _scatter_add(input: Operand, dim: int, index: Operand, src: Operand) -> Op:
     return _scatter(torch.scatter_add, True, input, dim, index, src)
 
 
-@owns("scatter_reduce", along=_ALONG)
+@op("scatter_reduce", sends=_ALONG, sample="torch.OP(x, 1, index, updates, 'amax')")
 def _scatter_reduce(
     input: Operand, dim: int, index: Operand, src: Operand, reduce: str, include_self: bool = True
 ) -> Op:
@@ -193,12 +197,12 @@ def _by_rows(write: Write, adds: bool, input: Operand, dim: int, index: Operand,
     return op
 
 
-@owns("index_add", along=_ALONG)
+@op("index_add", sends=_ALONG, sample="torch.OP(x, 1, columns, updates)")
 def _index_add(input: Operand, dim: int, index: Operand, source: Operand, alpha: float = 1) -> Op:
     return _by_rows(partial(torch.index_add, alpha=alpha), True, input, dim, index, source)
 
 
-@owns("index_copy", along=_ALONG)
+@op("index_copy", sends=_ALONG, sample="torch.OP(x, 1, columns, updates)")
 def _index_copy(input: Operand, dim: int, index: Operand, source: Operand) -> Op:
     return _by_rows(torch.index_copy, False, input, dim, index, source)
 
@@ -210,7 +214,7 @@ class Fill(Put):
         return None
 
 
-@owns("index_fill", along="nothing, but the index must be whole")
+@op("index_fill", sends="nothing, but the index must be whole", sample="torch.OP(x, 1, columns, 7)")
 def _index_fill(input: Operand, dim: int, index: Operand, value: float | Operand) -> Op:
     tensor = value if isinstance(value, Operand) else None
     if not input.ndim:
@@ -229,8 +233,24 @@ class IndexPut(Put):
         return written
 
 
-@owns("index_put", along=_ALONG)
+def _put_at_positions(input: Tensor, indices: Sequence[Tensor | None], *args: Any, **kwargs: Any) -> Any:
+    return torch.ops.aten.index_put(input, masks.as_positions(input, indices), *args, **kwargs)
+
+
+def _try_put(input: Tensor, indices: Sequence[Tensor | None], *args: Any, **kwargs: Any) -> Any:
+    """A mask of zeros has no places for the values."""
+    return input if masks.are_among(indices) else torch.ops.aten.index_put(input, indices, *args, **kwargs)
+
+
+@op(
+    "index_put",
+    sends=_ALONG,
+    sample="torch.OP(row, (index,), updates, accumulate=True)",
+    dry_run=on_miniatures(_try_put),
+)
 def _index_put(
     input: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool = False
-) -> Op | None:
-    return IndexPut(input, indices, values, accumulate) if are_positions(indices) else None
+) -> Op | Recipe | None:
+    if masks.are_among(indices):
+        return Recipe(_put_at_positions)
+    return IndexPut(input, indices, values, accumulate) if any(indices) else None

@@ -1,7 +1,7 @@
 """`x[...]` and `x[...] = value`, taken apart as PyTorch does: first numbers and slices, then tensors."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dtensor, hook, spellings
+from meshfold._torch import dtensor, hook
 from meshfold.dtensor import calls, pending, view_copies
-from meshfold.engine.arguments import Args, Kwargs
-from meshfold.engine.dry_run import real_shapes
-from meshfold.engine.op import Declaration, Operand
-from meshfold.mesh.layout import Layout
-from meshfold.mesh.plan import reports
+from meshfold.dtensor.boundary import is_here
+from meshfold.engine.dry_run import at_real_size
+from meshfold.engine.op import Operand
+from meshfold.engine.registry import REGISTRY, Recipe, op
+from meshfold.ops.index import masks
 from meshfold.ops.shape import views
 from meshfold.ops.shape.slice_scatter import Assignment, Box, result_like
 
-_MASKS = (torch.bool, torch.uint8)
 _EVERYTHING = slice(None)
+_ASSIGNMENT = "x[...] = value"
 
 Entry = int | slice | Tensor | None
 
@@ -35,12 +35,14 @@ def _entry(given: Any, device: torch.device) -> Any:
             torch.empty(1)[cast(Any, given)]  # raises PyTorch's error
         given = torch.as_tensor(given, device=device)
         return given.long() if given.is_floating_point() else given
-    is_number = not given.ndim and given.dtype not in _MASKS and not (given.is_floating_point() or given.is_complex())
+    is_number = (
+        not given.ndim and given.dtype not in masks.DTYPES and not (given.is_floating_point() or given.is_complex())
+    )
     return int(given) if is_number else given
 
 
 def _dims_taken(entry: Any) -> int:
-    if isinstance(entry, Tensor) and entry.dtype in _MASKS:
+    if isinstance(entry, Tensor) and entry.dtype in masks.DTYPES:
         return entry.ndim
     return 0 if entry is None or entry is ... else 1
 
@@ -73,30 +75,6 @@ def _by_dim(x: Tensor, entries: Sequence[Entry]) -> list[int | range | None]:
     return found
 
 
-def _positions(mask: Tensor) -> Sequence[Tensor]:
-    """Every rank needs the whole mask, to know the size of what it picks."""
-    if isinstance(mask, DTensor):
-        layout = Layout.of(mask, mask.device_mesh.shape)
-        reports.report_move("indexing by a mask", layout, layout.replicated(), mask.device_mesh)
-        mask = mask.full_tensor()
-    return torch.atleast_1d(mask).nonzero(as_tuple=True)  # type: ignore[no-any-return]
-
-
-def _indices(viewed: Tensor, entries: Sequence[Entry]) -> list[Tensor | None]:
-    """For the dims that numbers and slices have left."""
-    found: list[Tensor | None] = []
-    for entry in entries:
-        if isinstance(entry, Tensor) and entry.dtype in _MASKS:
-            if entry.shape != viewed.shape[len(found) : len(found) + entry.ndim]:
-                raise IndexError(f"a mask of shape {list(entry.shape)} does not fit {list(viewed.shape)} there")
-            found += _positions(entry)
-        elif not isinstance(entry, int):
-            found.append(entry if isinstance(entry, Tensor) else None)
-    while found[-1] is None:
-        found.pop()
-    return found
-
-
 def _viewed(x: DTensor, places: Sequence[int | range | None]) -> DTensor:
     """True views come first: they leave less to send."""
     sizes, is_sharded = iter(x.shape), (dtensor.shards(x, dim) for dim in range(x.ndim))
@@ -113,41 +91,40 @@ def _viewed(x: DTensor, places: Sequence[int | range | None]) -> DTensor:
     with hook.unhooked():
         result = x[(*free, ...)]
     for dim, place in reversed(due):
-        result = views.piece(cast(DTensor, result), dim, place)
+        result = views.piece(result, dim, place)
     return cast(DTensor, result)
 
 
-def _leaves_shards_alone(x: DTensor, subscript: Any) -> bool:
-    """A quick test for the commonest calls, which DTensor's own views serve."""
+def _touches_shards(x: Any, subscript: Any) -> bool:
+    """A quick test that leaves the commonest calls to DTensor's own views."""
+    if not isinstance(x, DTensor):
+        return False
     entries, dim = subscript if type(subscript) is tuple else (subscript,), 0
     for n, entry in enumerate(entries):
         if type(entry) is slice or type(entry) is int:
             if entry != _EVERYTHING and dtensor.shards(x, dim):
-                return False
+                return True
             dim += 1
         elif entry is ...:
             dim = dtensor.ndim(x) - sum(each is not None for each in entries[n + 1 :])
         elif entry is not None:
-            return False
-    return True
+            return True
+    return False
 
 
-def _get(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    x, subscript = args
-    if not isinstance(x, DTensor) or _leaves_shards_alone(x, subscript) or not views.is_ours(x):
-        return NotImplemented
+@op("__getitem__", when=_touches_shards)
+@Recipe
+def _get(x: DTensor, subscript: Any) -> Any:
     entries = _entries(x, subscript)
     viewed = _viewed(x, _by_dim(x, entries))
     if not any(isinstance(each, Tensor) for each in entries):
         return viewed
-    return torch.ops.aten.index(viewed, _indices(viewed, entries))
+    return torch.ops.aten.index(viewed, masks.as_positions(viewed, entries))
 
 
+@op(_ASSIGNMENT, dry_run=at_real_size(result_like))
 def _assigned(input: Operand, value: Operand, box: Box, along: Sequence[int | None], in_place: bool) -> Assignment:
     return Assignment(input, value, box, along, in_place)
-
-
-_ASSIGNMENT = Declaration("x[...] = value", _assigned, __name__, shapes=real_shapes)
 
 
 def _assign(x: DTensor, places: Sequence[int | range | None], value: Tensor) -> None:
@@ -160,7 +137,7 @@ def _assign(x: DTensor, places: Sequence[int | range | None], value: Tensor) -> 
     box = [range(each, each + 1) if isinstance(each, int) else each for each in places if each is not None]
     in_place = not pending.is_recorded(x, value)
     arguments = x, value, box, [dim for dim, _ in matched], in_place
-    pending.assign(_ASSIGNMENT.name, x, calls.call(_ASSIGNMENT, result_like, arguments, {}))
+    pending.assign(_ASSIGNMENT, x, calls.call(REGISTRY[_ASSIGNMENT], result_like, arguments, {}))
 
 
 def _as_tensor(value: Any, x: Tensor) -> Tensor:
@@ -176,12 +153,13 @@ def _fill_masked(x: DTensor, mask: Tensor, trailing: int, value: Tensor) -> None
         mask = mask if isinstance(mask, DTensor) else DTensor.from_local(mask, x.device_mesh)
         value = value if isinstance(value, DTensor) else DTensor.from_local(value.to(x.device), x.device_mesh)
     filled = torch.where(mask.bool()[(..., *[None] * trailing)], value.squeeze().to(x.dtype), pending.settled(x))
-    view_copies.watch(Tensor.copy_, (x,), {}, partial(pending.assign, _ASSIGNMENT.name, x, filled))
+    view_copies.watch(Tensor.copy_, (x,), {}, partial(pending.assign, _ASSIGNMENT, x, filled))
 
 
-def _set(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    x, subscript, value = args
-    if not views.is_ours(x):
+@op("__setitem__")
+@Recipe
+def _set(x: DTensor, subscript: Any, value: Any) -> Any:
+    if not is_here(x):
         return NotImplemented
     entries, value = _entries(x, subscript), _as_tensor(value, x)
     places = _by_dim(x, entries)
@@ -193,25 +171,8 @@ def _set(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     (place, first), *others = tensors
     trailing = sum(not isinstance(each, int) for each in entries[place + 1 :])
     fits = first.shape == viewed.shape[: viewed.ndim - trailing][viewed.ndim - trailing - first.ndim :]
-    if first.dtype in _MASKS and first.ndim and fits and not others and value.numel() == 1:
+    if first.dtype in masks.DTYPES and first.ndim and fits and not others and value.numel() == 1:
         _fill_masked(viewed, first, trailing, value)
     else:
-        torch.ops.aten.index_put_(viewed, _indices(viewed, entries), value)
+        torch.ops.aten.index_put_(viewed, masks.as_positions(viewed, entries), value)
     return None
-
-
-def _with_positions(handler: hook.Handler, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    if (
-        len(args) > 1
-        and isinstance(args[1], list | tuple)
-        and any(x is not None and x.dtype in _MASKS for x in args[1])
-    ):
-        args = args[0], _indices(args[0], args[1]), *args[2:]
-    return handler(function, args, kwargs)
-
-
-def handlers(others: Mapping[hook.Function, hook.Handler]) -> Iterator[tuple[hook.Function, hook.Handler]]:
-    for name in ("index", "index_put", "index_put_"):
-        yield from ((each, partial(_with_positions, others[each])) for each in spellings.spellings(name))
-    yield Tensor.__getitem__, _get
-    yield Tensor.__setitem__, _set

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
-from meshfold.engine.op import Native, Op, Operand, Tensors, owns
-from meshfold.mesh.plan.rule import Rule, term
+from meshfold.engine.dry_run import IDENTITY_MATRICES
+from meshfold.engine.op import Native, Op, Operand, Saves, Tensors
+from meshfold.engine.registry import op
+from meshfold.mesh.plan.rule import Rule, parse, term
 
 ALONG = "batch dims cost nothing; matrix dims must be whole"
 _SOLVE = "batch dims and the columns of the right-hand side cost nothing; other matrix dims must be whole"
@@ -16,16 +18,15 @@ class Batched(Op):
     """In `pattern`, `...` and `free` are free and all other names whole. `k` is the smaller of `m` and `n`."""
 
     def __init__(self, pattern: str, operands: Sequence[Operand], may_fail: bool, linear_in: int | None = None) -> None:
-        self.pattern, self.operands, self.may_fail, self.linear_in = pattern, tuple(operands), may_fail, linear_in
-        self.reads_inputs = tuple(range(len(operands)))
-        self.reads_outputs = tuple(range(pattern.partition("->")[2].count(",") + 1))
+        self.terms, self.operands, self.may_fail, self.linear_in = parse(pattern), tuple(operands), may_fail, linear_in
+        self.saves = Saves(*(range(len(side)) for side in self.terms))
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        words = set(self.pattern.partition("->")[0].replace(",", " ").split())
+        words = {word for each in self.terms[0] for word in each}
         linear = set() if self.linear_in is None else {self.linear_in}
         whole = frozenset(word for word in words if word.isidentifier() and word != "free")
         sizes = {"k": min(self.operands[0].shape[-2:], default=0), "none": 0}
-        return Rule(self.pattern, whole=whole, linear=frozenset(linear), sizes=sizes)
+        return Rule(*self.terms, whole=whole, linear=frozenset(linear), sizes=sizes)
 
 
 Arguments = Mapping[str, Any]
@@ -37,12 +38,12 @@ def _batched(
     pattern: str | Callable[[Arguments], str],
     may_fail: bool = False,
     linear_in: int | None = None,
-    along: str = ALONG,
+    sample: str | None = "square",
     kind: type[Batched] = Batched,
 ) -> None:
     """`parameters` are those that may be positional, in order. The tensors among them are the pattern's operands."""
 
-    def parse(*args: Operand | Any, **kwargs: Operand | Any) -> Op:
+    def decide(*args: Operand | Any, **kwargs: Operand | Any) -> Op:
         given = dict(zip(parameters.split(), args, strict=False))
         own = parameters.split()[0]  # some call their first parameter `input`, and some `A`
         given |= {
@@ -53,17 +54,18 @@ def _batched(
         return kind(pattern if isinstance(pattern, str) else pattern(given), operands, checks, linear_in)
 
     first, *others = names.split()
-    owns(
+    sample = None if first.endswith("_ex") else f"torch.OP({sample})"
+    op(
         first,
         also=others,
-        along=None if first.endswith("_ex") else along,
-        well_posed=True,
-        eager=may_fail or first.endswith("_ex"),
-    )(parse)
+        sends=sample and (_SOLVE if "rhs" in sample else ALONG),
+        sample=sample,
+        dry_run=IDENTITY_MATRICES,
+    )(decide)
 
 
 _SQUARE = "... n n -> ... n n"
-_batched("linalg_cholesky cholesky", "input upper", _SQUARE, may_fail=True)
+_batched("linalg_cholesky cholesky", "input upper", _SQUARE, may_fail=True, sample="positive")
 _batched("linalg_cholesky_ex", "input", f"{_SQUARE}, ...")
 _batched("cholesky_inverse", "input upper", _SQUARE, may_fail=True)
 _batched("linalg_inv inverse", "input", _SQUARE, may_fail=True)
@@ -71,21 +73,18 @@ _batched("linalg_inv_ex", "input", f"{_SQUARE}, ...")
 _batched("linalg_matrix_exp matrix_exp", "input", _SQUARE)
 _batched("linalg_det det logdet", "input", "... n n -> ...")
 _batched("linalg_slogdet slogdet", "input", "... n n -> ..., ...")
-_batched("linalg_eigh", "input UPLO", "... n n -> ... n, ... n n", may_fail=True)
-_batched("linalg_eigvalsh", "input UPLO", "... n n -> ... n", may_fail=True)
-_batched("linalg_eig", "input", "... n n -> ... n, ... n n", may_fail=True)
+_batched("linalg_eigh", "input UPLO", "... n n -> ... n, ... n n", may_fail=True, sample="positive")
+_batched("linalg_eigvalsh", "input UPLO", "... n n -> ... n", may_fail=True, sample="positive")
+_batched("linalg_eig", "input", "... n n -> ... n, ... n n", may_fail=True, sample="square.detach()")
 _batched("linalg_eigvals", "input", "... n n -> ... n", may_fail=True)
 _batched("linalg_ldl_factor", "input", f"{_SQUARE}, ... n", may_fail=True)
 _batched("linalg_ldl_factor_ex", "input", f"{_SQUARE}, ... n, ...")
 _batched("linalg_lu_factor", "input", "... m n -> ... m n, ... k", may_fail=True)
 _batched("linalg_lu_factor_ex", "input", "... m n -> ... m n, ... k, ...")
 _batched("geqrf", "input", "... m n -> ... m n, ... k")
-_batched("linalg_householder_product orgqr", "input tau input2", "... m n, ... r -> ... m n")
-_batched(
-    "linalg_lu",
-    "input",
-    lambda given: f"... m n -> {'... m m' if given.get('pivot', True) else 'none'}, ... m k, ... k n",
-)
+_batched("linalg_householder_product orgqr", "input tau input2", "... m n, ... r -> ... m n", sample="square, tau")
+_PLU = "... m n -> {}, ... m k, ... k n"
+_batched("linalg_lu", "input", lambda given: _PLU.format("... m m" if given.get("pivot", True) else "none"))
 
 
 def _unpacked(given: Arguments) -> str:
@@ -93,7 +92,7 @@ def _unpacked(given: Arguments) -> str:
     return f"... m n, ... r -> {'... m m' if pivots else 'none'}, {'... m k, ... k n' if data else 'none, none'}"
 
 
-_batched("lu_unpack", "LU_data LU_pivots unpack_data unpack_pivots", _unpacked)
+_batched("lu_unpack", "LU_data LU_pivots unpack_data unpack_pivots", _unpacked, sample="square, pivots")
 
 
 def _pseudoinverse(given: Arguments) -> str:
@@ -118,7 +117,7 @@ class _Solve(Batched):
     def native(self, call: Native, inputs: Tensors) -> Tensors:
         """PyTorch tells vectors from matrices by their sizes, which on a shard may match by chance."""
         a, b = inputs
-        return super().native(call, [a, b.unsqueeze(0) if "free" in self.pattern and b.ndim == a.ndim - 1 else b])
+        return super().native(call, [a, b.unsqueeze(0) if "free" in self.terms[0][1] and b.ndim == a.ndim - 1 else b])
 
 
 def _solve_with_info(given: Arguments) -> str:
@@ -129,25 +128,30 @@ def _solve_with_info(given: Arguments) -> str:
     return f"{_solve(given)}, {' '.join(info)}"
 
 
-def _with_factors(factors: str) -> Callable[[Arguments], str]:
-    return lambda given: f"{factors}, {_right_hand_side(given)} -> {_right_hand_side(given)}"
+def _with_factors(name: str, parameters: str, factors: str, sample: str, may_fail: bool = False) -> None:
+    def pattern(given: Arguments) -> str:
+        return f"{factors}, {_right_hand_side(given)} -> {_right_hand_side(given)}"
+
+    _batched(name, parameters, pattern, may_fail, factors.count(",") + 1, sample)
 
 
-_batched("linalg_solve", "A B", _solve, may_fail=True, linear_in=1, along=_SOLVE, kind=_Solve)
+_batched("linalg_solve", "A B", _solve, may_fail=True, linear_in=1, kind=_Solve, sample="square, rhs")
 _batched("linalg_solve_ex", "A B", _solve_with_info, kind=_Solve)
-_batched("linalg_solve_triangular", "input B", _with_factors("... n n"), linear_in=1, along=_SOLVE)
-_batched("linalg_lu_solve", "LU pivots B", _with_factors("... n n, ... n"), may_fail=True, linear_in=2, along=_SOLVE)
-_batched("linalg_ldl_solve", "LD pivots B", _with_factors("... n n, ... n"), may_fail=True, linear_in=2, along=_SOLVE)
-_batched("ormqr", "input input2 input3 left", _with_factors("... n m, ... r"), linear_in=2, along=_SOLVE)
-_batched("cholesky_solve", "input input2", "... n free, ... n n -> ... n free", linear_in=0, along=_SOLVE)
-_batched("lu_solve", "input LU_data LU_pivots", "... n free, ... n n, ... n -> ... n free", may_fail=True, along=_SOLVE)
-_batched("triangular_solve", "input A", "... n free, ... n n -> ... n free, ... n n", along=_SOLVE)
+_with_factors("linalg_solve_triangular", "input B", "... n n", "square, rhs, upper=True")
+_with_factors("linalg_lu_solve", "LU pivots B", "... n n, ... n", "square, pivots, rhs", may_fail=True)
+_with_factors("linalg_ldl_solve", "LD pivots B", "... n n, ... n", "square, pivots, rhs", may_fail=True)
+_with_factors("ormqr", "input input2 input3 left", "... n m, ... r", "square, tau, rhs")
+_SIDE = "... n free"
+_batched("cholesky_solve", "input input2", f"{_SIDE}, ... n n -> {_SIDE}", linear_in=0, sample="rhs, square")
+_batched("triangular_solve", "input A", f"{_SIDE}, ... n n -> {_SIDE}, ... n n", sample="rhs, square")
+_LU = f"{_SIDE}, ... n n, ... n -> {_SIDE}"
+_batched("lu_solve", "input LU_data LU_pivots", _LU, may_fail=True, sample="rhs, square, pivots")
 
 
-@owns("linalg_cross", along="other dims cost nothing; the vectors must be whole")
+@op("linalg_cross", sends="other dims cost nothing; the vectors must be whole", sample="torch.OP(x, ties, dim=0)")
 class Cross(Batched):
     def __init__(self, input: Operand, other: Operand, dim: int = -1) -> None:
-        same = term(input.ndim, {input.dim(dim): "n"})
+        same = " ".join(term(input.ndim, {input.dim(dim): "n"}))
         super().__init__(f"{same}, {same} -> {same}", [input, other], may_fail=False)
         self.dim = dim
 
@@ -155,6 +159,6 @@ class Cross(Batched):
         return [torch.cross(inputs[0], inputs[1], self.dim)]  # on a shard, another dim may have size 3
 
 
-@owns("cross", along=None)
+@op("cross")
 def _cross(input: Operand, other: Operand, dim: int | None = None) -> Op:
     return Cross(input, other, input.shape.index(3) if dim is None else dim)

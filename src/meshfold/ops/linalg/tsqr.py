@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, owns
+from meshfold.engine.dry_run import IDENTITY_MATRICES
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors
+from meshfold.engine.registry import op
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule
 from meshfold.ops.linalg.batched import Batched
@@ -38,7 +40,7 @@ def _tall_qr(context: RankContext, x: Tensor, needs_q: bool) -> tuple[Tensor | N
 class _Tall(Batched):
     def __init__(self, input: Operand, outputs: str, may_fail: bool) -> None:
         super().__init__(f"... m n -> {outputs}", [input], may_fail)
-        self.input, self.reads_inputs = input, ()
+        self.input, self.saves = input, self.saves._replace(inputs=())
 
     def rule(self, dtype: torch.dtype) -> Rule:
         state_bytes = self.input.shape[-1] * self.input.dtype.itemsize
@@ -106,7 +108,7 @@ def _is_tall(input: Operand) -> bool:
     return input.shape[-2] > input.shape[-1] > 0
 
 
-@owns("linalg_qr", along=_ALONG, well_posed=True)
+@op("linalg_qr", sends=_ALONG, sample="torch.OP(tall)", dry_run=IDENTITY_MATRICES)
 def _qr(input: Operand, mode: str = "reduced") -> Op:
     if mode != "complete" and _is_tall(input):
         return TallQr(input, needs_q=mode == "reduced")
@@ -114,7 +116,7 @@ def _qr(input: Operand, mode: str = "reduced") -> Op:
     return Batched(f"... m n -> {outputs[mode]}", [input], may_fail=False)
 
 
-@owns("linalg_svd", along=_ALONG, well_posed=True, eager=True)
+@op("linalg_svd", sends=_ALONG, sample="torch.OP(tall, full_matrices=False)", dry_run=IDENTITY_MATRICES)
 def _svd(input: Operand, full_matrices: bool = True, driver: str | None = None) -> Op:
     if not full_matrices and _is_tall(input):
         return TallSvd(input)
@@ -123,12 +125,12 @@ def _svd(input: Operand, full_matrices: bool = True, driver: str | None = None) 
     )
 
 
-@owns("linalg_svdvals", along=_ALONG, well_posed=True, eager=True)
+@op("linalg_svdvals", sends=_ALONG, sample="torch.OP(tall)", dry_run=IDENTITY_MATRICES)
 def _svdvals(input: Operand, driver: str | None = None) -> Op:
     return TallSvd(input, order=(1, 0, 2)) if _is_tall(input) else Batched("... m n -> ... k", [input], may_fail=True)
 
 
-@owns("svd", along=None, well_posed=True, eager=True)
+@op("svd", dry_run=IDENTITY_MATRICES)
 def _legacy_svd(input: Operand, some: bool = True, compute_uv: bool = True) -> Op:
     if not (some and compute_uv):
         return Batched("... m n -> ... m m, ... k, ... n n", [input], may_fail=True)
@@ -139,6 +141,6 @@ def _legacy_svd(input: Operand, some: bool = True, compute_uv: bool = True) -> O
     )
 
 
-@owns("qr", along=None, well_posed=True)
+@op("qr", dry_run=IDENTITY_MATRICES)
 def _legacy_qr(input: Operand, some: bool = True) -> Op:
     return _qr(input, "reduced" if some else "complete")

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, owns
+from meshfold.engine.op import Gradients, Op, Operand, Runs, Saved, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import LogSumExp, Owned, State, Sum, Surprise, compute_dtype, state_dtype
 from meshfold.kernel.frontend.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
@@ -32,7 +33,7 @@ Smoothing = tuple[float, float] | None  # what a soft target is multiplied by, a
 class _ClassLoss(Op):
     """Outputs: the loss, the divisor of a mean, then `row_outputs` values for each row."""
 
-    always_forward = True
+    runs = Runs.WHEN_SPLIT
     row_outputs = 0
     soft = False
 
@@ -42,17 +43,16 @@ class _ClassLoss(Op):
         self.dim = min(1, input.ndim - 1)
         self.classes = input.shape[self.dim]
         self.row_names = dim_names(range(input.ndim)) - {dim_name(self.dim)}
-        self.reads_inputs = tuple(range(len(self.operands)))
-        self.reads_outputs = tuple(range(1, 2 + self.row_outputs))
+        self.saves = Saves(range(len(self.operands)), range(1, 2 + self.row_outputs))
 
     def rule(self, dtype: torch.dtype) -> Rule:
         full, rows = term(self.input.ndim), term(self.input.ndim, {self.dim: ""})
         # One row may come with a list of one label.
-        target = full if self.soft else rows or "1" * self.target.ndim
-        inputs = [full, target, dim_name(self.dim)][: len(self.operands)]
-        outputs = [rows if self.reduction == _NONE else "", "", *[rows] * self.row_outputs]
+        target = full if self.soft else rows or ["1"] * self.target.ndim
+        inputs = [full, target, [dim_name(self.dim)]][: len(self.operands)]
+        outputs = [rows if self.reduction == _NONE else [], [], *[rows] * self.row_outputs]
         folded = dim_names([self.dim]) | (frozenset() if self.reduction == _NONE else self.row_names)
-        return Rule(f"{', '.join(inputs)} -> {', '.join(outputs)}", folded, state_bytes=state_bytes(Surprise(dtype)))
+        return Rule(inputs, outputs, folded, state_bytes=state_bytes(Surprise(dtype)))
 
     def along_classes(self, weight: Sequence[Tensor]) -> Tensor | None:
         shape = [-1 if dim == self.dim else 1 for dim in range(self.input.ndim)]
@@ -110,7 +110,7 @@ class _LabelLoss(_ClassLoss):
         return [(Owned(each.dtype), (each,)) for each in values]
 
 
-@owns("nll_loss", also=["nll_loss_nd", "nll_loss2d"], along=_ALONG)
+@op("nll_loss", also=["nll_loss_nd", "nll_loss2d"], sends=_ALONG, sample="F.OP(x, labels)")
 class NllLoss(_LabelLoss):
     row_outputs = 1  # the weight of its label
 
@@ -123,7 +123,7 @@ class NllLoss(_LabelLoss):
         ignore_index: int = -100,
     ) -> None:
         super().__init__(input, target, weight, reduction, ignore_index)
-        self.reads_inputs = (1,)
+        self.saves = self.saves._replace(inputs=(1,))
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, target, *weight = inputs
@@ -280,7 +280,7 @@ class SoftCrossEntropy(CrossEntropy):
         return results
 
 
-@owns("cross_entropy_loss", along=_ALONG)
+@op("cross_entropy_loss", sends=_ALONG, sample="F.OP(x, labels)")
 def _cross_entropy(
     input: Operand,
     target: Operand,

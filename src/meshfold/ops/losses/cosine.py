@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Op, Operand, Tensors, owns
+from meshfold.engine.op import Op, Operand, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import Sum
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.rule import Rule
+from meshfold.mesh.plan.rule import Rule, ellipsis, parse
 from meshfold.ops.losses.classes import REDUCTIONS
 from meshfold.ops.reduce.base import widened
 
@@ -19,18 +20,18 @@ def _products(x: Tensor, y: Tensor, dtype: torch.dtype, dim: int) -> list[Tensor
     return [fold_state(Sum(dtype), (dim,), terms)[0] for terms in (x * y, x * x, y * y)]
 
 
-@owns("cosine_similarity", along="three numbers for each output")
+@op("cosine_similarity", sends="three numbers for each output", sample="F.OP(x, chances)")
 class CosineSimilarity(Op):
-    reads_inputs = (0, 1)
+    saves = Saves(inputs=(0, 1))
 
     def __init__(self, input: Operand, other: Operand, dim: int = 1, eps: float = 1e-8) -> None:
         self.operands, self.ndim, self.eps = (input, other), max(input.ndim, other.ndim), eps
         self.dim = dim % max(self.ndim, 1)
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        labels = [f"...{self.ndim - dim}" for dim in range(self.ndim)]
+        labels = ellipsis(self.ndim)
         kept = labels[: self.dim] + labels[self.dim + 1 :]
-        return Rule(f"..., ... -> {' '.join(kept)}", frozenset(labels) - {*kept}, state_bytes=24)
+        return Rule([["..."]] * 2, [kept], frozenset(labels) - {*kept}, state_bytes=24)
 
     def _norm(self, squares: Tensor) -> Tensor:
         """As in PyTorch, the gradient does not see the floor, and is zero for a zero vector."""
@@ -42,9 +43,13 @@ class CosineSimilarity(Op):
         return [product / self._norm(squares[0]) / self._norm(squares[1])]
 
 
-@owns("cosine_embedding_loss", along="three numbers for each pair, and one for the loss")
+@op(
+    "cosine_embedding_loss",
+    sends="three numbers for each pair, and one for the loss",
+    sample="F.OP(x, chances, diagonal.detach().sign(), margin=-0.5)",
+)
 class CosineEmbeddingLoss(Op):
-    reads_inputs = (0, 1, 2)
+    saves = Saves(inputs=(0, 1, 2))
     _FLOOR = 1e-12  # PyTorch adds this to each sum of squares
 
     def __init__(
@@ -57,7 +62,7 @@ class CosineEmbeddingLoss(Op):
         pair, reduces = "pair" * len(self.pairs), self.reduction != REDUCTIONS["none"]
         folded = {"feature", pair} if reduces and pair else {"feature"}
         pattern = f"{pair} feature, {pair} feature, {pair} -> {'' if reduces else pair}"
-        return Rule(pattern, frozenset(folded), state_bytes=24)
+        return Rule(*parse(pattern), frozenset(folded), state_bytes=24)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         first, second, target = inputs

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors
+from meshfold.engine.op import Gradients, Op, Operand, Runs, Saved, Saves, Tensors
 from meshfold.folds import Dims, State, Sum, Welford, compute_dtype
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, term
+from meshfold.mesh.plan.rule import Rule, Term, dim_name, dim_names, term
 from meshfold.ops.reduce.base import local_state, state_bytes, widened
 
 
@@ -64,8 +64,7 @@ def _input_gradient(
 class Normalization(Op):
     """One collective forward and one backward. Outputs: the result, the mean and the inverse deviation."""
 
-    native_when_empty = False
-    reads_outputs: tuple[int, ...] = (1, 2)
+    runs = Runs.ON_EMPTY_SHARD
     centered = True
 
     def __init__(
@@ -75,18 +74,17 @@ class Normalization(Op):
         self.given = [weight is not None, bias is not None]
         self.operands = (input, *(each for each in (weight, bias) if each))
         self.vectors = sum(self.given)  # the operands that lie along `parameter_dims`
-        self.reads_inputs = (0, 1) if weight else (0,)
+        self.saves = Saves(inputs=(0, 1) if weight else (0,), outputs=(1, 2))
         self.count = math.prod(input.shape[dim] for dim in dims)
         self.names = dim_names(dims)
 
-    def statistics_term(self) -> str:
+    def statistics_term(self) -> Term:
         return term(self.input.ndim, dict.fromkeys(self.dims, "1"))
 
     def rule(self, dtype: torch.dtype) -> Rule:
         full, statistics = term(self.input.ndim), self.statistics_term()
-        parameters = [" ".join(map(dim_name, self.parameter_dims))] * self.vectors
-        pattern = f"{', '.join([full, *parameters])} -> {full}, {statistics}, {statistics}"
-        return Rule(pattern, self.names, state_bytes=state_bytes(Welford(dtype)))
+        inputs = [full, *[[*map(dim_name, self.parameter_dims)]] * self.vectors]
+        return Rule(inputs, [full, statistics, statistics], self.names, state_bytes=state_bytes(Welford(dtype)))
 
     def broadcastable(self, parameter: Tensor) -> Tensor:
         sizes = dict(zip(self.parameter_dims, parameter.shape, strict=True))

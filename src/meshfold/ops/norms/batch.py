@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Native, Op, Operand, Tensors, owns
+from meshfold.engine.op import Native, Op, Operand, Runs, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.rule import Rule, dim_names, term
+from meshfold.mesh.plan.rule import Rule, Term, dim_names, term
 from meshfold.ops.norms.base import Normalization, normalized
 from meshfold.ops.norms.layer import ALONG
 from meshfold.ops.reduce.base import widened
@@ -41,12 +42,12 @@ class ChannelNorm(Normalization):
         self.operands += tuple(each for each in running if each)
         self.vectors += sum(self.tracked)
 
-    def statistics_term(self) -> str:
-        return "d0 d1" if self.per_instance else "d1"
+    def statistics_term(self) -> Term:
+        return ["d0", "d1"] if self.per_instance else ["d1"]
 
     def rule(self, dtype: torch.dtype) -> Rule:
         rule = super().rule(dtype)
-        rule = replace(rule, pattern=f"{rule.pattern}, none", sizes={"none": 0})
+        rule = replace(rule, outputs=[*rule.outputs, ["none"]], sizes={"none": 0})
         return replace(rule, folded=rule.folded | dim_names([0])) if self.writes else rule
 
     def native(self, call: Native, inputs: Tensors) -> Tensors:
@@ -68,7 +69,7 @@ class ChannelNorm(Normalization):
 class FrozenNorm(Op):
     """Normalizing by the running statistics is pointwise."""
 
-    native_when_empty = False
+    runs = Runs.ON_EMPTY_SHARD
 
     def __init__(
         self,
@@ -80,11 +81,11 @@ class FrozenNorm(Op):
     ) -> None:
         self.given, self.eps = [each is not None for each in (*running, weight, bias)], eps
         self.operands = (input, *(each for each in (*running, weight, bias) if each))
-        self.reads_inputs = (0, 3) if weight else (0,)
+        self.saves = Saves(inputs=(0, 3) if weight else (0,))
 
     def rule(self, dtype: torch.dtype) -> Rule:
         full = term(self.operands[0].ndim)
-        return Rule(f"{full}{', d1' * sum(self.given)} -> {full}, none, none, none", sizes={"none": 0})
+        return Rule([full, *[["d1"]] * sum(self.given)], [full, *[["none"]] * 3], sizes={"none": 0})
 
     def native(self, call: Native, inputs: Tensors) -> Tensors:
         return _emptied(super().native(call, inputs), keep=1)
@@ -98,23 +99,7 @@ class FrozenNorm(Op):
         return [y, *[x.new_empty(0)] * 3]
 
 
-def _channel_norm(
-    per_instance: bool,
-    input: Operand,
-    weight: Operand | None,
-    bias: Operand | None,
-    running_mean: Operand | None,
-    running_var: Operand | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Op:
-    if training:
-        return ChannelNorm(per_instance, input, weight, bias, (running_mean, running_var), momentum, eps)
-    return FrozenNorm(input, weight, bias, (running_mean, running_var), eps)
-
-
-@owns("batch_norm", also=["native_batch_norm"], along=ALONG)
+@op("batch_norm", also=["native_batch_norm"], sends=ALONG, sample="F.OP(image, scale, running, training=True)")
 def _batch_norm(
     input: Operand,
     weight: Operand | None,
@@ -125,37 +110,31 @@ def _batch_norm(
     momentum: float,
     eps: float,
     cudnn_enabled: bool = True,
+    per_instance: bool = False,
 ) -> Op:
-    return _channel_norm(False, input, weight, bias, running_mean, running_var, training, momentum, eps)
+    if training:
+        return ChannelNorm(per_instance, input, weight, bias, (running_mean, running_var), momentum, eps)
+    return FrozenNorm(input, weight, bias, (running_mean, running_var), eps)
 
 
-@owns("instance_norm", along=ALONG)
-def _instance_norm(
-    input: Operand,
-    weight: Operand | None,
-    bias: Operand | None,
-    running_mean: Operand | None,
-    running_var: Operand | None,
-    use_input_stats: bool,
-    momentum: float,
-    eps: float,
-    cudnn_enabled: bool,
-) -> Op:
-    return _channel_norm(True, input, weight, bias, running_mean, running_var, use_input_stats, momentum, eps)
+@op("instance_norm", sends=ALONG, sample="F.OP(image, scale, running)")
+def _instance_norm(*args: Operand | Any, **kwargs: Operand | Any) -> Op:
+    named = {"training" if name == "use_input_stats" else name: value for name, value in kwargs.items()}
+    return _batch_norm(*args, **named, per_instance=True)  # type: ignore[arg-type, misc]
 
 
 def _variant(positional: str, **fixed: Any) -> Callable[..., Op]:
     """`batch_norm` with other arguments after the bias."""
 
-    def parse(*args: Operand | Any, **kwargs: Operand | Any) -> Op:
+    def decide(*args: Operand | Any, **kwargs: Operand | Any) -> Op:
         given: dict[str, Any] = dict(zip(("input", "weight", "bias", *positional.split()), args, strict=False))
         given.update(kwargs, **fixed)
         return _batch_norm(**given)
 
-    return parse
+    return decide
 
 
-@owns("_native_batch_norm_legit", along=None)
+@op("_native_batch_norm_legit")
 def _with_or_without_statistics(*args: Operand | Any, **kwargs: Operand | Any) -> Op:
     if len(args) + len(kwargs) == 6:
         return _variant("training momentum eps", running_mean=None, running_var=None)(*args, **kwargs)
@@ -163,7 +142,5 @@ def _with_or_without_statistics(*args: Operand | Any, **kwargs: Operand | Any) -
 
 
 _WITHOUT_MODE = "running_mean running_var momentum eps"
-owns("_batch_norm_with_update", along=None)(_variant(_WITHOUT_MODE, training=True))
-owns("_batch_norm_no_update", "_native_batch_norm_legit_no_training", along=None)(
-    _variant(_WITHOUT_MODE, training=False)
-)
+op("_batch_norm_with_update")(_variant(_WITHOUT_MODE, training=True))
+op("_batch_norm_no_update", "_native_batch_norm_legit_no_training")(_variant(_WITHOUT_MODE, training=False))

@@ -6,10 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Op, Operand, Tensors, owns
+from meshfold.engine.dry_run import shrinking
+from meshfold.engine.op import Op, Operand, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import State, compute_dtype
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.rule import Rule, dim_names
+from meshfold.mesh.plan.rule import Rule, Term, dim_names
 from meshfold.ops.norms.base import Normalization
 
 ALONG = "the statistics: one collective forward, one backward"
@@ -19,7 +21,13 @@ def _shrink_shape(shape: Sequence[int], sizes: Mapping[int, int]) -> list[int]:
     return [sizes.get(size, len(sizes)) for size in shape]
 
 
-@owns("layer_norm", also=["native_layer_norm"], along=ALONG, shrink={"normalized_shape": _shrink_shape})
+@op(
+    "layer_norm",
+    also=["native_layer_norm"],
+    sends=ALONG,
+    sample="F.OP(x, row.shape, row)",
+    dry_run=shrinking(normalized_shape=_shrink_shape),
+)
 class LayerNorm(Normalization):
     def __init__(
         self,
@@ -48,7 +56,7 @@ class ComplexRmsNorm(RmsNorm):
         return self.apply(context, inputs, squares, squares / self.count)
 
 
-@owns("rms_norm", along=ALONG, shrink={"normalized_shape": _shrink_shape})
+@op("rms_norm", sends=ALONG, sample="F.OP(x, row.shape, row)", dry_run=shrinking(normalized_shape=_shrink_shape))
 def _rms_norm(
     input: Operand, normalized_shape: Sequence[int], weight: Operand | None = None, eps: float | None = None
 ) -> Op:
@@ -56,7 +64,12 @@ def _rms_norm(
     return (ComplexRmsNorm if input.dtype.is_complex else RmsNorm)(input, normalized_shape, weight, None, eps)
 
 
-@owns("group_norm", along=ALONG, shrink={"num_groups": lambda groups, _: min(groups, 1)})
+@op(
+    "group_norm",
+    sends=ALONG,
+    sample="F.OP(image, 2, scale)",
+    dry_run=shrinking(num_groups=lambda groups, _: min(groups, 1)),
+)
 class GroupNorm(Normalization):
     """A shard may end inside a group, so sums are taken for each channel and then pooled by global group."""
 
@@ -76,8 +89,8 @@ class GroupNorm(Normalization):
         self.count *= self.group_size
         self.names = dim_names(range(1, input.ndim))
 
-    def statistics_term(self) -> str:
-        return "d0 group"
+    def statistics_term(self) -> Term:
+        return "d0", "group"
 
     def rule(self, dtype: torch.dtype) -> Rule:
         rule = super().rule(dtype)

@@ -10,7 +10,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Op, Operand, Tensors, owns
+from meshfold.engine.dry_run import shrinking
+from meshfold.engine.op import Op, Operand, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import Best, Extreme, Fold, Owned, integer_holding, kept_shape
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
@@ -118,11 +120,11 @@ def _median(skip_nan: bool, input: Operand, dim: int | None = None, keepdim: boo
     return WholeMedian(input, skip_nan) if dim is None else OrderStatistic(input, dim, keepdim, skip_nan=skip_nan)
 
 
-owns("median", along=ALONG)(partial(_median, False))
-owns("nanmedian", along=ALONG)(partial(_median, True))
+op("median", sends=ALONG, sample="torch.OP(ties, 1)")(partial(_median, False))
+op("nanmedian", sends=ALONG, sample="torch.OP(ties, 1)")(partial(_median, True))
 
 
-@owns("kthvalue", along=ALONG, shrink={"k": lambda k, _: min(k, 1)})
+@op("kthvalue", sends=ALONG, sample="torch.OP(x, 2)", dry_run=shrinking(k=lambda k, _: min(k, 1)))
 def _kthvalue(input: Operand, k: int, dim: int = -1, keepdim: bool = False) -> Op:
     op = OrderStatistic(input, dim, keepdim, k=operator.index(k))
     if k > op.count:
@@ -141,13 +143,15 @@ def _tally(row: Tensor, key: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Ten
     return row, key, count.new_zeros(len(row)).index_add_(0, starts.cumsum(0) - 1, count[order])
 
 
-@owns(
+@op(
     "mode",
-    along="each distinct value of a shard goes, with its count, to the one rank that adds up that value",
-    eager=True,
+    sends="each distinct value of a shard goes, with its count, to the one rank that adds up that value",
+    sample="torch.OP(ties.detach()).values",
 )
 class Mode(_Selection):
     """The smallest of the most frequent values, and its last index."""
+
+    traceable = False
 
     def __init__(self, input: Operand, dim: int = -1, keepdim: bool = False) -> None:
         super().__init__(input, dim, keepdim)

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Op, Operand, Tensors, owns
+from meshfold.engine.dry_run import on_miniatures
+from meshfold.engine.op import Op, Operand, Runs, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import Best, Extreme, Fold, State, TopK
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.rule import Rule
+from meshfold.mesh.plan.rule import Rule, parse
 from meshfold.ops.reduce.base import local_state
 
 _LARGEST, _SMALLEST = Extreme(torch.float64, True), Extreme(torch.float64, False)
@@ -22,11 +24,16 @@ def _rehearse(input: Tensor, num_samples: int, replacement: bool = False, **opti
     )
 
 
-@owns("multinomial", along="one seed, and a number and an index for each sample", rehearsal=_rehearse, eager=True)
+@op(
+    "multinomial",
+    sends="one seed, and a number and an index for each sample",
+    sample="torch.OP(certain, 2, replacement=True)",
+    dry_run=on_miniatures(_rehearse),
+)
 class Multinomial(Op):
     """A race: an entrant of weight w finishes after `Exponential(1) / w`, and so wins with odds of w."""
 
-    always_forward = even_if_unsplit = may_fail = True
+    runs, may_fail = Runs.ALWAYS, True
 
     def __init__(
         self, input: Operand, num_samples: int, replacement: bool = False, generator: torch.Generator | None = None
@@ -37,13 +44,13 @@ class Multinomial(Op):
         self.independent = replacement or num_samples == 1
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        return Rule("... c -> ... n", frozenset("c"), sizes={"n": self.count}, state_bytes=16 * self.count)
+        return Rule(*parse("... c -> ... n"), frozenset("c"), sizes={"n": self.count}, state_bytes=16 * self.count)
 
     def _own_generator(self, context: RankContext, device: torch.device) -> torch.Generator:
         """Seeded by the first rank. Ranks that hold the same elements get the same numbers, and all others do not."""
         source = "cpu" if self.generator is None else self.generator.device
         drawn = torch.randint(2**62, (), generator=self.generator, device=source).to(device)
-        everyone = context.group()._replace(mesh_dims=tuple(range(context.mesh.ndim)))
+        everyone = context.group()._replace(mesh_dims=tuple(range(len(context.comm.shape))))
         seeds, splitting = everyone.gather(drawn), everyone._replace(mesh_dims=tuple(context.plan.splits))
         return torch.Generator(device).manual_seed(int(seeds[0]) + splitting.rank)
 

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Op, Operand, Tensors, owns
+from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.mesh.algorithms.owned import with_spare
 from meshfold.mesh.algorithms.select import locate
 from meshfold.mesh.plan.context import RankContext
@@ -17,8 +18,9 @@ _ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round
 
 
 class Quantile(Op):
-    reads_inputs = (0,)
-    native_when_empty = False
+    saves = Saves(inputs=(0,))
+    runs = Runs.ON_EMPTY_SHARD
+    traceable = False
 
     def __init__(
         self,
@@ -35,11 +37,11 @@ class Quantile(Op):
         self.count = math.prod(input.shape[d] for d in self.dims)
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        listed = "q" * self.operands[-1].ndim if isinstance(self.q, Operand) else ""
+        listed = ["q"] * self.q.ndim if isinstance(self.q, Operand) else []
         terms = [term(self.input.ndim), listed][: len(self.operands)]
         result = term(self.input.ndim, dict.fromkeys(self.dims, "1" if self.keepdim else ""))
         names = frozenset(listed)
-        rule = Rule(f"{', '.join(terms)} -> {listed} {result}", dim_names(self.dims), whole=names, fetched=names)
+        rule = Rule(terms, [listed + result], dim_names(self.dims), whole=names, fetched=names)
         return with_histograms(rule, dtype)
 
     def _places(self, context: RankContext, rows: Tensor, q: Tensor) -> Tensor:
@@ -70,5 +72,5 @@ class Quantile(Op):
         return [values.T]
 
 
-owns("quantile", along=ALONG, eager=True)(partial(Quantile, False))
-owns("nanquantile", along=ALONG, eager=True)(partial(Quantile, True))
+op("quantile", sends=ALONG, sample="torch.OP(x, 0.3, 1)")(partial(Quantile, False))
+op("nanquantile", sends=ALONG, sample="torch.OP(x, 0.3, 1)")(partial(Quantile, True))

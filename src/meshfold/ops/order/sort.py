@@ -7,7 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Op, Operand, Tensors, owns
+from meshfold.engine.op import Op, Operand, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import integer_holding
 from meshfold.kernel.fused import local_kernel
 from meshfold.kernel.targets.memory import filled
@@ -37,16 +38,18 @@ class Sort(Op):
     Where finding that out costs more than a second trip, each rank sorts some whole rows instead.
     """
 
+    traceable = False
+
     def __init__(
         self, indices_only: bool, input: Operand, dim: int = -1, descending: bool = False, stable: bool | None = None
     ) -> None:
         self.operands, self.input, self.dim = (input,), input, input.dim(dim)
         self.descending, self.indices_only = descending, indices_only
-        self.reads_outputs = () if indices_only else (1,)
+        self.saves = Saves(outputs=() if indices_only else (1,))
 
     def rule(self, dtype: torch.dtype) -> Rule:
         same, along = term(self.input.ndim), dim_names(self.input.dims(self.dim))
-        return Rule(f"{same} -> {same}, {same}", folded=along, ordered=along)
+        return Rule([same], [same, same], folded=along, ordered=along)
 
     def prepare(self, context: RankContext) -> None:
         group, dtype, length = context.group(), self.input.dtype, self.input.shape[self.dim]
@@ -108,5 +111,5 @@ class Sort(Op):
         return [each.reshape(x.shape).movedim(-1, self.dim) for each in sort(context, rows, self.input.shape[self.dim])]
 
 
-owns("sort", along=_ALONG, eager=True)(partial(Sort, False))
-owns("argsort", along=_ALONG, eager=True)(partial(Sort, True))
+op("sort", sends=_ALONG, sample="torch.OP(ties, stable=True)")(partial(Sort, False))
+op("argsort", sends=_ALONG, sample="torch.OP(ties, stable=True)")(partial(Sort, True))

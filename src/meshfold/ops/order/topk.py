@@ -6,7 +6,9 @@ import operator
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, owns
+from meshfold.engine.dry_run import shrinking
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import Extreme, State, TopK, compute_dtype
 from meshfold.kernel.frontend.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
@@ -65,11 +67,11 @@ def _local_top(x: Tensor, fold: TopK) -> State:
     return x.gather(-1, best).to(compute_dtype(x.dtype)), best
 
 
-@owns("topk", along="k values and indices a row", shrink={"k": lambda k, _: min(k, 1)})
+@op("topk", sends="k values and indices a row", sample="torch.OP(x, 2)", dry_run=shrinking(k=lambda k, _: min(k, 1)))
 class TopKOp(Op):
     """Sends k values and indices for each row. The result is sorted, and the first global index wins a tie."""
 
-    reads_outputs = (1,)
+    saves = Saves(outputs=(1,))
 
     def __init__(self, input: Operand, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> None:
         self.operands, self.input, self.dim = (input,), input, input.dim(dim)
@@ -81,7 +83,7 @@ class TopKOp(Op):
         ndim, k = self.input.ndim, self.fold.k
         top = term(ndim, {self.dim: "k"})
         folded = frozenset([dim_name(self.dim)] if ndim else [])
-        return Rule(f"{term(ndim)} -> {top}, {top}", folded, sizes={"k": k}, state_bytes=k * state_bytes(self.fold))
+        return Rule([term(ndim)], [top, top], folded, sizes={"k": k}, state_bytes=k * state_bytes(self.fold))
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         held = context.held(self.dim)

@@ -52,8 +52,8 @@ class Reduction(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         reduced = term(self.input.ndim, dict.fromkeys(self.dims, "1" if self.keepdim else ""))
-        pattern = f"{term(self.input.ndim)} -> {', '.join([reduced] * self.outputs)}"
-        return Rule(pattern, folded=dim_names(self.dims), state_bytes=state_bytes(self.fold(dtype)))
+        size = state_bytes(self.fold(dtype))
+        return Rule([term(self.input.ndim)], [reduced] * self.outputs, dim_names(self.dims), state_bytes=size)
 
     def lift(self, x: Tensor, dtype: torch.dtype) -> State:
         return local_state(x, self.fold(dtype), self.dims)

@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, Tensors, owns
+from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import Best, Dims, Extreme, Fold, State, Sum
 from meshfold.kernel.frontend.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
@@ -32,7 +33,7 @@ def _share_among_hits(x: Tensor, extreme: Tensor, nan_hits: bool, share: Tensor)
 class ExtremeOp(Reduction):
     """Ties share the gradient evenly. As in PyTorch, NaNs tie for `max()`, but not for `amax`."""
 
-    reads_inputs = reads_outputs = (0,)
+    saves = Saves(inputs=(0,), outputs=(0,))
 
     def __init__(self, largest: bool, nan_hits: bool, input: Operand, dim: Dim = None, keepdim: bool = False) -> None:
         super().__init__(input, dim, keepdim)
@@ -56,7 +57,7 @@ class BestOp(Reduction):
     """The extreme and its index. The first global index wins a tie."""
 
     outputs = 2
-    reads_outputs: tuple[int, ...] = (1,)
+    saves = Saves(outputs=(1,))
 
     def __init__(self, largest: bool, input: Operand, dim: Dim = None, keepdim: bool = False) -> None:
         super().__init__(input, dim, keepdim)
@@ -86,7 +87,7 @@ class BestOp(Reduction):
 
 
 class BestIndexOp(BestOp):
-    reads_outputs = ()
+    saves = Saves()
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         return super().forward(context, *inputs)[1:]
@@ -101,6 +102,7 @@ def _max_or_min(
 
 
 for _name, _largest in (("max", True), ("min", False)):
-    owns(_name, along="one number for each output, and its index if asked")(partial(_max_or_min, _largest))
-    owns(f"a{_name}", along="one number for each output")(partial(ExtremeOp, _largest, False))
-    owns(f"arg{_name}", along="one number for each output, and its index if asked")(partial(BestIndexOp, _largest))
+    _declare = partial(op, sends="one number for each output, and its index if asked", sample="torch.OP(ties, 1)")
+    _declare(_name)(partial(_max_or_min, _largest))
+    _declare(f"a{_name}")(partial(ExtremeOp, _largest, False))
+    _declare(f"arg{_name}")(partial(BestIndexOp, _largest))

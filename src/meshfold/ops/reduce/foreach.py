@@ -1,20 +1,20 @@
 """Reductions of each tensor in a list, which share one collective. `clip_grad_norm_` is built on these."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dtensor, hook, spellings
-from meshfold.dtensor.boundary import Exit
+from meshfold.dtensor.boundary import Exit, communicator, is_here, layout_of
 from meshfold.dtensor.pending import settled
-from meshfold.engine.arguments import Args, Kwargs
 from meshfold.engine.op import Operand
+from meshfold.engine.registry import Recipe, op
 from meshfold.folds import Fold
 from meshfold.mesh.comm.merge import merge_across
 from meshfold.mesh.layout import Layout
@@ -22,51 +22,45 @@ from meshfold.ops.reduce.base import Reduction
 from meshfold.ops.reduce.extremes import ExtremeOp
 from meshfold.ops.reduce.vector_norms import VectorNorm
 
-ALONG = "one collective for the whole list"
-
 
 def _norm_of(x: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
     return torch.linalg.vector_norm(x, ord, dtype=dtype)  # type: ignore[no-any-return]
-
-
-# For each op: what it does to one tensor, as a call and as an op.
-LIST_OPS: dict[str, tuple[Callable[..., Tensor], Callable[..., Reduction]]] = {
-    "_foreach_norm": (_norm_of, partial(VectorNorm, True)),
-    "_foreach_powsum": (next(spellings.spellings("linalg__powsum")), partial(VectorNorm, False)),
-    "_foreach_max": (torch.max, partial(ExtremeOp, True, True)),
-}
 
 
 def _merge_numbers(numbers: list[Tensor], folds: Sequence[Fold], tensors: Sequence[DTensor]) -> None:
     """Merge each one-number state where its tensor is sharded. Those of one fold travel as one vector."""
     due: dict[tuple[DeviceMesh, int], dict[Fold, list[int]]] = defaultdict(lambda: defaultdict(list))
     for n, (x, fold) in enumerate(zip(tensors, folds, strict=True)):
-        for mesh_dim in sorted(Layout.of(x, x.device_mesh.shape).sharding_mesh_dims):
+        for mesh_dim in sorted(layout_of(x).sharding_mesh_dims):
             due[x.device_mesh, mesh_dim][fold].append(n)
     for (mesh, mesh_dim), members in due.items():
         stacked = [(fold, (torch.stack([numbers[n] for n in group]),)) for fold, group in members.items()]
-        for fold, (merged,) in merge_across(stacked, mesh, mesh_dim):
+        for fold, (merged,) in merge_across(stacked, communicator(mesh), mesh_dim):
             for n, number in zip(members[fold], merged, strict=True):
                 numbers[n] = number
 
 
 def _scalar(value: Tensor, mesh: DeviceMesh) -> DTensor:
-    layout = Layout(tuple(mesh.shape), (Replicate(),) * mesh.ndim, (), value.dtype)
+    layout = Layout.whole((), value.dtype, mesh.shape)
     return Exit(mesh, layout, layout).wrap(value.clone())
 
 
-def _reduce_each(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    single, make_op = LIST_OPS[name]
-    if not args or "out" in kwargs:
-        return NotImplemented
-    tensors, *options = args
-    if not all(isinstance(x, DTensor) and x.device_mesh.get_coordinate() is not None for x in tensors):
+def _reduce_each(
+    name: str,
+    single: Callable[..., Tensor],
+    make_op: Callable[..., Reduction],
+    input: Any,
+    *options: Any,
+    **kwargs: Any,
+) -> Any:
+    """`single` and `make_op` are what it does to one tensor, as a call and as an op."""
+    if not all(map(is_here, tensors := input)):
         return NotImplemented
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         return tuple(single(x, *options, **kwargs) for x in tensors)
     with hook.unhooked():
         miniatures = [torch.zeros(min(x.numel(), 1), dtype=x.dtype, device=x.device) for x in tensors]
-        rehearsed = function(miniatures, *options, **kwargs)
+        rehearsed = getattr(torch, name)(miniatures, *options, **kwargs)
         ops = [make_op(Operand(0, tuple(x.shape), x.dtype, False), *options[:1], **kwargs) for x in tensors]
         work = list(zip(ops, map(settled, tensors), (each.dtype for each in rehearsed), strict=True))
         numbers = [op.lift(dtensor.local_of(x), dtype)[0].reshape(()) for op, x, dtype in work]
@@ -77,6 +71,10 @@ def _reduce_each(name: str, function: hook.Function, args: Args, kwargs: Kwargs)
         return type(rehearsed)(results)
 
 
-def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:
-    for name in LIST_OPS:
-        yield from ((function, partial(_reduce_each, name)) for function in spellings.spellings(name))
+for _name, _single, _op in (
+    ("_foreach_norm", _norm_of, partial(VectorNorm, True)),
+    ("_foreach_powsum", spellings.method("linalg__powsum"), partial(VectorNorm, False)),
+    ("_foreach_max", torch.max, partial(ExtremeOp, True, True)),
+):
+    _recipe = Recipe(partial(_reduce_each, _name, _single, _op))
+    op(_name, sends="one collective for the whole list", sample="torch.OP([x, row])")(_recipe)

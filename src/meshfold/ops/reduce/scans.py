@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, linear_in_first, owns
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors, linear_in_first
+from meshfold.engine.registry import op
 from meshfold.folds import Extreme, compute_dtype, state_dtype
 from meshfold.kernel.targets.memory import filled
 from meshfold.mesh.algorithms.scan import last, local_runs, preceded, totals_in_order
@@ -49,11 +50,10 @@ class _Scan(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         same = term(self.input.ndim)
-        pattern = f"{same} -> {', '.join([same] * self.outputs)}"
-        return Rule(pattern, dim_names(self.input.dims(self.dim)), state_bytes=8 * self.outputs)
+        return Rule([same], [same] * self.outputs, dim_names(self.input.dims(self.dim)), state_bytes=8 * self.outputs)
 
 
-@owns("cumsum", along=_ALONG)
+@op("cumsum", sends=_ALONG, sample="torch.OP(x, 1)")
 class CumulativeSum(_Scan):
     def rule(self, dtype: torch.dtype) -> Rule:
         return linear_in_first(super().rule(dtype), self.operands, dtype)
@@ -63,9 +63,9 @@ class CumulativeSum(_Scan):
         return [_scan(context, x, self.dim, partial(filled, torch.cumsum, dtype=x.dtype), Tensor.add_, 0)]
 
 
-@owns("cumprod", along=_ALONG)
+@op("cumprod", sends=_ALONG, sample="torch.OP(x, 1)")
 class CumulativeProduct(_Scan):
-    reads_inputs = reads_outputs = (0,)
+    saves = Saves(inputs=(0,), outputs=(0,))
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x = (
@@ -78,9 +78,9 @@ def _log_add(x: Tensor, y: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(y, x)).logcumsumexp(0)[1] if x.is_complex() else torch.logaddexp(x, y)
 
 
-@owns("logcumsumexp", along=_ALONG)
+@op("logcumsumexp", sends=_ALONG, sample="torch.OP(x, 1)")
 class CumulativeLogSumExp(_Scan):
-    reads_inputs = reads_outputs = (0,)
+    saves = Saves(inputs=(0,), outputs=(0,))
 
     def _scan(self, context: RankContext, x: Tensor, dim: int, reverse: bool) -> Tensor:
         return _scan(context, x, dim, torch.logcumsumexp, _log_add, -math.inf, reverse)
@@ -104,7 +104,7 @@ class CumulativeExtreme(_Scan):
     """As in PyTorch, the latest index wins a tie, and NaN wins over all."""
 
     outputs = 2
-    reads_outputs = (1,)
+    saves = Saves(outputs=(1,))
 
     def __init__(self, largest: bool, input: Operand, dim: int) -> None:
         super().__init__(input, dim)
@@ -128,5 +128,5 @@ class CumulativeExtreme(_Scan):
         return [_joined(list(each), dim) for each in zip(*results, strict=True)]
 
 
-owns("cummax", along=_ALONG)(partial(CumulativeExtreme, True))
-owns("cummin", along=_ALONG)(partial(CumulativeExtreme, False))
+op("cummax", sends=_ALONG, sample="torch.OP(ties, 1)")(partial(CumulativeExtreme, True))
+op("cummin", sends=_ALONG, sample="torch.OP(ties, 1)")(partial(CumulativeExtreme, False))

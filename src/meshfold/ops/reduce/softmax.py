@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors, owns
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import Dims, Fold, LogSumExp, Sum, compute_dtype
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
@@ -20,9 +21,9 @@ def _logsumexp_gradient(x: Tensor, result: Tensor, gradient: Tensor) -> Tensor:
     return (gradient * torch.exp(widened(x) - result).conj()).to(x.dtype)
 
 
-@owns("logsumexp", along="two numbers a row")
+@op("logsumexp", sends="two numbers a row", sample="torch.OP(x, 1)")
 class LogSumExpOp(Reduction):
-    reads_inputs = reads_outputs = (0,)
+    saves = Saves(inputs=(0,), outputs=(0,))
 
     def fold(self, dtype: torch.dtype) -> Fold:
         return LogSumExp(self.input.dtype if self.input.dtype.is_floating_point else dtype)
@@ -60,7 +61,7 @@ def _softmax_gradient(y: Tensor, gradient: Tensor, total: Tensor, log: bool, dty
 class Softmax(Op):
     """One collective forward and one backward. `kind` is "plain", "log", or "safe": zeros for a row of -inf."""
 
-    reads_outputs = (0,)
+    saves = Saves(outputs=(0,))
 
     def __init__(
         self, kind: str, input: Operand, dim: int, dtype: torch.dtype | bool | None = None, half_to_float: bool = False
@@ -69,7 +70,7 @@ class Softmax(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         same = term(self.input.ndim)
-        return Rule(f"{same} -> {same}", folded=dim_names(self.dims), state_bytes=state_bytes(LogSumExp(dtype)))
+        return Rule([same], [same], folded=dim_names(self.dims), state_bytes=state_bytes(LogSumExp(dtype)))
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         fold = LogSumExp(context.dtypes[0])
@@ -87,6 +88,6 @@ class Softmax(Op):
 
 _ALONG = "two numbers a row, and one in the backward"
 
-owns("softmax", also=["_softmax"], along=_ALONG)(partial(Softmax, "plain"))
-owns("log_softmax", also=["_log_softmax"], along=_ALONG)(partial(Softmax, "log"))
-owns("_safe_softmax", along=_ALONG)(partial(Softmax, "safe"))
+op("softmax", also=["_softmax"], sends=_ALONG, sample="torch.OP(x, 1)")(partial(Softmax, "plain"))
+op("log_softmax", also=["_log_softmax"], sends=_ALONG, sample="torch.OP(x, 1)")(partial(Softmax, "log"))
+op("_safe_softmax", sends=_ALONG, sample="torch.OP(x, 1)")(partial(Softmax, "safe"))

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Dim, Gradients, Operand, Saved, Tensors, linear_in_first, owns
+from meshfold.engine.op import Dim, Gradients, Operand, Saved, Saves, Tensors, linear_in_first
+from meshfold.engine.registry import op
 from meshfold.folds import Dims, Extreme, Fold, Product, State, Sum, TensorBlock
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
@@ -27,7 +28,11 @@ class _Total(Reduction):
         return Sum(dtype)
 
 
-@owns("sum", along="nothing yet for float32 and float64, which stay Partial; otherwise one number for each output")
+@op(
+    "sum",
+    sends="nothing yet for float32 and float64, which stay Partial; otherwise one number for each output",
+    sample="torch.OP(x, 1)",
+)
 class SumOp(_Total):
     def rule(self, dtype: torch.dtype) -> Rule:
         rule = replace(super().rule(dtype), defers_sum=dtype in (torch.float32, torch.float64))
@@ -37,7 +42,7 @@ class SumOp(_Total):
         return [broadcast_gradient(gradients[0], context.local_shape(), self.input.dtype)]
 
 
-@owns("mean", along=_ALONG)
+@op("mean", sends=_ALONG, sample="torch.OP(x, 1)")
 class MeanOp(_Total):
     """The total over the global count, never a mean of means."""
 
@@ -61,9 +66,9 @@ def _where_number(x: Tensor, gradient: Tensor) -> Tensor:
     return (gradient * (x == x)).to(x.dtype)
 
 
-@owns("nansum", along=_ALONG)
+@op("nansum", sends=_ALONG, sample="torch.OP(x, 1)")
 class NanSum(_Total):
-    reads_inputs = (0,)
+    saves = Saves(inputs=(0,))
 
     def lift(self, x: Tensor, dtype: torch.dtype) -> State:
         return _sum_of_numbers(x, self.fold(dtype), self.dims)
@@ -72,7 +77,7 @@ class NanSum(_Total):
         return [_where_number(saved.inputs[0], gradients[0].to(self.input.dtype))]
 
 
-@owns("nanmean", along="two numbers for each output")
+@op("nanmean", sends="two numbers for each output", sample="torch.OP(x, 1)")
 class NanMean(NanSum):
     has_backward = False
 
@@ -82,9 +87,9 @@ class NanMean(NanSum):
         return [total / count]
 
 
-@owns("prod", along=_ALONG)
+@op("prod", sends=_ALONG, sample="torch.OP(x, 1)")
 class ProductOp(_Total):
-    reads_inputs = reads_outputs = (0,)
+    saves = Saves(inputs=(0,), outputs=(0,))
 
     def fold(self, dtype: torch.dtype) -> Fold:
         return Product(dtype)
@@ -119,5 +124,5 @@ class Truth(Reduction):
         return state[0] > 0
 
 
-owns("any", along=_ALONG)(partial(Truth, True))
-owns("all", along=_ALONG)(partial(Truth, False))
+op("any", sends=_ALONG, sample="torch.OP(ties > 0, 1)")(partial(Truth, True))
+op("all", sends=_ALONG, sample="torch.OP(ties > 0, 1)")(partial(Truth, False))

@@ -6,7 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Dim, Gradients, Operand, Saved, Shrink, Tensors, owns
+from meshfold.engine.dry_run import shrinking
+from meshfold.engine.op import Dim, Gradients, Operand, Runs, Saved, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import Fold, Welford, compute_dtype
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
@@ -23,8 +25,7 @@ class Spread(Reduction):
     """Sends a count, a mean and a sum of squares for each output element. The mean is always the second output."""
 
     outputs = 2
-    reads_inputs = (0,)
-    native_when_empty = False  # it warns of too few degrees of freedom
+    runs = Runs.ON_EMPTY_SHARD  # it warns of too few degrees of freedom
 
     def __init__(
         self,
@@ -42,9 +43,9 @@ class Spread(Reduction):
         super().__init__(input, dim, keepdim)
         self.root = root
         self.correction = int(unbiased) if correction is None else correction
-        self.reads_outputs = (0, 1) if root else (1,)
+        self.saves = Saves(inputs=(0,), outputs=(0, 1) if root else (1,))
         # For a shard of one constant row, PyTorch's op leaves a rounding error, which the gradient would divide by.
-        self.always_forward = root and input.needs_gradient
+        self.runs = Runs.WHEN_SPLIT if root and input.needs_gradient else self.runs
 
     def fold(self, dtype: torch.dtype) -> Fold:
         return Welford(self.input.dtype)
@@ -70,7 +71,7 @@ class Spread(Reduction):
 
 _ALONG = "a count, a mean and a sum of squares for each output"
 # A large correction would leave a miniature no degrees of freedom, and PyTorch would warn.
-_SHRINK: dict[str, Shrink] = {"correction": lambda correction, _: correction and min(correction, 1)}
+_DRY_RUN = shrinking(correction=lambda correction, _: correction and min(correction, 1))
 
-owns("var", "var_mean", along=_ALONG, shrink=_SHRINK)(partial(Spread, False))
-owns("std", "std_mean", along=_ALONG, shrink=_SHRINK)(partial(Spread, True))
+op("var", "var_mean", sends=_ALONG, sample="torch.OP(x, 1)", dry_run=_DRY_RUN)(partial(Spread, False))
+op("std", "std_mean", sends=_ALONG, sample="torch.OP(x, 1)", dry_run=_DRY_RUN)(partial(Spread, True))

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, owns
+from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, Saves
+from meshfold.engine.registry import op
 from meshfold.folds import Dims, Extreme, Fold, State, Sum, compute_dtype
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
@@ -42,7 +43,7 @@ def _power_gradient(x: Tensor, order: float, scale: Tensor, slope: Tensor) -> Te
 class VectorNorm(Reduction):
     """Without `root`, the sum of the powers."""
 
-    reads_inputs = reads_outputs = (0,)
+    saves = Saves(inputs=(0,), outputs=(0,))
 
     def __init__(
         self,
@@ -79,11 +80,11 @@ class VectorNorm(Reduction):
         return [_power_gradient(x, self.order, norm.masked_fill(norm == 0, 1), gradient.masked_fill(norm == 0, 0))]
 
 
-owns("linalg_vector_norm", along=_ALONG)(partial(VectorNorm, True))
-owns("linalg__powsum", along=_ALONG)(partial(VectorNorm, False))
+op("linalg_vector_norm", sends=_ALONG, sample="torch.OP(x, 3, 1)")(partial(VectorNorm, True))
+op("linalg__powsum", sends=_ALONG, sample="torch.OP(x, 3, 1)")(partial(VectorNorm, False))
 
 
-@owns("linalg_norm", along="vector and Frobenius norms: one number for each output")
+@op("linalg_norm", sends="vector and Frobenius norms: one number for each output", sample="torch.OP(x, 3, 1)")
 def _linalg_norm(
     input: Operand,
     ord: float | str | None = None,
@@ -96,7 +97,7 @@ def _linalg_norm(
     return None if isinstance(ord, str) or len(input.dims(dim)) > 1 else VectorNorm(True, input, ord, dim, keepdim)
 
 
-@owns("linalg_matrix_norm", along="the Frobenius norm: one number for each output")
+@op("linalg_matrix_norm", sends="the Frobenius norm: one number for each output", sample="torch.OP(tall)")
 def _matrix_norm(
     input: Operand,
     ord: float | str = "fro",
@@ -107,13 +108,13 @@ def _matrix_norm(
     return VectorNorm(True, input, 2, dim, keepdim) if ord == "fro" else None
 
 
-@owns("norm", along=_ALONG)
+@op("norm", sends=_ALONG, sample="torch.OP(x, 3, 1)")
 def _norm(
     input: Operand, p: float | None = 2, dim: Dim = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Op:
     return VectorNorm(True, input, 2 if p is None else p, dim, keepdim)
 
 
-@owns("frobenius_norm", along=None)
+@op("frobenius_norm")
 def _frobenius_norm(input: Operand, dim: Dim, keepdim: bool = False) -> Op:
     return VectorNorm(True, input, 2, dim, keepdim)

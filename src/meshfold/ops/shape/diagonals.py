@@ -5,9 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Op, Operand, Tensors, linear_in_first, owns
+from meshfold.engine.dry_run import on_miniatures
+from meshfold.engine.op import Op, Operand, Tensors, linear_in_first
+from meshfold.engine.registry import op
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, term
+from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, parse, term
 
 _FREE = "nothing"
 _READ = "nothing for the main diagonal of a square matrix; otherwise the diagonal"
@@ -19,7 +21,7 @@ class Triangle(Op):
         self.operands, self.upper, self.diagonal = (input,), upper, diagonal
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        rule = Rule("... row column -> ... row column", indexed=frozenset({"row", "column"}))
+        rule = Rule(*parse("... row column -> ... row column"), indexed=frozenset({"row", "column"}))
         return linear_in_first(rule, self.operands, dtype)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
@@ -35,11 +37,11 @@ class Triangle(Op):
         return [x.masked_fill(column < edge if self.upper else column > edge, 0)]
 
 
-owns("tril", along=_FREE)(partial(Triangle, False))
-owns("triu", along=_FREE)(partial(Triangle, True))
+op("tril", sends=_FREE, sample="torch.OP(x, 1)")(partial(Triangle, False))
+op("triu", sends=_FREE, sample="torch.OP(x, 1)")(partial(Triangle, True))
 
 
-@owns("diagonal_copy", along=_READ)
+@op("diagonal_copy", sends=_READ, sample="torch.OP(x, 1)")
 class Diagonal(Op):
     def __init__(self, input: Operand, offset: int = 0, dim1: int = 0, dim2: int = 1) -> None:
         self.operands, self.input = (input,), input
@@ -52,10 +54,14 @@ class Diagonal(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         ndim, name = self.input.ndim, "i" if self.followed is None else dim_name(self.followed)
-        pattern = f"{term(ndim)} -> {term(ndim, dict.fromkeys(self.dims, ''))} {name}"
-        names = dim_names(self.dims)
+        names, output = dim_names(self.dims), [*term(ndim, dict.fromkeys(self.dims, "")), name]
         rule = Rule(
-            pattern, names - {name}, indexed=names & {name}, sizes={"i": self.length}, state_bytes=dtype.itemsize
+            [term(ndim)],
+            [output],
+            names - {name},
+            indexed=names & {name},
+            sizes={"i": self.length},
+            state_bytes=dtype.itemsize,
         )
         return linear_in_first(rule, self.operands, dtype)
 
@@ -78,7 +84,7 @@ def _rehearse_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0
     )
 
 
-@owns("diagonal_scatter", along=_FREE, rehearsal=_rehearse_scatter)
+@op("diagonal_scatter", sends=_FREE, sample="torch.OP(x, diagonal)", dry_run=on_miniatures(_rehearse_scatter))
 class DiagonalScatter(Diagonal):
     def __init__(self, input: Operand, src: Operand, offset: int = 0, dim1: int = 0, dim2: int = 1) -> None:
         super().__init__(input, offset, dim1, dim2)
@@ -88,9 +94,8 @@ class DiagonalScatter(Diagonal):
             raise RuntimeError(f"diagonal_scatter needs src of shape {[*batch, self.length]}, got {list(src.shape)}")
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        full, _, diagonal = super().rule(dtype).pattern.partition("->")
-        whole = frozenset("i" if self.followed is None else "")
-        return Rule(f"{full}, {diagonal} -> {full}", indexed=dim_names(self.dims), whole=whole)
+        read, whole = super().rule(dtype), frozenset("i" if self.followed is None else "")
+        return Rule([*read.inputs, *read.outputs], read.inputs, indexed=dim_names(self.dims), whole=whole)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, src = inputs[0].movedim(self.dims, (-2, -1)), inputs[1].to(inputs[0].dtype)
@@ -101,7 +106,7 @@ class DiagonalScatter(Diagonal):
         return [torch.where(columns == rows[:, None] + self.offset, src, x).movedim((-2, -1), self.dims)]
 
 
-@owns("diag_embed", along=_EMBED)
+@op("diag_embed", sends=_EMBED, sample="torch.OP(x, 1)")
 class DiagonalEmbedding(Op):
     def __init__(self, input: Operand, offset: int = 0, dim1: int = -2, dim2: int = -1) -> None:
         self.operands, self.input, self.offset = (input,), input, offset
@@ -111,13 +116,10 @@ class DiagonalEmbedding(Op):
         ndim, size = self.input.ndim, self.input.shape[-1] + abs(self.offset)
         vector = dim_name(ndim - 1)
         row = "row" if self.offset else vector
-        batch, matrix = iter(term(ndim - 1).split()), dict(zip(self.dims, (row, "column"), strict=True))
-        output = " ".join(matrix.get(dim) or next(batch) for dim in range(ndim + 1))
+        batch, matrix = iter(term(ndim - 1)), dict(zip(self.dims, (row, "column"), strict=True))
+        output = [matrix.get(dim) or next(batch) for dim in range(ndim + 1)]
         rule = Rule(
-            f"{term(ndim)} -> {output}",
-            indexed=frozenset({row}),
-            sizes={"row": size, "column": size},
-            becomes={vector: row},
+            [term(ndim)], [output], indexed=frozenset({row}), sizes={"row": size, "column": size}, becomes={vector: row}
         )
         return linear_in_first(rule, self.operands, dtype)
 
@@ -132,6 +134,6 @@ class DiagonalEmbedding(Op):
         return [matrix.movedim((-2, -1), self.dims)]
 
 
-@owns("diag", along="as diag_embed for a vector, and as diagonal for a matrix")
+@op("diag", sends="as diag_embed for a vector, and as diagonal for a matrix", sample="torch.OP(x, 1)")
 def _diag(input: Operand, diagonal: int = 0) -> Op:
     return (DiagonalEmbedding if input.ndim == 1 else Diagonal)(input, diagonal)

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshfold.engine.dry_run import real_shapes
-from meshfold.engine.op import Op, Operand, Tensors, owns
-from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.engine.dry_run import at_real_size
+from meshfold.engine.op import Op, Operand, Runs, Tensors
+from meshfold.engine.registry import op
+from meshfold.mesh.comm.communicator import Coordinate
+from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.plan.context import RankContext
@@ -45,7 +47,7 @@ def _cut(stretches: Sequence[_Stretch], run: range) -> list[_Stretch]:
 
 
 class Remapping(Op):
-    native_when_empty = False
+    runs = Runs.ON_EMPTY_SHARD
     keeps_channels_last = True
 
     def __init__(self, input: Operand, dims: Mapping[int, Sequence[_Stretch]], constant: Any = 0) -> None:
@@ -54,7 +56,8 @@ class Remapping(Op):
     def rule(self, dtype: torch.dtype) -> Rule:
         names = {dim: f"out{dim}" for dim in self.dims}
         return Rule(
-            f"{term(self.input.ndim)} -> {term(self.input.ndim, names)}",
+            [term(self.input.ndim)],
+            [term(self.input.ndim, names)],
             sizes={names[dim]: sum(each.length for each in stretches) for dim, stretches in self.dims.items()},
             follows={name: dim_name(dim) for dim, name in names.items()},
             additive=self.constant == 0,
@@ -94,14 +97,14 @@ def _listed(dims: Sequence[Any]) -> Sequence[int]:
     return dims[0] if len(dims) == 1 and isinstance(dims[0], Sequence) else dims
 
 
-@owns("flip", along=ALONG)
+@op("flip", sends=ALONG, sample="torch.OP(x, [0, 1])")
 def _flip(input: Operand, *listed: int, dims: int | Sequence[int] | None = None) -> Op:
     flipped = {input.dim(dim) for dim in _listed(listed if dims is None else [dims])} if input.ndim else ()
     return Remapping(input, {dim: _copied(range(input.shape[dim])[::-1]) for dim in sorted(flipped)})
 
 
-owns("flipud", along=None)(partial(_flip, dims=0))
-owns("fliplr", along=None)(partial(_flip, dims=1))
+op("flipud")(partial(_flip, dims=0))
+op("fliplr")(partial(_flip, dims=1))
 
 
 class FlatRoll(Op):
@@ -109,10 +112,10 @@ class FlatRoll(Op):
         self.operands, self.ndim = (input,), input.ndim
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        return Rule(f"{term(self.ndim)} -> {term(self.ndim)}", whole=dim_names(range(self.ndim)))
+        return Rule([term(self.ndim)], [term(self.ndim)], whole=dim_names(range(self.ndim)))
 
 
-@owns("roll", along=f"with dims: {ALONG}")
+@op("roll", sends=f"with dims: {ALONG}", sample="torch.OP(x, 1, 1)")
 def _roll(input: Operand, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Op:
     along = _listed([dims]) or [0] * (input.ndim == 1)
     if not along or 0 in input.shape:
@@ -146,7 +149,7 @@ def _rehearse_pad(input: Tensor, pad: Sequence[int], mode: str = "constant", val
     return result_like(input)
 
 
-@owns("pad", along=ALONG, shapes=real_shapes, rehearsal=_rehearse_pad)
+@op("pad", sends=ALONG, sample="F.OP(x, (2, 1, 0, -1), value=3)", dry_run=at_real_size(_rehearse_pad))
 def _pad(input: Operand, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Op:
     pairs = zip(range(input.ndim - 1, -1, -1), pad[::2], pad[1::2], strict=False)
     dims = {dim: _padded(input.shape[dim], before, after, mode) for dim, before, after in pairs if before or after}
@@ -158,6 +161,6 @@ def _rehearse_constant_pad(input: Tensor, pad: Sequence[int], value: Any = 0, ou
     return _rehearse_pad(input, pad)
 
 
-@owns("constant_pad_nd", along=None, shapes=real_shapes, rehearsal=_rehearse_constant_pad)
+@op("constant_pad_nd", dry_run=at_real_size(_rehearse_constant_pad))
 def _constant_pad(input: Operand, pad: Sequence[int], value: float = 0) -> Op:
     return _pad(input, pad, "constant", value)

@@ -1,7 +1,7 @@
 """view, reshape, flatten and unflatten, where DTensor's own would raise or gather: shards that do not line up."""
 
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -10,18 +10,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch, dtensor, hook, spellings
-from meshfold.dtensor import calls, view_copies
-from meshfold.dtensor.boundary import relayout
+from meshfold._torch import dispatch, dtensor, hook
+from meshfold.dtensor import keys, view_copies
+from meshfold.dtensor.boundary import communicator, is_here, layout_of, relayout
 from meshfold.dtensor.reshape import Reshape, stock_can_view
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
-from meshfold.mesh.layout import Layout
+from meshfold.engine.registry import Recipe, View, op
 from meshfold.mesh.plan import reports
-from meshfold.ops.shape import views
-
-NAMES = ("view", "reshape", "flatten", "unflatten")
-ALONG = "nothing where DTensor can name the result's layout. Otherwise the elements that change hands, in one exchange"
 
 
 class _Verdict(NamedTuple):
@@ -30,25 +26,25 @@ class _Verdict(NamedTuple):
     by_stock: bool
 
 
-_plans: BoundedCache[Reshape] = calls.plan_cache(256)
-_verdicts: BoundedCache[_Verdict | None] = calls.plan_cache(2048)
+_plans: BoundedCache[Reshape] = keys.plan_cache(256)
+_verdicts: BoundedCache[_Verdict | None] = keys.plan_cache(2048)
 
 
 def _reshaped(shape: tuple[int, ...], x: Tensor) -> Tensor:
     assert isinstance(x, DTensor)
     with hook.unhooked():
         if x.numel() < 2 or not dtensor.can_reduce_twice(x):
-            layout = Layout.of(x, x.device_mesh.shape)
+            layout = layout_of(x)
             x = relayout(x, layout.replicated() if x.numel() < 2 else layout.settled())
         plan = _plans.get(key := (dtensor.cache_key(x), shape))
         mesh = x.device_mesh
-        return (plan or _plans.store(key, Reshape(mesh, Layout.of(x, mesh.shape), shape)))(x)
+        return (plan or _plans.store(key, Reshape(mesh, layout_of(x), shape)))(x)
 
 
 def _verdict(function: hook.Function, args: Args, kwargs: Kwargs) -> _Verdict | None:
     """None if the call is no change of shape."""
     tensors = arguments.tensors_in(*args, *kwargs.values())
-    if not views.is_ours(x := cast(DTensor, tensors[0])):
+    if not is_here(x := cast(DTensor, tensors[0])):
         return None
     with dispatch.without_dispatch_modes():
         metas = [torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="meta") for each in tensors]
@@ -71,9 +67,9 @@ def _viewable(
         if (verdict := _cached_verdict(Tensor.reshape, (gradient, shape), {})) is None or verdict.by_stock:
             return None
         mesh = gradient.device_mesh
-        source = Layout.of(gradient, mesh.shape)
+        source = layout_of(gradient)
         target = source.placed(placements).settled()
-        reports.report_move("the gradient of a view", source, target, mesh)
+        reports.report_move("the gradient of a view", source, target, communicator(mesh))
         return (relayout(gradient, target),)
 
 
@@ -87,7 +83,7 @@ def _quick_key(function: hook.Function, args: Args, kwargs: Kwargs) -> Hashable:
 
 def _cached_verdict(function: hook.Function, args: Args, kwargs: Kwargs) -> _Verdict | None:
     if (key := _quick_key(function, args, kwargs)) is None:
-        key, (x, *others) = arguments.described(function, args, kwargs)
+        key, (x, *others) = keys.described(function, args, kwargs)
         if others and "_as" not in function.__name__:  # tensors that stand for sizes
             return _cached_verdict(function, *arguments.replaced(args, kwargs, [x, *map(operator.index, others)]))
     try:
@@ -99,27 +95,27 @@ def _cached_verdict(function: hook.Function, args: Args, kwargs: Kwargs) -> _Ver
     return _verdicts.store(key, _verdict(function, args, kwargs))
 
 
-def _reshape(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+def _reshape(function: hook.Function, input: DTensor, *sizes: Any, **kwargs: Any) -> Any:
     with hook.unhooked():
-        if (verdict := _cached_verdict(function, args, kwargs)) is None:
+        if (verdict := _cached_verdict(function, (x := input, *sizes), kwargs)) is None:
             return NotImplemented
-        x = cast(DTensor, args[0] if args else arguments.tensors_in(*kwargs.values())[0])
         if verdict.by_stock:
             # DTensor's `unflatten` fails in inference mode.
             result = x.view(verdict.shape) if verdict.is_view else x.reshape(verdict.shape)
             if result.grad_fn:
                 result.grad_fn.register_prehook(partial(_viewable, tuple(x.shape), cast(DTensor, result).placements))
             return result
-    if verdict.is_view:
-        view_copies.admit("view")
-    result = _reshaped(verdict.shape, x)
-    if verdict.is_view:
-        read = partial(_reshaped, verdict.shape)
-        view_copies.remember(result, x, read, lambda base, new: _reshaped(tuple(base.shape), new))
-    return result
+    read = partial(_reshaped, verdict.shape)
+    view = View(read, lambda base, new: _reshaped(tuple(base.shape), new))
+    return view_copies.make("view", x, view) if verdict.is_view else read(x)
 
 
-def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:
-    for name in (*NAMES, "view_as", "reshape_as", "ravel"):
-        yield from ((function, _reshape) for function in spellings.spellings(name))
-    yield Tensor.unflatten, _reshape  # written in Python, unlike the others
+_ALONG = "nothing where DTensor can name the result's layout. Otherwise the elements that change hands, in one exchange"
+for _name, _sample in {
+    "view": "x.OP(-1)",
+    "reshape": "x.OP(x.shape[::-1])",
+    "flatten": "image.OP(0, 1)",
+    "unflatten": "pairs.OP(1, (2, -1))",
+    **dict.fromkeys(["view_as", "reshape_as", "ravel"]),
+}.items():
+    op(_name, sends=_sample and _ALONG, sample=_sample)(Recipe(partial(_reshape, getattr(Tensor, _name))))

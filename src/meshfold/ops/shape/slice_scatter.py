@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold.engine.dry_run import real_shapes
-from meshfold.engine.op import Native, Op, Operand, Tensors, owns
-from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.engine.dry_run import DryRun, at_real_size
+from meshfold.engine.op import Op, Operand, Runs, Tensors
+from meshfold.engine.registry import op
+from meshfold.mesh.comm.communicator import Coordinate
+from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, term
@@ -26,7 +28,7 @@ def _within(picked: range, run: range) -> range:
 class Assignment(Op):
     """`along` gives the dim of the input that each dim of the value lies along; None for one of size 1."""
 
-    always_forward = even_if_unsplit = True
+    runs = Runs.ALWAYS
 
     def __init__(self, input: Operand, value: Operand, box: Box, along: Sequence[int | None], in_place: bool) -> None:
         self.operands, self.input, self.value, self.box, self.in_place = (input, value), input, value, box, in_place
@@ -37,10 +39,11 @@ class Assignment(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         names = {own: f"v{dim}" if dim in self.partial else dim_name(dim) for dim, own in self.value_dims.items()}
-        full, value = term(self.input.ndim), " ".join(names.get(own, "1") for own in range(self.value.ndim))
+        full, value = term(self.input.ndim), [names.get(own, "1") for own in range(self.value.ndim)]
         whole = frozenset(f"v{dim}" for dim in (self.partial - self.shifted) & self.value_dims.keys())
         return Rule(
-            f"{full}, {value} -> {full}",
+            [full, value],
+            [full],
             indexed=dim_names(self.partial),
             whole=whole,
             ordered=dim_names(self.partial),
@@ -68,7 +71,7 @@ class Assignment(Op):
             own, offset = self.box[dim][owed.start : owed.stop], context.held(dim).run.start
             self.slices[dim] = slice(own[0] - offset, own[-1] + 1 - offset, own.step) if own else slice(0)
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, value = inputs
         for dim, own in self.value_dims.items():
             if dim in self.exchanges:
@@ -91,20 +94,20 @@ def result_like(input: Tensor, *others: Any, **options: Any) -> Tensor:
     return torch.empty(0, dtype=input.dtype, requires_grad=recorded and inexact)
 
 
-def _as_scatter(view: str) -> dict[str, Any]:
+def _as_scatter(view: str) -> DryRun:
     def rehearsal(input: Tensor, src: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Tensor:
         if (shape := getattr(torch.ops.aten, view)(input, *args, **kwargs).shape) != src.shape:
             raise RuntimeError(f"{view}_scatter needs src of shape {list(shape)}, got {list(src.shape)}")
         return result_like(input, src)
 
-    return {"along": ALONG, "shapes": real_shapes, "rehearsal": rehearsal}
+    return at_real_size(rehearsal)
 
 
 def _box(input: Operand, dim: int, picked: range) -> Box:
     return [picked if d == dim else range(size) for d, size in enumerate(input.shape)]
 
 
-@owns("slice_scatter", **_as_scatter("slice"))
+@op("slice_scatter", sends=ALONG, sample="torch.OP(pairs, x, 1, 1)", dry_run=_as_scatter("slice"))
 def _slice_scatter(
     input: Operand, src: Operand, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Op:
@@ -112,7 +115,7 @@ def _slice_scatter(
     return Assignment(input, src, box, range(input.ndim), in_place=False)
 
 
-@owns("select_scatter", **_as_scatter("select"))
+@op("select_scatter", sends=ALONG, sample="torch.OP(x, row, 0, 1)", dry_run=_as_scatter("select"))
 def _select_scatter(input: Operand, src: Operand, dim: int, index: int) -> Op:
     dim, index = input.dim(dim), index % input.shape[dim]
     others = [d for d in range(input.ndim) if d != dim]

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold.engine.dry_run import real_shapes
-from meshfold.engine.op import Native, Op, Operand, Tensors, linear_in_first, owns
-from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.engine.dry_run import DryRun, at_real_size, on_miniatures, with_shapes
+from meshfold.engine.op import Native, Op, Operand, Saves, Tensors, linear_in_first
+from meshfold.engine.registry import op
+from meshfold.mesh.comm.communicator import Coordinate
+from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, term
@@ -29,10 +31,8 @@ class Rearrangement(Op):
     def rule(self, dtype: torch.dtype) -> Rule:
         inputs = [self.name, *(f"in{n}" for n in range(1, len(self.operands)))]
         outputs = {f"out{n}": length for n, length in enumerate(self.lengths)}
-        left, right = (
-            ", ".join(term(self.input.ndim, {self.dim: name}) for name in side) for side in (inputs, outputs)
-        )
-        rule = Rule(f"{left} -> {right}", sizes=outputs, follows=dict.fromkeys([*inputs[1:], *outputs], self.name))
+        left, right = ([term(self.input.ndim, {self.dim: name}) for name in side] for side in (inputs, outputs))
+        rule = Rule(left, right, sizes=outputs, follows=dict.fromkeys([*inputs[1:], *outputs], self.name))
         return replace(rule, additive=all(each.dtype == dtype for each in self.operands))
 
     def held(self, context: RankContext, coordinate: Coordinate) -> Sequence[IndexSet]:
@@ -67,22 +67,22 @@ class Split(Rearrangement):
         return [self.owed(context, coordinate, n).shifted(start) for n, start in enumerate(starts)]
 
 
-def as_views(name: str) -> dict[str, Any]:
+def as_view(name: str) -> DryRun:
     """Rehearse a copying op as its view, which costs no memory at the real size."""
 
     def rehearsal(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         views = getattr(torch.ops.aten, name)(input, *args, **kwargs)
         return tuple(views) if isinstance(views, list) else views
 
-    return {"shapes": real_shapes, "rehearsal": rehearsal}
+    return at_real_size(rehearsal)
 
 
-@owns("split_with_sizes_copy", along=None, **as_views("split_with_sizes"))
+@op("split_with_sizes_copy", dry_run=as_view("split_with_sizes"))
 def _split_with_sizes(input: Operand, split_sizes: Sequence[int], dim: int = 0) -> Op:
     return Split([input], input.dim(dim), split_sizes)
 
 
-@owns("split_copy", along=None, **as_views("split"))
+@op("split_copy", dry_run=as_view("split"))
 def _split(input: Operand, split_size: int, dim: int = 0) -> Op:
     indices = range(input.shape[dim])
     lengths = [len(indices[start : start + split_size]) for start in indices[:: split_size or 1]]
@@ -93,7 +93,7 @@ def _picked(input: Operand, dim: int, start: int | None, end: int | None, step: 
     return range(input.shape[dim])[start:end:step]
 
 
-@owns("slice_copy", along=None, **as_views("slice"))
+@op("slice_copy", dry_run=as_view("slice"))
 class Slice(Rearrangement):
     def __init__(
         self, input: Operand, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
@@ -122,9 +122,8 @@ class Cat(Rearrangement):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         rule = super().rule(dtype)
-        left, arrow, right = rule.pattern.partition("->")
-        terms = [*left.split(",")[: len(self.starts)], *["none"] * len(self.ignored)]
-        return replace(rule, pattern=",".join(terms) + arrow + right, whole=frozenset(terms[len(self.starts) :]))
+        inputs = [*rule.inputs[: len(self.starts)], *[["none"]] * len(self.ignored)]
+        return replace(rule, inputs=inputs, whole=frozenset(["none"] * len(self.ignored)))
 
     def held(self, context: RankContext, coordinate: Coordinate) -> Sequence[IndexSet]:
         layouts = zip(context.plan.inputs, self.starts, strict=False)
@@ -137,7 +136,7 @@ class Cat(Rearrangement):
         return self.exchange(context.group(), *(x.to(context.dtypes[0]) for x in inputs[: len(self.starts)]))
 
 
-@owns("cat", also=["concat", "concatenate"], along=ALONG)
+@op("cat", also=["concat", "concatenate"], sends=ALONG, sample="torch.OP([x, pairs], 1)")
 def _cat(tensors: Sequence[Operand], dim: int = 0) -> Op:
     ignored = [x for x in tensors if x.shape == (0,) and any(other.ndim > 1 for other in tensors)]
     return Cat([x for x in tensors if x not in ignored], ignored, dim)
@@ -166,13 +165,13 @@ class NoDifferences(Op):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         dims = term(self.operands[0].ndim)
-        return Rule(f"{dims} -> {dims}", additive=True)
+        return Rule([dims], [dims], additive=True)
 
     def native(self, call: Native, inputs: Tensors) -> Tensors:
         return [inputs[0].clone()]
 
 
-@owns("diff", along="the elements that change hands, and their neighbours, in one exchange")
+@op("diff", sends="the elements that change hands, and their neighbours, in one exchange", sample="torch.OP(x)")
 def _diff(
     input: Operand, n: int = 1, dim: int = -1, prepend: Operand | None = None, append: Operand | None = None
 ) -> Op:
@@ -182,7 +181,7 @@ def _diff(
 class Halves(Rearrangement):
     """An op on the two halves of a dim. Each rank fetches its part of both, and runs the op on them."""
 
-    reads_inputs = (0,)
+    saves = Saves(inputs=(0,))
 
     def __init__(self, input: Operand, dim: int = -1) -> None:
         super().__init__([input], input.dim(dim), [input.shape[dim] // 2])
@@ -194,15 +193,15 @@ class Halves(Rearrangement):
         own = self.owed(context, coordinate)
         return [IndexSet.union([own, own.shifted(self.lengths[0])])]
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
-        return self.native(call, self.fetched(context, inputs))
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        return self.native(context.call, self.fetched(context, inputs))
 
 
 def _same_parity(shapes: Sequence[Sequence[int]]) -> list[Sequence[int]]:
     return [[size if size < 2 else 2 + size % 2 for size in shape] for shape in shapes]
 
 
-owns("glu", along=ALONG, shapes=_same_parity)(Halves)
+op("glu", sends=ALONG, sample="F.OP(pairs)", dry_run=with_shapes(_same_parity))(Halves)
 
 
 class Repetition(Rearrangement):
@@ -217,9 +216,9 @@ class Repetition(Rearrangement):
     def native(self, call: Native, inputs: Tensors) -> Tensors:
         return [inputs[0].repeat_interleave(self.repeats, self.dim)]
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         run = self.owed(context, context.coordinate).run
-        (repeated,) = self.native(call, self.fetched(context, inputs))
+        (repeated,) = self.native(context.call, self.fetched(context, inputs))
         return [repeated.narrow(self.dim, run.start % self.repeats if run else 0, len(run))]
 
 
@@ -233,7 +232,7 @@ class FlatRepetition(Repetition):
     def rule(self, dtype: torch.dtype) -> Rule:
         names = dim_names(range(self.input.ndim))
         follows = dict.fromkeys(["flat"], self.name) if names else {}
-        rule = Rule(f"{term(self.input.ndim)} -> flat", sizes={"flat": self.lengths[0]}, follows=follows)
+        rule = Rule([term(self.input.ndim)], [["flat"]], sizes={"flat": self.lengths[0]}, follows=follows)
         return linear_in_first(
             replace(rule, becomes=dict.fromkeys(names - {self.name}, self.name)), self.operands, dtype
         )
@@ -245,8 +244,8 @@ class FlatRepetition(Repetition):
     def native(self, call: Native, inputs: Tensors) -> Tensors:
         return super().native(call, [inputs[0].flatten()])
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
-        return super().around(context, call, [inputs[0].flatten()])
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        return super().forward(context, inputs[0].flatten())
 
 
 def _rehearse_repeat(input: Tensor, repeats: Any = None, *args: Any, output_size: Any = None, **kwargs: Any) -> Tensor:
@@ -255,7 +254,12 @@ def _rehearse_repeat(input: Tensor, repeats: Any = None, *args: Any, output_size
     return input.repeat_interleave(min(repeats, 1), *args, **kwargs)
 
 
-@owns("repeat_interleave", along=f"with a number of repeats: {ALONG}", rehearsal=_rehearse_repeat)
+@op(
+    "repeat_interleave",
+    sends=f"with a number of repeats: {ALONG}",
+    sample="torch.OP(x, 2, 1)",
+    dry_run=on_miniatures(_rehearse_repeat),
+)
 def _repeat_interleave(
     input: Operand | None = None,
     repeats: int | Operand | None = None,

@@ -1,10 +1,10 @@
 """Calls for which PyTorch promises views: slices, chunks and diagonals. Along a sharded dim they give `copies`."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,22 +13,12 @@ from torch.distributed.tensor import DTensor
 from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch, dtensor, hook, spellings
 from meshfold._torch.dtensor import shards
-from meshfold.dtensor import calls, view_copies
-from meshfold.dtensor.boundary import Exit
+from meshfold.dtensor import calls, keys, view_copies
+from meshfold.dtensor.boundary import Exit, is_here, layout_of
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
-from meshfold.engine.op import REGISTRY
-from meshfold.mesh.layout import Layout
-
-_SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split", "hsplit", "vsplit", "dsplit")
-_UNSAFE_SPLITS = ("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes")
-
-ALONG = {
-    **dict.fromkeys(_SPLITS, "the elements that change hands, in one exchange. On other dims the pieces are views"),
-    "narrow": "the elements that change hands, in one exchange. So does a slice in `x[...]`",
-    **dict.fromkeys(["select", "unbind"], "the rank that has the elements sends them. So does a number in `x[...]`"),
-    "diagonal": "as diagonal_copy",
-}
+from meshfold.engine.op import Operand
+from meshfold.engine.registry import Recipe, View, op
 
 
 class _Pieces(NamedTuple):
@@ -38,16 +28,7 @@ class _Pieces(NamedTuple):
     view_lengths: list[int] | None  # if DTensor's own split serves
 
 
-_pieces: BoundedCache[_Pieces] = calls.plan_cache(512)
-
-
-def _ours(name: str, *args: Any) -> Any:
-    """Straight to the op, so that this also works after `disable()`."""
-    return calls.call(REGISTRY[name], getattr(torch, name), args, {})
-
-
-def is_ours(x: object) -> bool:
-    return isinstance(x, DTensor) and x.device_mesh.get_coordinate() is not None
+_pieces: BoundedCache[_Pieces] = keys.plan_cache(512)
 
 
 class _Views(dispatch.AutogradFunction):
@@ -67,12 +48,12 @@ class _Views(dispatch.AutogradFunction):
         pairs = zip(gradients, ctx.lengths, strict=True)
         with hook.unhooked():
             filled = [_zeros(like, ctx.dim, length) if each is None else each for each, length in pairs]
-        return _ours("cat", filled, ctx.dim), None, None
+        return calls.by_name("cat", torch.cat, filled, ctx.dim), None, None
 
 
 def _zeros(like: DTensor, dim: int, length: int) -> DTensor:
     mesh = like.device_mesh
-    layout = Layout.of(like, mesh.shape).resized(dim, length)
+    layout = layout_of(like).resized(dim, length)
     local = dtensor.local_of(like).new_zeros(layout.local_shape(tuple(mesh.get_coordinate() or ())))
     return Exit(mesh, layout, layout).wrap(local)
 
@@ -94,40 +75,32 @@ def slices(x: DTensor, dim: int, runs: Sequence[range]) -> Sequence[Tensor]:
     if not _is_partition(x, dim, runs):
         return [piece(x, dim, run) for run in runs]
     view_copies.admit("split")
-    pieces: Sequence[Tensor] = _ours("split_with_sizes_copy", x, [*map(len, runs)], dim)
-    for each, run in zip(pieces, runs, strict=True):
-        view_copies.remember(each, x, partial(_read, dim, run), partial(_scatter, dim, run))
-    return pieces
+    pieces: Sequence[Tensor] = calls.by_name(
+        "split_with_sizes_copy", torch.split_with_sizes_copy, x, [*map(len, runs)], dim
+    )
+    return [view_copies.remember(each, x, _view(dim, run)) for each, run in zip(pieces, runs, strict=True)]
 
 
-def piece(x: DTensor, dim: int, place: int | range) -> Tensor:
+def piece(x: Any, dim: int, place: int | range) -> Tensor:
     """One index or a run of a sharded dim, as a copy that acts like a view."""
-    view_copies.admit("a slice")
-    copy = _read(dim, place, x)
-    view_copies.remember(copy, x, partial(_read, dim, place), partial(_scatter, dim, place))
-    return copy
+    return view_copies.make("a slice", x, _view(dim, place))
 
 
-def _read(dim: int, place: int | range, base: Tensor) -> Tensor:
-    if isinstance(place, int):
-        return torch.select_copy(base, dim, place)
-    return torch.slice_copy(base, dim, place.start, place.stop, place.step)
-
-
-def _scatter(dim: int, place: int | range, base: Tensor, new: Tensor) -> Tensor:
-    if isinstance(place, int):
-        return torch.select_scatter(base, new, dim, place)
-    return torch.slice_scatter(base, new, dim, place.start, place.stop, place.step)
+def _view(dim: int, at: int | range) -> View:
+    if isinstance(at, int):
+        return View(lambda x: torch.select_copy(x, dim, at), lambda x, new: x.select_scatter(new, dim, at))
+    place = dim, at.start, at.stop, at.step
+    return View(lambda x: torch.slice_copy(x, *place), lambda x, new: x.slice_scatter(new, *place))
 
 
 def _plain(numbers: Tensor) -> Tensor:
     return numbers.full_tensor().cpu() if isinstance(numbers, DTensor) else numbers
 
 
-def _is_another_dim(x: object, dim: object, index: object) -> bool:
-    """Then DTensor's own view serves, unless the dim is negative: its backward mistakes those."""
+def _may_cut_shards(x: Any = None, dim: Any = None, index: Any = None, *args: Any, **kwargs: Any) -> bool:
+    """Otherwise DTensor's own view serves, unless the dim is negative: its backward mistakes those."""
     plain = isinstance(x, DTensor) and type(dim) is int and type(index) is int
-    return plain and 0 <= dim < dtensor.ndim(x) and not shards(x, dim)  # type: ignore[arg-type, operator]
+    return not (plain and 0 <= dim < dtensor.ndim(x)) or shards(x, dim)
 
 
 def _unbound(x: DTensor, dim: int, length: int) -> Sequence[Tensor]:
@@ -139,14 +112,11 @@ def _unbound(x: DTensor, dim: int, length: int) -> Sequence[Tensor]:
     return [each.squeeze(dim) for each in x.split(1, dim)[:length]]
 
 
-def _cut(name: str, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+def _cut(name: str, input: DTensor, dim: Any = 0, *rest: Any, **kwargs: Any) -> Any:
     """narrow, slice, select and unbind, all of which take the dim second."""
-    if len(args) > 2 and _is_another_dim(*args[:3]):
+    if not is_here(x := input):
         return NotImplemented
-    given = dict(zip(("input", "dim"), args, strict=False)) | arguments.canonical(kwargs)
-    x, dim = given["input"], given.get("dim", 0)
-    if not is_ours(x):
-        return NotImplemented
+    function, args = spellings.method(name), (x, dim, *rest)
     others = [each for each in arguments.tensors_in(*args, *kwargs.values()) if each is not x]
     ndim, dim = dtensor.ndim(x), operator.index(dim) % max(dtensor.ndim(x), 1)
     with hook.unhooked():
@@ -176,10 +146,11 @@ def _runs(function: hook.Function, x: DTensor, args: Args, kwargs: Kwargs) -> _P
     return _Pieces(type(found), dim, runs, [*map(len, runs)] if are_views else None)
 
 
-def _split(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+def _split(function: hook.Function, input: DTensor, *rest: Any, **kwargs: Any) -> Any:
+    x, args = input, (input, *rest)
     with hook.unhooked():
-        key, tensors = arguments.described(function, args, kwargs)
-        if not is_ours(x := cast(DTensor, tensors[0])):
+        key, tensors = keys.described(function, args, kwargs)
+        if not is_here(x):
             return NotImplemented
         if len(tensors) > 1 or torch.compiler.is_compiling():
             kind, dim, runs, view_lengths = _runs(function, x, args, kwargs)
@@ -192,25 +163,30 @@ def _split(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     return kind(slices(x, dim, runs))
 
 
-def _diagonal(defaults: tuple[int, int], function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    given = dict(zip(("input", "offset", "dim1", "dim2"), args, strict=False)) | arguments.canonical(kwargs)
-    base = given.get("input", given.get("A"))
-    if not isinstance(base, DTensor) or not is_ours(base) or all(each.is_replicate() for each in base.placements):
-        return NotImplemented
-    place = given.get("offset", 0), given.get("dim1", defaults[0]), given.get("dim2", defaults[1])
-    view_copies.admit("diagonal")
-    diagonal = torch.diagonal_copy(base, *place)
-    view_copies.remember(
-        diagonal, base, lambda x: torch.diagonal_copy(x, *place), lambda x, new: torch.diagonal_scatter(x, new, *place)
-    )
-    return diagonal
+@op("diagonal", sends="as diagonal_copy", sample="torch.OP(x, 1)")
+def _diagonal(input: Operand, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View | None:
+    place = offset, dim1, dim2
+    view = View(lambda x: torch.diagonal_copy(x, *place), lambda x, new: x.diagonal_scatter(new, *place))
+    return view if input.sharded or input.is_pending else None
 
 
-def handlers() -> Iterator[tuple[hook.Function, hook.Handler]]:
-    for name in (*_SPLITS, *_UNSAFE_SPLITS):
-        yield from ((function, _split) for function in spellings.spellings(name))
-    for name in ("narrow", "slice", "select", "unbind"):
-        yield from ((function, partial(_cut, name)) for function in spellings.spellings(name))
-    yield Tensor.split, _split  # written in Python, unlike the others
-    for name, defaults in (("diagonal", (0, 1)), ("linalg_diagonal", (-2, -1))):
-        yield from ((function, partial(_diagonal, defaults)) for function in spellings.spellings(name))
+op("linalg_diagonal")(partial(_diagonal, dim1=-2, dim2=-1))
+
+_EXCHANGE = "the elements that change hands, in one exchange"
+for _name, _sample in {
+    **dict.fromkeys(["chunk", "split", "tensor_split"], "torch.OP(x, 2, 1)"),
+    "split_with_sizes": "torch.OP(x, [1, 4], 1)",
+    **dict.fromkeys(["hsplit", "vsplit", "dsplit"], "torch.OP(image, [1])"),
+    **dict.fromkeys(["unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"]),
+}.items():
+    _sends = _sample and f"{_EXCHANGE}. On other dims the pieces are views"
+    op(_name, sends=_sends, sample=_sample)(Recipe(partial(_split, spellings.method(_name))))
+
+_OWNER = "the rank that has the elements sends them. So does a number in `x[...]`"
+for _name, _sends, _sample in (
+    ("narrow", f"{_EXCHANGE}. So does a slice in `x[...]`", "torch.OP(x, 1, 1, 2)"),
+    ("slice", None, None),
+    ("select", _OWNER, "torch.OP(x, 1, 1)"),
+    ("unbind", _OWNER, "torch.OP(x, 1)"),
+):
+    op(_name, sends=_sends, sample=_sample, when=_may_cut_shards)(Recipe(partial(_cut, _name)))

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Native, Operand, Tensors, linear_in_first, owns
+from meshfold.engine.op import Operand, Tensors, linear_in_first
+from meshfold.engine.registry import op
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_name, dim_names
@@ -80,7 +81,7 @@ class AdaptivePool(Windowed):
         )
         return rule if self.largest else linear_in_first(rule, self.operands, dtype)
 
-    def on_frame(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
+    def on_frame(self, context: RankContext, inputs: Tensors) -> Tensors:
         x, frames = inputs[0] if self.largest else widened(inputs[0]), self.frames(context)
         split = [dim for dim in self.space if dim_name(dim) in context.plan.splits.values()]
         with torch.autocast(x.device.type, enabled=False):
@@ -98,18 +99,16 @@ class AdaptivePool(Windowed):
                 parts = [torch.constant_pad_nd(each, padding, fill) for each, fill in zip(parts, fills, strict=True)]
         return parts
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         # A rank with no inputs along a folded dim still has outputs, as their label is another.
-        parts, group = super().around(context, call, inputs), context.group()
+        parts, group = super().forward(context, *inputs), context.group()
         if self.largest and group.mesh_dims:
             values, indices = group.gather_all(*parts)
             return _largest(values, indices, 0)
         return group.sum(*parts)
 
 
-for _axes in (1, 2, 3):
-    _average = owns(
-        f"adaptive_avg_pool{_axes}d", also=[f"_adaptive_avg_pool{_axes}d"], along=_ALONG, shapes=empty_batch(_axes)
-    )
-    _average(partial(AdaptivePool, _axes, False))
-    owns(f"adaptive_max_pool{_axes}d", along=_ALONG, shapes=empty_batch(_axes))(partial(AdaptivePool, _axes, True))
+for _axes, _input in enumerate(("image", "picture", "volume"), 1):
+    _declare = partial(op, sends=_ALONG, sample=f"F.OP({_input}, 2)", dry_run=empty_batch(_axes))
+    _declare(f"adaptive_avg_pool{_axes}d", also=[f"_adaptive_avg_pool{_axes}d"])(partial(AdaptivePool, _axes, False))
+    _declare(f"adaptive_max_pool{_axes}d")(partial(AdaptivePool, _axes, True))

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from meshfold.engine.empty_shards import on_nonempty
-from meshfold.engine.op import Native, Op, Operand, Tensors, owns
+from meshfold.engine.op import Op, Operand, Saves, Tensors
+from meshfold.engine.registry import op
 from meshfold.folds import compute_dtype, is_low_precision
 from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.plan.context import RankContext
@@ -84,7 +85,7 @@ class Convolution(Windowed):
         if any(axis.outputs < 1 for axis in axes) and 0 not in input.shape:
             raise RuntimeError(f"the output size of this convolution is too small: {[each.outputs for each in axes]}")
         super().__init__(input, axes)
-        self.operands, self.reads_inputs = (input, weight, *([bias] if bias else [])), (0, 1)
+        self.operands, self.saves = (input, weight, *([bias] if bias else [])), Saves(inputs=(0, 1))
         self.transposed, self.groups, self.channel = transposed, groups, input.ndim - count - 1
         self.channels = weight.shape[1] * groups if transposed else weight.shape[0]
         self.grouped = _Groups(input.shape[self.channel] // groups, self.channels // groups, self.channels)
@@ -97,9 +98,10 @@ class Convolution(Windowed):
         kernel = [f"kernel{dim}" for dim in self.space]
         first, second = (inward, outward) if self.transposed else (outward, inward)
         second = second if self.groups == 1 else "member"
-        inputs = [term(ndim), " ".join([first, second, *kernel]), outward][: len(self.operands)]
+        inputs = [term(ndim), [first, second, *kernel], [outward]][: len(self.operands)]
         rule = Rule(
-            f"{', '.join(inputs)} -> {term(ndim, names)}",
+            inputs,
+            [term(ndim, names)],
             whole=frozenset(kernel),
             sizes={names[dim]: axis.outputs for dim, axis in self.axes.items()},
             follows={names[dim]: dim_name(dim) for dim in self.axes},
@@ -111,13 +113,14 @@ class Convolution(Windowed):
         whole = rule.whole | {"member"} | (set() if self.channels else {inward})
         return replace(rule, whole=whole, ordered=frozenset({inward}))
 
-    def prepare(self, context: RankContext) -> None:
-        super().prepare(context)
+    def prepare(self, context: RankContext) -> str | None:
+        moves_most = super().prepare(context)
         if self.transposed and self.channel in self.halos:
             self.weight_halo = self.halo(context, self.channel, operand=1, along=0)
         dim = next(iter(self.halos), -1)
         has_one_halo = len(self.halos) == 1 and dim in self.sliding and not self.halos[dim].changes_nothing
         self.seams = Seams.if_long(context, dim, *self.sliding[dim]) if has_one_halo else None
+        return moves_most
 
     def _in_whole_groups(self, x: Tensor) -> Tensor:
         """A weight or bias with zeros for the output channels that other ranks compute."""
@@ -137,7 +140,7 @@ class Convolution(Windowed):
         (weight,) = self.weight_halo(context.group(), weight) if self.transposed else [self._in_whole_groups(weight)]
         return [x, weight, *map(self._in_whole_groups, bias)]
 
-    def on_frame(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
+    def on_frame(self, context: RankContext, inputs: Tensors) -> Tensors:
         groups = self.groups
         if self.channel in self.halos:
             groups = inputs[0].shape[self.channel] // self.grouped.inputs_each
@@ -147,15 +150,15 @@ class Convolution(Windowed):
                 return [self.function(*(x.to(dtype).to(compute_dtype(dtype)) for x in inputs), **self.options)]
         return [self.function(*inputs, groups=groups, **self.options)]
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, weight, *bias = inputs
         if self.groups == 1:
             bias = [*map(context.group_splitting(dim_name(self.channel)).once, bias)]
         if not self.seams:
-            return context.group().sum(*super().around(context, call, [x, weight, *bias]))
+            return context.group().sum(*super().forward(context, x, weight, *bias))
 
         def convolved(part: Tensor) -> Tensor:
-            return on_nonempty(context, [part, weight, *bias], partial(self.on_frame, context, call))[0]
+            return on_nonempty(context, [part, weight, *bias], partial(self.on_frame, context))[0]
 
         return context.group().sum(self.seams(context.group(), x, convolved))
 
@@ -185,7 +188,17 @@ def _transposed(
     return Convolution(input, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
 
+_SAMPLES = {2: "picture, filter2, stride=2, padding=1", 3: "volume, filter3, groups=2"}
 for _axes in (1, 2, 3):
-    owns(f"conv{_axes}d", along=_ALONG, shapes=empty_batch(_axes))(_convolution)
-    owns(f"conv_transpose{_axes}d", along=_ALONG, shapes=empty_batch(_axes))(_transposed)
-owns("convolution", along=_ALONG, shapes=empty_batch(None))(Convolution)
+    _plain, _spread = (
+        _SAMPLES.get(_axes, "image, filter1, groups=2, padding=1"),
+        _SAMPLES.get(_axes, "image, spreader, stride=2"),
+    )
+    op(f"conv{_axes}d", sends=_ALONG, sample=f"F.OP({_plain})", dry_run=empty_batch(_axes))(_convolution)
+    op(f"conv_transpose{_axes}d", sends=_ALONG, sample=f"F.OP({_spread})", dry_run=empty_batch(_axes))(_transposed)
+op(
+    "convolution",
+    sends=_ALONG,
+    sample="torch.OP(picture, filter2, None, [1], [1], [2], False, [0], 1)",
+    dry_run=empty_batch(None),
+)(Convolution)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from meshfold.mesh.comm.collective import Group
-from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.mesh.comm.communicator import Coordinate
+from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import dim_name
@@ -59,7 +60,7 @@ class Seams:
             wanted=lambda c: [IndexSet.of([axis.reach(end).frame]) for end in ends[c]],
             needed=lambda c: [IndexSet.of([axis.reach(end).needed]) for end in ends[c]],
         )
-        own = ends[group.coordinate]
+        own = ends[context.coordinate]
         in_frames = [_counted_from(axis.reach(end).first, end) for end in own]
         return Seams(dim, exchange, in_frames, [_counted_from(own[0].start, end) for end in own])
 

@@ -6,14 +6,17 @@ from however many ranks hold them, runs the op on that frame, and keeps the outp
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from meshfold.engine.dry_run import DryRun, with_shapes
 from meshfold.engine.empty_shards import on_nonempty
-from meshfold.engine.op import Native, Op, Operand, Shapes, Tensors
-from meshfold.mesh.comm.exchange import Coordinate, Exchange
+from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
+from meshfold.mesh.comm.communicator import Coordinate
+from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_name, term
@@ -28,7 +31,7 @@ def per_axis(value: Sizes, count: int) -> tuple[int, ...]:
     return tuple(map(int, listed * count if len(listed) == 1 else listed))
 
 
-def empty_batch(axes: int | None, batched: int = 1) -> Shapes:
+def empty_batch(axes: int | None, batched: int = 1) -> DryRun:
     """Rehearse at the real size, but with no samples in the first `batched` tensors. `axes` allows unbatched ones."""
 
     def shapes(real: Sequence[Sequence[int]]) -> list[Sequence[int]]:
@@ -37,7 +40,7 @@ def empty_batch(axes: int | None, batched: int = 1) -> Shapes:
         emptied = ([int(shape[:1] != real[0][:1]), *shape[1:]] if shape else shape for shape in real[:batched])
         return [*emptied, *real[batched:]]
 
-    return shapes
+    return with_shapes(shapes)
 
 
 class Reach(NamedTuple):
@@ -71,9 +74,9 @@ class Sliding:
 
 
 class Windowed(Op):
-    native_when_empty = False
+    runs = Runs.ON_EMPTY_SHARD
     keeps_channels_last = True
-    reads_inputs: tuple[int, ...] = (0,)
+    saves = Saves(inputs=(0,))
     outputs = 1
 
     def __init__(self, input: Operand, axes: Sequence[Axis]) -> None:
@@ -84,7 +87,8 @@ class Windowed(Op):
     def rule(self, dtype: torch.dtype) -> Rule:
         names = {dim: f"out{dim}" for dim in self.space}
         return Rule(
-            f"{term(self.input.ndim)} -> {', '.join([term(self.input.ndim, names)] * self.outputs)}",
+            [term(self.input.ndim)],
+            [term(self.input.ndim, names)] * self.outputs,
             sizes={names[dim]: axis.outputs for dim, axis in self.axes.items()},
             follows={name: dim_name(dim) for dim, name in names.items()},
         )
@@ -108,14 +112,13 @@ class Windowed(Op):
             needed=lambda c: [IndexSet.of([self.reach(context, dim, c).needed])],
         )
 
-    def prepare(self, context: RankContext) -> None:
+    def prepare(self, context: RankContext) -> str | None:
         split = context.plan.rule.rule.exchanged.intersection(context.plan.splits.values())
         self.halos = {dim: self.halo(context, dim) for dim in self.axes if dim_name(dim) in split}
         self.reaches = {dim: self.reach(context, dim, context.coordinate) for dim in self.halos}
         self.kept = {dim: self.owed(context, dim, context.coordinate) for dim in self.halos}
-        for dim, halo in self.halos.items():
-            if halo.most_needed == self.input.shape[dim] > 1:
-                self.moves_most = f"dim {dim} whole for one window"
+        whole = (dim for dim, halo in self.halos.items() if halo.most_needed == self.input.shape[dim] > 1)
+        return next((f"dim {dim} whole for one window" for dim in whole), None)
 
     def frames(self, context: RankContext) -> Mapping[int, IndexSet]:
         """The global indices of each spatial dim of the framed input."""
@@ -127,13 +130,11 @@ class Windowed(Op):
             (x,) = [x] if halo.changes_nothing else halo(context.group(), x)
         return [x, *others]
 
-    def on_frame(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
-        return self.native(call, inputs)
+    def on_frame(self, context: RankContext, inputs: Tensors) -> Tensors:
+        return self.native(context.call, inputs)
 
-    def around(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
-        outputs = on_nonempty(
-            context, self.framed(context, inputs), lambda framed: self.on_frame(context, call, framed)
-        )
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        outputs = on_nonempty(context, self.framed(context, inputs), partial(self.on_frame, context))
         for dim, kept in self.kept.items():
             outputs = [x.narrow(dim, kept.start - self.reaches[dim].first if kept else 0, len(kept)) for x in outputs]
         return outputs

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from meshfold._torch import dispatch
 from meshfold.engine.empty_shards import NativeOnNonempty
-from meshfold.engine.op import Native, Op, Operand, Tensors, linear_in_first, owns
+from meshfold.engine.op import Op, Operand, Saves, Tensors, linear_in_first
+from meshfold.engine.registry import op
 from meshfold.folds import compute_dtype
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
@@ -79,13 +80,13 @@ def _weighted_sum(*tensors: Tensor) -> Tensor:
 class Upsampling(Windowed):
     def __init__(self, name: str, input: Operand, axes: Sequence[_Resampling]) -> None:
         super().__init__(input, axes)
-        self.function, self.reads_inputs = getattr(torch.ops.aten, name).default, ()
+        self.function, self.saves = getattr(torch.ops.aten, name).default, Saves()
         self.resamplings = dict(zip(self.space, axes, strict=True))
 
     def rule(self, dtype: torch.dtype) -> Rule:
         return linear_in_first(super().rule(dtype), self.operands, dtype)
 
-    def on_frame(self, context: RankContext, call: Native, inputs: Tensors) -> Tensors:
+    def on_frame(self, context: RankContext, inputs: Tensors) -> Tensors:
         (x,) = inputs
         for dim, reach in self.reaches.items():
             kept = self.kept[dim] or range(1)
@@ -133,18 +134,20 @@ _MODES = {
     **dict.fromkeys((f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic", "lanczos")), "antialiased"),
 }
 for _name, _mode in _MODES.items():
-    _along = f"{ALONG}. With antialiasing, space must be whole" if _name == "upsample_bilinear2d" else None
-    owns(_name, along=_along, shapes=empty_batch(None))(partial(_upsampling, _name, _mode))
+    _sample = "F.OP(picture, scale_factor=1.5, mode='bicubic')" if _name == "upsample_bilinear2d" else None
+    _sends = _sample and f"{ALONG}. With antialiasing, space must be whole"
+    op(_name, sends=_sends, sample=_sample, dry_run=empty_batch(None))(partial(_upsampling, _name, _mode))
 
 
-@owns(
+@op(
     "grid_sampler",
     also=["grid_sampler_2d", "grid_sampler_3d"],
-    along="batch, channels and the dims of the grid cost nothing; the input's space must be whole",
-    shapes=empty_batch(None, batched=2),
+    sends="batch, channels and the dims of the grid cost nothing; the input's space must be whole",
+    sample="F.OP(picture, grid, align_corners=False)",
+    dry_run=empty_batch(None, batched=2),
 )
 class GridSampler(NativeOnNonempty):
-    reads_inputs = (0, 1)
+    saves = Saves(inputs=(0, 1))
 
     def __init__(
         self, input: Operand, grid: Operand, interpolation_mode: int, padding_mode: int, align_corners: bool
@@ -152,7 +155,8 @@ class GridSampler(NativeOnNonempty):
         self.operands = input, grid
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        space = term(self.operands[0].ndim - 2).split()
-        points = " ".join(f"point_{name}" for name in space)
-        pattern = f"batch channel {' '.join(space)}, batch {points} axis -> batch channel {points}"
-        return linear_in_first(Rule(pattern, whole=frozenset({*space, "axis"})), self.operands, dtype)
+        space = term(self.operands[0].ndim - 2)
+        points = [f"point_{name}" for name in space]
+        inputs = ["batch", "channel", *space], ["batch", *points, "axis"]
+        rule = Rule(inputs, [["batch", "channel", *points]], whole=frozenset({*space, "axis"}))
+        return linear_in_first(rule, self.operands, dtype)

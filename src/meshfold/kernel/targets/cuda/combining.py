@@ -55,10 +55,7 @@ class Combiner:
         self._lowering, self._grid, self._build = lowering, grid, lowering.build
         reduced = {mode for mode, dim in grid.bound.items() if dim.reduced}
         self._threads, self._blocks = (
-            _Team(
-                *grid.flat([m for m in modes if m in reduced]),
-                *grid.flat([m for m in modes if m not in reduced]),
-            )
+            _Team(*grid.flat([m for m in modes if m in reduced]), *grid.flat([m for m in modes if m not in reduced]))
             for modes in (THREADS, BLOCKS)
         )
         self._across_grid = not reduced.isdisjoint(BLOCKS)

@@ -9,15 +9,7 @@ from meshfold.kernel.ir.instructions import Allocate, Do, Effect, Let, Opcode, V
 from meshfold.kernel.ir.kinds import Primitive
 from meshfold.kernel.ir.loops import Mode
 from meshfold.kernel.targets.cuda.program import GridProgram
-from meshfold.kernel.targets.printing import (
-    C_LIBRARY,
-    TYPES,
-    Printer,
-    headers,
-    name,
-    pointer_type,
-    scalar_expression,
-)
+from meshfold.kernel.targets.printing import C_LIBRARY, TYPES, Printer, headers, name, pointer_type, scalar_expression
 
 
 def _type(value: Value) -> str:

@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor, Partial
 
 import meshfold
 from meshfold.cli import main
-from meshfold.dtensor import table
 from meshfold.tools import samples
 from meshfold.tools.simulation import HangError, simulated_ranks
 
@@ -132,7 +131,7 @@ def test_command(capsys):
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_op_has_a_sample_that_runs():
-    assert samples.CALLS.keys() == {*table.documented(), *(f"ops.{name}" for name in meshfold.ops.__all__)}
+    assert samples.CALLS.keys() >= {f"ops.{name}" for name in meshfold.ops.__all__}
     assert [name for name in samples.CALLS if isinstance(samples.sample(name)[0].expected, Exception)] == []
 
 
@@ -143,5 +142,5 @@ def test_every_op(name):
 
 
 def test_the_table_of_ops_is_current():
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     subprocess.run([sys.executable, root / "docs/update_ops.py", "--check"], check=True, timeout=120)

@@ -8,6 +8,7 @@ from support import P, R, S, agree, collectives, fail_alike, leaf, may_gather, o
 from torch import Tensor
 
 import meshfold
+from meshfold.kernel import user_code
 from meshfold.tools.shards import distribute
 
 
@@ -181,3 +182,13 @@ def test_what_is_no_op_or_no_fold_is_refused():
             meshfold.rule(op, "a -> a")
     with pytest.raises(meshfold.RuleError, match="merge to be a function"):
         meshfold.Fold(merge=None)
+
+
+def test_the_lift_of_a_fold_runs_as_a_kernel(ranks, monkeypatch):
+    compiled, kernels = [], user_code._kernels
+    monkeypatch.setattr(user_code, "SMALLEST_TO_TRACE", 1)
+    monkeypatch.setattr(user_code, "_kernels", lambda *args: compiled.append(kernels(*args)) or compiled[-1])
+    observed = agree(ranks, spread, (torch.randn(3, 40), S(1)))
+    assert len(compiled) == 4
+    assert all(compiled)
+    assert collectives(observed) == 1
