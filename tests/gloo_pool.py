@@ -32,7 +32,11 @@ def _serve(rank, store, pipe):
         except BaseException as error:
             error.add_note(traceback.format_exc())
             outcome = error
-        pipe.send_bytes(cloudpickle.dumps(outcome))
+        try:
+            message = cloudpickle.dumps(outcome)
+        except TypeError:  # some of PyTorch's exceptions hold weak references
+            message = cloudpickle.dumps(RuntimeError("\n".join(getattr(outcome, "__notes__", [repr(outcome)]))))
+        pipe.send_bytes(message)
 
 
 class GlooPool:

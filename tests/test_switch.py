@@ -48,8 +48,8 @@ def test_enabled_restores_the_state_after_an_error():
 
 def test_other_internals_are_named(monkeypatch):
     before = dict(vars(DTensor))
-    monkeypatch.delattr(torch.overrides, "redispatch_function")
-    with pytest.raises(RuntimeError, match=r"lacks torch\.overrides\.redispatch_function") as raised:
+    monkeypatch.delattr(torch._C, "_clear_DTensor_sharding_propagator_cache")
+    with pytest.raises(RuntimeError, match=r"lacks torch\._C\._clear_DTensor_sharding_propagator_cache") as raised:
         meshfold.enable()
     assert torch.__version__ in str(raised.value)
     assert dict(vars(DTensor)) == before

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from meshfold import ops
-from meshfold._torch import compat, hook, redistribute
+from meshfold._torch import compat
 from meshfold.dtensor import keys, sharded_tensor, table
 from meshfold.mesh.plan import reports
 from meshfold.mesh.plan.planner import NOTABLE_BYTES
@@ -40,8 +40,7 @@ def disable() -> None:
     """Put DTensor back as it was. Results computed before keep their backward."""
     global _enabled
     with _switching:
-        hook.uninstall()
-        redistribute.uninstall()
+        table.uninstall()
         sharded_tensor.uninstall()
         keys.clear_caches()
         _enabled = reports.strict = False

@@ -1,5 +1,7 @@
 """Spellings, modes and bad input."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -85,10 +87,10 @@ def test_out_pair(ranks):
     agree(ranks, call, (torch.randn(5, 7), S(1)), (torch.ones(5), S(0)), (torch.ones(5).long(), R))
 
 
-def test_out_that_cannot_be_resized_is_refused(ranks):
+def test_a_plain_out_is_refused(ranks):
     def job(mesh):
-        with pytest.raises(RuntimeError, match=r"out= to be a DTensor of shape \[5\]"):
-            torch.sum(distribute(torch.ones(5, 7), mesh, [S(1)]), 1, out=distribute(torch.ones(2), mesh, [R]))
+        with pytest.raises(RuntimeError, match="out= to be a DTensor"):
+            torch.sum(distribute(torch.ones(5, 7), mesh, [S(1)]), 1, out=torch.ones(5))
 
     on(ranks, (2,), job)
 
@@ -219,11 +221,15 @@ def test_errors_name_the_real_sizes(ranks):
     on(ranks, (2,), job)
 
 
-def test_operands_on_two_meshes_are_refused(ranks):
+def test_operands_sharded_on_two_meshes_are_refused(ranks):
     def job(mesh):
         row, column = (type(mesh).from_group(mesh.get_group(dim), "cpu") for dim in (0, 1))
+        x, labels = distribute(torch.ones(4, 6), row, [S(1)]), torch.zeros(4).long()
+        torch.testing.assert_close(
+            F.cross_entropy(x, distribute(labels, column, [R])).item(), math.log(6), atol=1e-6, rtol=0
+        )
         with pytest.raises(ValueError, match="one mesh"):
-            F.cross_entropy(distribute(torch.ones(4, 6), row, [S(1)]), distribute(torch.zeros(4).long(), column, [R]))
+            F.cross_entropy(x, distribute(labels, column, [S(0)]))
 
     on(ranks, (2, 2), job)
 
@@ -243,7 +249,7 @@ def test_results_are_bitwise_equal_across_ranks_runs_and_thread_counts(gloo):
         sharded, results = distribute(x, mesh, [S(1)]), []
         for threads in (2, 3, 1):
             torch.set_num_threads(threads)
-            results.append(torch.cat([op(sharded, 1).to_local() for op in (torch.var, torch.logsumexp, torch.mean)]))
+            results.append(torch.cat([op(sharded, 1).full_tensor() for op in (torch.var, torch.logsumexp, torch.mean)]))
         return results
 
     first, *others = (result for results in on(gloo, (3,), job) for result in results)

@@ -108,3 +108,12 @@ def test_inside_and_after_loss_parallel(gloo, name, mesh, placements):
     observed = agree(gloo, step, (leaf(8, 4001).detach(), placements), (LABELS, R), mesh=mesh)
     assert sent(observed) < 20_000
     assert placements_of(observed) == tuple(placements)
+
+
+def test_a_recorded_write_by_a_mask_without_dims(ranks):
+    def write(x):
+        total = x.sum() * 1
+        total[total > -100] = -1.0
+        return total
+
+    agree(ranks, write, (leaf(5), R))

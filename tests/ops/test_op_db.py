@@ -1,8 +1,9 @@
-"""PyTorch's own operator samples and error inputs, for every op that meshfold owns."""
+"""PyTorch's own operator samples and error inputs, for every op that has one answer on a mesh."""
 
 import collections
 import math
 import random
+import re
 import warnings
 import zlib
 from itertools import islice
@@ -12,24 +13,26 @@ import torch
 from support import mostly_exhaustive
 from torch.testing._internal.common_methods_invocations import op_db
 
-from meshfold._torch import spellings
-from meshfold.engine.registry import REGISTRY
 from meshfold.tools.placements import choices
+from meshfold.tools.samples import CALLS
 from meshfold.tools.shards import Mismatch
 from meshfold.tools.trial import Trial
 
-OWNED = {
-    *map(spellings.public_name, REGISTRY),
-}
-OWNED |= {"max_unpool1d", "upsample_bilinear", "upsample_nearest", "unsafe_chunk", "unsafe_split"}
-OWNED |= {"__getitem__", "slice", "view_as", "reshape_as", "ravel"}
-OWNED -= {"to", "long", "int", "short", "char", "byte", "bool", "item", "expand_as", "squeeze_copy"}  # only in part
-OWNED -= {"multinomial"}  # its draws are not those of one process
+NO_ONE_ANSWER = re.compile(
+    "|".join(
+        [
+            r"(new_)?empty.*",  # leave memory as it is
+            r"bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal.*|rand.*|uniform|.*_lowrank",
+            r".*dropout.*|.*rrelu|.*multi_head_attention_forward",  # random too
+            r"as_strided.*|resize.*|sparse.*|to_sparse",  # about memory, or not strided
+            r"jiterator.*|.*_scaled_mm.*|torch.ops.aten._(flash|efficient)_attention_forward",  # for GPUs only
+        ]
+    )
+)
 INFOS = {
     info.full_name: info
     for info in op_db
-    if info.name.removeprefix("nn.functional.").removeprefix("torch.ops.aten.").removesuffix(".default") in OWNED
-    and info.variant_test_name not in ("binary", "without_cudnn", "singular")  # pointwise; CUDA; needs matmul
+    if not NO_ONE_ANSWER.fullmatch(info.full_name) and info.supported_dtypes("cpu")
 }
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.complex128, torch.int64, torch.bool]
 
@@ -58,10 +61,10 @@ def trial_of(name, info, sample):
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
     if any(x.layout != torch.strided for x in tensors):
         return "DTensors cannot be sparse"
+    if not tensors or kwargs.get("dropout_p"):
+        return "no tensor, or random"
     if name in ("topk", "kthvalue", "mode", "sort") and has_ties(sample.input) and not kwargs.get("stable"):
         function, args[0] = values_only(function), args[0].detach()
-    if name == "repeat_interleave" and len(tensors) > 1:
-        return "a tensor of repeats is not meshfold's"
     if name.endswith("layer_norm") and math.prod(args[1]) == 1:
         # These gradients are exactly zero, where PyTorch leaves a rounding error.
         args[:3] = [x.detach() if isinstance(x, torch.Tensor) else x for x in args[:3]]
@@ -72,42 +75,27 @@ def trial_of(name, info, sample):
     if name == "logcumsumexp" and sample.input.is_complex():
         function = as_exponential(function)
     if "out" in kwargs and not isinstance(Trial(function, args, kwargs).expected, Exception):
-        return "out= overlaps an input or must be resized, which a copy onto a mesh cannot keep"
+        return "out= overlaps an input, which a copy onto a mesh cannot keep"
     if name == "argsort" and has_ties(sample.input) and not kwargs.get("stable"):
         return "the order of ties is open"
-    if name in ("norm", "norm.nuc", "linalg.norm", "linalg.matrix_norm", "linalg.norm.subgradients_at_zero"):
-        order = kwargs.get("ord", kwargs.get("p", args[1] if len(args) > 1 else None))
-        dim = kwargs.get("dim", args[2] if len(args) > 2 else None)
-        of_matrix = (
-            name == "linalg.matrix_norm"
-            or (len(dim) if isinstance(dim, tuple | list) else sample.input.ndim if dim is None else 1) == 2
-        )
-        if order == "nuc" or (name.startswith("linalg") and of_matrix and order not in (None, "fro")):
-            return "matrix norms other than Frobenius are not meshfold's"
     return Trial(function, args, kwargs)
 
 
-def is_ours(name, tensors, mesh, placements):
-    """Products are meshfold's only for a batch of matrices that is sharded unevenly."""
-    if name not in ("matmul", "nn.functional.linear"):
-        return not all(p.is_replicate() for own in placements for p in own)
-    return any(
-        x.shape[dim] % math.prod(size for size, p in zip(mesh, own, strict=True) if getattr(p, "dim", None) == dim)
-        for x, own in zip(tensors, placements, strict=True)
-        for dim in range(x.ndim - 1 if x.ndim > 2 else 0)
-    )
-
-
 def layouts(name, trial, chance, each):
-    for mesh in [(2,), (4,), (2, 3)]:
-        found = [c for c in choices(trial.tensors, len(mesh), 16, chance) if is_ours(name, trial.tensors, mesh, c)]
+    """DTensor takes seconds to plan some of its own ops on two mesh dims, so those are for the long form."""
+    for mesh in [(2,), (4,), (2, 3)] if each > 1 or name.removeprefix("nn.functional.") in CALLS else [(2,), (4,)]:
+        found = [
+            c
+            for c in choices(trial.tensors, len(mesh), 16, chance)
+            if not all(p.is_replicate() for own in c for p in own)
+        ]
         yield from ((mesh, placements) for placements in chance.sample(found, min(each, len(found))))
 
 
 def sweep_samples(ranks, device, record_property, name, most_samples, layouts_each):
     info, chance, counts = INFOS[name], random.Random(zlib.crc32(name.encode())), collections.Counter()
     samples = []
-    first, *others = (dtype for dtype in DTYPES if info.supports_dtype(dtype, device))
+    first, *others = [dtype for dtype in DTYPES if info.supports_dtype(dtype, device)] or info.supported_dtypes(device)
     for dtype in [first, *chance.sample(others, min(1, len(others)))] if most_samples else [first, *others]:
         gradients = info.supports_autograd and dtype in (torch.float64, torch.complex128)
         made = islice(info.sample_inputs(device, dtype, gradients), most_samples and 60)  # some ops have thousands
@@ -130,6 +118,7 @@ def sweep_samples(ranks, device, record_property, name, most_samples, layouts_ea
                 failures.append(f"{str(mismatch)[:300]} <- {sample.summary()} on {mesh} {placements}")
                 break
     record_property("op_db", dict(counts))
+    assert counts["layouts"] or not (counts["samples"] or counts["errors"])
     assert not failures, "\n".join([f"{len(failures)} samples fail", *failures[:4]])
 
 
@@ -140,7 +129,7 @@ def _quiet():
         yield
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(INFOS, 3))
+@pytest.mark.parametrize("name", mostly_exhaustive(INFOS, 8))
 def test_a_slice(ranks, device, record_property, name):
     sweep_samples(ranks, device, record_property, name, most_samples=2, layouts_each=1)
 

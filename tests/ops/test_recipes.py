@@ -14,7 +14,9 @@ CALLS = {
     "squeeze_copy": lambda x, y: torch.squeeze_copy(x[:, None, :5]).sum(),
     "nanmean": lambda x, y: x.masked_fill(y > 0, NAN).nanmean(1, keepdim=True),
     "diff": lambda x, y: x.diff(n=2),
-    "narrow_copy": lambda x, y: x.narrow_copy(1, 1, 1000),
+    "narrow_copy": lambda x, y: (x if torch.__version__ >= (2, 12) else x.detach()).narrow_copy(
+        1, 1, 1000
+    ),  # no derivative
     "trace": lambda x, y: x.trace(),
     "stacks": lambda x, y: (torch.vstack([x, y[0]]), torch.dstack([x, y]), torch.column_stack([x.T, y[0]])),
     "soft_margin": lambda x, y: F.soft_margin_loss(x, y.detach().sign()),

@@ -101,15 +101,36 @@ def test_ops_that_break_the_graph_stay_exact(gloo):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
-def test_a_compiled_write_to_a_piece_is_never_lost_in_silence(gloo, backend):
-    def job(mesh):
-        x = distribute(torch.ones(6), mesh, [S(0)])
-        torch.compile(lambda piece: piece.mul_(2).sum(), backend=backend, fullgraph=True)(x[2:])
-        with pytest.raises(RuntimeError, match="in a compiled function") as caught:
-            x + 1
-        return caught.type
+def test_a_piece_as_the_argument_of_a_compiled_function(gloo, backend):
+    def run(x):
+        piece, read = x[2:], compiled(lambda y: y * 2, backend=backend, fullgraph=True)
+        before = read(piece)
+        x.add_(1)
+        after, write = read(piece), compiled(lambda y: y.mul_(2).sum(), backend=backend)
+        return before, after, write(x[2:].clone()), write(piece), write(piece.detach())
 
-    assert on(gloo, (2,), job) == [RuntimeError] * 2
+    agree(gloo, run, (torch.randn(6), S(0)), mesh=(2,), metered=False)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_slices_inside_a_graph(gloo, fullgraph):
+    def shifted(x):
+        y = x.clone()
+        y[:, 20:].mul_(2)
+        return (y[:, 1:] - x[:, :-1]).flatten().sum(), y[:, -1] * 1
+
+    agree(
+        gloo, compiled(shifted, backend="aot_eager", fullgraph=fullgraph), (leaf(3, 31), S(1)), mesh=(2,), metered=False
+    )
+
+
+def test_a_piece_as_the_result_of_a_compiled_function(gloo):
+    def run(x):
+        piece, other = compiled(lambda y: (y[2:], (y * 2)[1:]), backend="aot_eager")(x)
+        piece.mul_(3)
+        return piece, other.add_(1)
+
+    agree(gloo, run, (torch.randn(6), S(0)), mesh=(2,), metered=False)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

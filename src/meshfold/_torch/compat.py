@@ -2,8 +2,10 @@
 
 import inspect
 import pkgutil
+from typing import Any
 
 import torch
+from torch.distributed.launcher.api import LaunchConfig
 
 _SPEC = "torch.distributed.tensor._dtensor_spec:DTensorSpec"
 _NAMES = (
@@ -41,8 +43,13 @@ _NAMES = (
     "torch.distributed.distributed_c10d:_get_default_group",
     "torch.distributed.tensor:DTensor._local_tensor",
     "torch.distributed.tensor:DTensor._op_dispatcher.redistribute_local_args",
-    "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator.propagate",
-    "torch.distributed.tensor:DTensor._op_dispatcher.unwrap_to_op_info",
+    "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers",
+    "torch.distributed.tensor:DTensor._op_dispatcher._propagate_op_sharding_dispatch_slow_path",
+    "torch._C:_clear_DTensor_sharding_propagator_cache",
+    "torch._C:_set_dtensor_allow_implicit_replication",
+    "torch._decomp:core_aten_decompositions",
+    "torch.autograd.graph:_engine_run_backward",
+    f"{_SPEC}._check_equals",
     "torch.distributed.tensor:DTensor._spec",
     "torch.distributed.tensor:Partial._reduce_value",
     _SPEC,
@@ -77,3 +84,8 @@ def require() -> None:
 def slope_at_clamp_bound(is_number: bool) -> float:
     """The gradient of `clamp` where its input equals a bound, which is a number or a tensor."""
     return 1 if torch.__version__ < (2, 14) else 0 if is_number else 0.5  # type: ignore[operator]
+
+
+def stopping_after(seconds: int) -> dict[str, Any]:
+    """The launcher's option for how long a rank may take to stop. In PyTorch 2.11 that is always 30 seconds."""
+    return {"shutdown_timeout": seconds} if "shutdown_timeout" in inspect.signature(LaunchConfig).parameters else {}

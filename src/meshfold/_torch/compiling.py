@@ -1,6 +1,7 @@
 """Living with torch.compile, which traces through the hook without knowing that it is there."""
 
 import re
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,6 +11,14 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from meshfold._torch import dispatch
 from meshfold._version import __version__
+
+
+def _is_tracing() -> bool:
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+# Before 2.13, PyTorch's own test is false in the code that Dynamo runs on fake tensors.
+is_active: Callable[[], bool] = _is_tracing if torch.__version__ < (2, 13) else torch.compiler.is_compiling  # type: ignore[operator]
 
 
 def _set_cache_tag(ours: str) -> None:
@@ -58,15 +67,45 @@ def with_static_sizes(op: str, key: Sequence[Hashable], call: Any) -> Any | None
     try:
         hash(tuple(key))
     except TypeError:
-        if not getattr(getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None), "one_graph", False):
+        if may_leave_frame():
             raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} outside a graph of dynamic sizes") from None
         return dispatch.tree_map_only(object, _static, call)
     return None
 
 
-def leave_frame(op: str) -> None:
-    """Run the whole function that calls `op` uncompiled. After a graph break, writes to its result would be lost."""
-    raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} along a sharded dim outside the graph", skip_frame=True)
+def is_in_frame() -> bool:
+    """Whether Dynamo is tracing a function, which it could also leave uncompiled."""
+    return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None) is not None
+
+
+def may_leave_frame() -> bool:
+    return is_in_frame() and not torch._dynamo.symbolic_convert.tls.current_tx.one_graph
+
+
+def is_tracing_a_line() -> bool:
+    """Of the user's function, rather than the making of an argument that is a view."""
+    return may_leave_frame() and torch._dynamo.utils.get_current_node() is not None
+
+
+def is_remaking_a_result() -> bool:
+    """A graph's result that is a view is made again from its base, at an offset that DTensor has forgotten."""
+    return any(frame.f_code.co_name == "gen_alias_from_base" for frame, _ in traceback.walk_stack(None))
+
+
+def leave_frame(why: str) -> None:
+    """Run the whole function uncompiled."""
+    raise torch._dynamo.exc.Unsupported(f"meshfold runs this function outside a graph: {why}", skip_frame=True)
+
+
+def real_inputs(x: torch.Tensor) -> list[Any]:
+    """The arguments of the function being traced whose stand-ins share their memory with `x`."""
+    inputs = torch._dynamo.symbolic_convert.tls.current_tx.output.graphargs if is_in_frame() else []
+    own = x.untyped_storage()
+    return [
+        each.example
+        for each in inputs
+        if isinstance(each.fake_tensor, DTensor) and each.fake_tensor.untyped_storage() is own
+    ]
 
 
 def admit(op: str, eager: bool) -> None:

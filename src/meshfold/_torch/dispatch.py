@@ -1,8 +1,9 @@
 """PyTorch's dispatcher, as a tracer needs it."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -65,6 +66,26 @@ def fresh_tensors_returned(op: Overload) -> int | None:
     return len(returns) if all(str(each.type) == "Tensor" and not each.alias_info for each in returns) else None
 
 
+_UNTAGGED_POINTWISE = frozenset(
+    {f"{name}_backward" for name in ("elu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu")}
+    | {f"{name}_backward" for name in ("mish", "rrelu_with_noise", "softplus", "softshrink", "_prelu_kernel")}
+    | {"complex", "floor_divide", "hardswish", "polar", "_prelu_kernel"}
+)
+
+
+def is_pointwise(op: Overload) -> bool:
+    return (torch.Tag.pointwise in op.tags or op_name(op) in _UNTAGGED_POINTWISE) and bool(fresh_tensors_returned(op))
+
+
+def is_view(op: Overload) -> bool:
+    """`_unsafe_view` is one too, of a tensor that nobody else has."""
+    return op.is_view or op is torch.ops.aten._unsafe_view.default
+
+
+def returns_list(op: Overload) -> bool:
+    return isinstance(op._schema.returns[0].type, torch.ListType)
+
+
 def mutated_names(op: Overload) -> tuple[str, ...]:
     """The arguments whose elements `op` writes to."""
     if torch.Tag.inplace_view in op.tags:
@@ -78,6 +99,49 @@ def out_names(op: Overload) -> tuple[str, ...]:
 
 def is_composite(op: Overload) -> bool:
     return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def decomposed(op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a composite op's C++ body, as autograd's dispatch would."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return op._op_dk(key, *args, **kwargs)
+    return op.decompose(*args, **kwargs)
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's own, of ops that are not composite."""
+    return dict(torch._decomp.core_aten_decompositions())
+
+
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    """As in a dispatch handler: nothing is recorded or counted as a write. But lazy conjugates still count."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        torch.no_grad(),
+        torch._C.DisableTorchFunctionSubclass(),
+        torch._C._AutoDispatchBelowAutograd(),
+        torch._C._DisableAutocast(),
+        exclude(keys.ADInplaceOrView, True),
+        exclude(keys.Conjugate, False),
+        exclude(keys.Negative, False),
+    ):
+        yield
+
+
+def inference_like(x: torch.Tensor) -> AbstractContextManager[Any]:
+    """Inside, new tensors are inference tensors if `x` is one, as its views must be."""
+    wanted = x.is_inference()
+    return nullcontext() if wanted == torch.is_inference_mode_enabled() else torch.inference_mode(wanted)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
+    return generator
 
 
 def autocast_dtypes() -> tuple[torch.dtype | None, ...]:

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.distributed import _functional_collectives
 from torch.distributed import tensor as distributed_tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Shard, placement_types
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, placement_types
 
 from meshfold._torch import dispatch
+from meshfold._torch.watched import WatchedSpec, plain_spec, watch, watcher
 
 if TYPE_CHECKING:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
@@ -23,6 +24,8 @@ Spec: TypeAlias = "DTensorSpec"
 
 def local_of(x: DTensor) -> Tensor:
     """This rank's data, once it has arrived. Unlike `to_local`, autograd does not see this."""
+    if type(x._spec) is WatchedSpec and (found := watcher(x)):
+        found.before_read(x)
     local = x._local_tensor
     if type(local) is not Tensor and isinstance(local, _functional_collectives.AsyncCollectiveTensor):
         return local.wait()
@@ -31,16 +34,21 @@ def local_of(x: DTensor) -> Tensor:
 
 def cache_key(x: DTensor) -> Hashable:
     """Equal for DTensors that differ only in their data. Meshes compare equal across process groups, hence the id."""
-    spec = x._spec
+    spec = x._spec.plain if type(x._spec) is WatchedSpec else x._spec
     return spec, id(spec.mesh), spec.use_strided_shard_as_shard_order, x.requires_grad
+
+
+def is_ordinary(x: DTensor) -> bool:
+    """False outside its mesh, where mesh dims shard from right to left, and where one process simulates all ranks."""
+    spec = x._spec
+    if type(x._local_tensor).__name__ == "LocalTensor" or spec.mesh.get_coordinate() is None:
+        return False
+    return not spec.shard_order or spec.is_default_device_order(spec.shard_order)
 
 
 def strided_means_order(x: DTensor) -> bool:
     """DTensor's own reading of a strided shard. It does not change where elements lie, but results must keep it."""
-    spec = x._spec
-    if spec.shard_order and not spec.is_default_device_order(spec.shard_order):
-        raise NotImplementedError(f"meshfold needs mesh dims to shard from left to right, got {spec.shard_order}")
-    return bool(spec.use_strided_shard_as_shard_order)
+    return bool(x._spec.use_strided_shard_as_shard_order)
 
 
 def sharding(placement: Placement) -> tuple[int, int] | None:
@@ -87,29 +95,50 @@ def coordinates_if_world(mesh: DeviceMesh) -> list[tuple[int, ...]] | None:
     return [coordinate for _, coordinate in sorted(zip(ranks, itertools.product(*map(range, mesh.shape)), strict=True))]
 
 
-def storage(x: DTensor) -> torch.UntypedStorage | None:
-    """The same for views of one tensor; None while its data is on the way."""
-    local = x._local_tensor
-    return local.untyped_storage() if type(local) is Tensor else None
+def alias(x: DTensor) -> DTensor:
+    """The same data, which neither autograd nor a watcher follows."""
+    return wrap(x._local_tensor, plain_spec(x))
+
+
+def storage(x: DTensor) -> torch.UntypedStorage:
+    """The same for views of one tensor."""
+    return getattr(x._local_tensor, "elem", x._local_tensor).untyped_storage()
+
+
+def become(x: DTensor, other: DTensor) -> None:
+    """Give `x` the data, shape and layout of `other`, behind autograd's back."""
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        x.data = other
+    x._local_tensor, x._spec = other._local_tensor, plain_spec(other)
+    if found := watcher(other):
+        watch(x, found)
+
+
+def wrap_as_view(base: DTensor, local: Tensor, spec: Spec) -> DTensor:
+    """For the result of a view op, which autograd is about to tie to `base`."""
+    with dispatch.inference_like(base):
+        made = wrap(local, spec)
+    torch._functionalize_unsafe_set(made, base)
+    return made
+
+
+def version_counter(x: Tensor) -> Tensor | None:
+    """A tensor that shares the version of a plain `x`, but does not keep its data alive."""
+    if x.is_inference() or dispatch.is_recording():
+        return None
+    counter = x.detach()
+    counter.data = counter.new_empty(0)
+    return counter
+
+
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
 
 
 def version(x: Tensor) -> int:
     """How often `x` or a view of it was written to, as far as autograd knows."""
     with torch._C.DisableTorchFunctionSubclass():
         return 0 if x.is_inference() else int(x._version)
-
-
-def version_counter(x: Tensor) -> Tensor | None:
-    """A tensor that shares the version of `x`, but does not keep its data alive. Inference tensors have none."""
-    with torch._C.DisableTorchFunctionSubclass():
-        if x.is_inference():
-            return None
-        counter = x.detach()
-    if isinstance(counter, DTensor):
-        counter._local_tensor = torch.empty(0)
-    else:
-        counter.data = counter.new_empty(0)
-    return counter
 
 
 def stand_in(result: DTensor) -> Tensor:
@@ -123,11 +152,6 @@ def stand_in(result: DTensor) -> Tensor:
     return counter
 
 
-def versions(counters: Mapping[int, Tensor]) -> dict[int, int]:
-    with torch._C.DisableTorchFunctionSubclass():
-        return {key: counter._version for key, counter in counters.items()}
-
-
 def can_reduce_twice(x: DTensor) -> bool:
     """False for the result of a sharded embedding, whose mask is used up by its first reduction."""
     return not any(hasattr(placement, "mask_buffer") for placement in x.placements)
@@ -135,33 +159,7 @@ def can_reduce_twice(x: DTensor) -> bool:
 
 def without_data(x: DTensor) -> DTensor:
     """A DTensor like `x` on the meta device, on which ops and collectives cost nothing."""
-    return wrap(torch.empty_like(x._local_tensor, device="meta"), x._spec)
-
-
-def _viewed(spec: Spec, shape: Sequence[int]) -> Spec:
-    assert spec.tensor_meta
-    dense = torch.empty(spec.shape, dtype=spec.tensor_meta.dtype, device="meta")
-    as_order, dispatcher = bool(spec.use_strided_shard_as_shard_order), DTensor._op_dispatcher
-    probe = wrap(dense, make_spec(spec.mesh, spec.placements, spec.shape, dense.stride(), dense.dtype, as_order))
-    call = dispatcher.unwrap_to_op_info(torch.ops.aten.view.default, (probe, list(shape)), {})
-    dispatcher.sharding_propagator.propagate(call)
-    return call.output_sharding.output_spec  # type: ignore[union-attr, return-value]
-
-
-def stock_view(x: DTensor, shape: Sequence[int]) -> tuple[Placement, ...] | None:
-    """The placements that DTensor's own view gives; None if it refuses, or its backward would."""
-    try:
-        there = _viewed(x._spec, shape)
-        return there.placements if _viewed(there, x.shape).placements == x.placements else None
-    except (RuntimeError, AssertionError, LookupError):
-        return None
-
-
-def rebuilder(x: DTensor) -> Callable[[torch.UntypedStorage], DTensor]:
-    """What makes a detached `x` from its storage, which it does not keep alive."""
-    local, spec = local_of(x), x._spec
-    place, options = (local.storage_offset(), local.shape, local.stride()), (local.dtype, local.device)
-    return lambda storage: wrap(torch.empty(0, dtype=options[0], device=options[1]).set_(storage, *place), spec)
+    return wrap(torch.empty_like(x._local_tensor, device="meta"), plain_spec(x))
 
 
 def shape(x: DTensor) -> torch.Size:
@@ -181,6 +179,17 @@ def shards(x: DTensor, dim: int) -> bool:
     return False
 
 
+def is_whole_along(x: object, dim: int) -> bool:
+    """Whether `x` is a DTensor with plain shards of other dims only, and nothing pending."""
+    if type(x) is not DTensor:
+        return False
+    dim = dim if dim >= 0 else dim + x._local_tensor.ndim
+    for each in x._spec.placements:
+        if type(each) is not Replicate and (type(each) is not Shard or each.dim == dim):
+            return False
+    return True
+
+
 def has_uneven_batch(x: object) -> bool:
     """Whether `x` is a DTensor of three dims or more, with unequal, strided or nested shards before its last dim."""
     if not isinstance(x, DTensor) or (batch := x._local_tensor.ndim - 1) < 2:
@@ -193,9 +202,3 @@ def has_uneven_batch(x: object) -> bool:
                 return True
             parts[dim] = spec.mesh.size(mesh_dim)
     return any(map(operator.mod, spec.shape, parts))
-
-
-def splits_in_place(x: DTensor) -> bool:
-    """From 2.14 on, DTensor's `split` gathers a sharded dim that is shorter than its ranks, whatever dim it cuts."""
-    spec = x._spec
-    return all(spec.shape[each.dim] >= spec.num_shards for each in spec.placements if hasattr(each, "dim"))

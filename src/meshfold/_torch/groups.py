@@ -18,8 +18,12 @@ def threaded_world() -> Iterator[None]:
     """Inside, each thread may join a process group of the backend "threaded" as a rank of its own."""
     from torch.testing._internal.distributed import multi_threaded_pg
 
+    # Without a GPU, PyTorch 2.11 keeps a pointer into the first thread that gets here, so that must be no rank's.
+    torch._C._ensureCUDADeviceGuardSet()
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    multi_threaded_pg._install_threaded_pg()
+    world = multi_threaded_pg._install_threaded_pg()
+    if not hasattr(world, "comms"):  # PyTorch 2.11 needs this to destroy a group, but gives threads none
+        world.comms = []
     try:
         yield
     finally:

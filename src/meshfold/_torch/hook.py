@@ -1,7 +1,6 @@
-"""The one way in: `DTensor.__torch_function__`, which sees whole calls above autograd.
+"""The first way in: `DTensor.__torch_function__`, which sees whole calls above autograd.
 
-Dispatcher handlers would not do. They see composite ops in pieces, cannot replace a backward
-formula, and are overwritten by `loss_parallel()`.
+The dispatcher sees composite ops only in pieces, and cannot replace a backward formula.
 """
 
 from collections.abc import Callable, Mapping, Sized
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import compiling
+from meshfold._torch import compiling, propagation
+from meshfold._torch.propagation import unchecked
 from meshfold._torch.redispatch import step_into
 
 Function = Callable[..., Any]
@@ -30,7 +30,7 @@ _POINTWISE = frozenset(getattr(torch.nn.functional, name) for name in ("relu", "
 
 
 def is_installed() -> bool:
-    return bool(_replaced)
+    return len(_replaced) > 0  # which Dynamo can trace in every version
 
 
 def is_heard() -> bool:
@@ -39,51 +39,49 @@ def is_heard() -> bool:
 
 
 def install(
-    handlers: Mapping[Function, Handler], shown: Callable[[DTensor], DTensor], watch: Watch, watched: Sized
+    handlers: Mapping[Function, Handler], mixed: Handler, watch: Watch, watched: Sized, methods: Mapping[str, Function]
 ) -> None:
-    """Send calls to `handlers`, which may decline with NotImplemented, and print `shown(x)` for `x`.
+    """Send calls to `handlers`, and to `mixed` if DTensor objects to a plain tensor. Both may give NotImplemented.
 
     While `watched` is not empty, each call is made by `watch(function, args, kwargs, run)`.
+    `methods` replace DTensor's own, which `__torch_function__` does not see. Each gets the old one first.
     """
     pass_on: Function = torch._C._disabled_torch_function_impl
-    stock_repr: Function = DTensor.__repr__
     find, methods_to_enter = handlers.get, (torch.Tensor.backward, torch.Tensor.norm)
 
     def torch_function(
         cls: type, func: Function, types: Any, args: Any = (), kwargs: Any = None, inside_watch: bool = False
     ) -> Any:
+        if unchecked:
+            propagation.check_again()
         if watched and not inside_watch:
             return watch(func, args, kwargs or {}, partial(torch_function, cls, func, types, args, kwargs, True))
         if len(types) > 1 and (
             others := tuple(t for t in types if t is not torch.Tensor and not issubclass(t, DTensor))
         ):
             return others[0].__torch_function__(func, others, args, kwargs)  # as if DTensor had no hook
-        if (handler := find(func)) and (result := handler(func, args, kwargs or {})) is not NotImplemented:
+        try:
+            if (handler := find(func)) and (result := handler(func, args, kwargs or {})) is not NotImplemented:
+                return result
+            # Stay hooked inside Python functions: they may call our ops, as `F.softmin` or a recomputing backward do.
+            # Most of Tensor's own methods are left out, because some call a base method that reports their name again.
+            if type(func) is FunctionType and (func.__module__ != "torch._tensor" or func in methods_to_enter):  # noqa: SIM102
+                if func not in _POINTWISE or not kwargs or kwargs.get("inplace", True):
+                    return step_into(func, types, args, kwargs or {})
+            return pass_on(func, types, args, kwargs) if kwargs else pass_on(func, types, args)
+        except RuntimeError as error:
+            if propagation.is_view_in_inference_mode(error):
+                with torch.inference_mode(False), torch.no_grad():
+                    return torch_function(cls, func, types, args, kwargs, inside_watch)
+            if not propagation.is_mixing(error) or (result := mixed(func, args, kwargs or {})) is NotImplemented:
+                raise
             return result
-        # Stay hooked inside Python functions: they may call our ops, as `F.softmin` or a recomputing backward do.
-        # Most of Tensor's own methods are left out, because some call a base method that reports their name again.
-        if type(func) is FunctionType and (func.__module__ != "torch._tensor" or func in methods_to_enter):  # noqa: SIM102
-            if func not in _POINTWISE or not kwargs or kwargs.get("inplace", True):
-                return step_into(func, types, args, kwargs or {})
-        return pass_on(func, types, args, kwargs) if kwargs else pass_on(func, types, args)
 
-    def watching(method: Function) -> Function:
-        """For DTensor's own methods that read data, which `__torch_function__` does not see."""
+    def around(own: Function, stock: Function) -> Function:
+        return wraps(stock)(lambda *args, **kwargs: own(stock, *args, **kwargs))
 
-        @wraps(method)
-        def run(x: DTensor, *args: Any, **kwargs: Any) -> Any:
-            return (
-                watch(method, (x,), {}, partial(method, x, *args, **kwargs)) if watched else method(x, *args, **kwargs)
-            )
-
-        return run
-
-    replacements = {
-        "__torch_function__": classmethod(torch_function),
-        "__repr__": watching(lambda x: stock_repr(shown(x))),
-        "to_local": watching(DTensor.to_local),
-        "redistribute": watching(DTensor.redistribute),
-    }
+    replacements: dict[str, Any] = {name: around(own, getattr(DTensor, name)) for name, own in methods.items()}
+    replacements["__torch_function__"] = classmethod(torch_function)
     for name, replacement in replacements.items():
         _replaced[name] = DTensor.__dict__.get(name, _ABSENT)
         setattr(DTensor, name, replacement)

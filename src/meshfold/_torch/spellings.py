@@ -12,12 +12,14 @@ from meshfold._torch import dispatch
 # Wrappers such as `F.softmax` and `F.cross_entropy` need no entry: they end in one of these.
 _NAMESPACES = (
     (torch, ""),
+    (torch._C._VariableFunctions, ""),  # Python functions such as `torch.einsum` hide the ones that they end in
     (torch.Tensor, ""),
     (torch._C._nn, ""),
     (torch._C._linalg, ""),
+    (torch._C._fft, ""),
     (torch._C._special, "special_"),
 )
-_PYTHON_METHODS = ("split", "unflatten", "__format__")  # the hook does not step into these
+_PYTHON_METHODS = ("__format__", "__rmatmul__")  # the hook does not step into these
 _PUBLIC_NAMES = {
     "cross_entropy_loss": "cross_entropy",
     "upsample_bilinear2d": "interpolate",
@@ -48,6 +50,23 @@ def out_of_place(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     return found
 
 
+def functional(op: dispatch.Overload) -> dispatch.Overload | None:
+    """The op that returns what `op` writes, be it in place, to `out`, or through a view."""
+
+    def signature(each: dispatch.Overload) -> list[tuple[str, str]]:
+        return [(one.name, str(one.type)) for one in each._schema.arguments if not one.is_out]
+
+    name = op._schema.name.partition("::")[2]
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    found = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+    return next((each for each in found if not dispatch.mutates(each) and signature(each) == signature(op)), None)
+
+
+def is_view(name: str) -> bool:
+    return any(dispatch.is_view(each) for each in spellings(name) if isinstance(each, torch._ops.OpOverload))
+
+
 def overload_of(op: object) -> dispatch.Overload:
     """From whatever `torch.library` gives users for an op, or from its name."""
     if isinstance(op, str):
@@ -71,7 +90,9 @@ def method(name: str) -> Callable[..., Any]:
 
 def public_name(name: str) -> str:
     """What users call the function that ATen calls `name`."""
-    return _PUBLIC_NAMES.get(name, name.replace("linalg_", "linalg.").replace("meshfold::", "ops."))
+    return _PUBLIC_NAMES.get(
+        name, name.replace("linalg_", "linalg.").replace("fft_", "fft.").replace("meshfold::", "ops.")
+    )
 
 
 def out_keywords(function: Callable[..., Any]) -> tuple[str, ...]:

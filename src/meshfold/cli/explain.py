@@ -13,7 +13,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from meshfold import ops
 from meshfold.cli.options import positive
-from meshfold.tools.explain import explain
+from meshfold.tools.explain import check_shape, explain
 
 
 def _each(names: str, call: str) -> dict[str, str]:
@@ -92,6 +92,8 @@ def example(
     code = _CALLS.get(op, op)
     used = {name: each for name, each in known.items() if re.search(rf"(?<![.\w]){name}\b(?!=[^=])", code)}
     function = eval(f"lambda {', '.join(used)}: {code}", {"torch": torch, "F": F, "ops": ops, "dim": dim})
+    for size, _, _ in used.values():
+        check_shape(size)
     tensors = [
         torch.empty(size, dtype=kind, device="meta", requires_grad=kind.is_floating_point)
         for size, kind, _ in used.values()

@@ -39,14 +39,17 @@ def communicator(mesh: DeviceMesh) -> Communicator:
     """For a rank that is in the mesh."""
     if found := _communicators.get(id(mesh)):
         return found
-    groups, coordinate = tuple(each.group_name for each in mesh.get_all_groups()), tuple(mesh.get_coordinate() or ())
+    groups, coordinate = (
+        tuple(mesh.get_group(m).group_name for m in range(mesh.ndim)),
+        tuple(mesh.get_coordinate() or ()),
+    )
     made = _OnMesh(tuple(mesh.shape), coordinate, groups, mesh.device_type, mesh.mesh_dim_names, mesh=mesh)
     return _communicators.store(id(mesh), made)
 
 
 def is_here(x: object) -> bool:
-    """Whether `x` is a DTensor on a mesh that has this rank."""
-    return isinstance(x, DTensor) and x.device_mesh.get_coordinate() is not None
+    """Whether `x` is a DTensor that meshfold can work on."""
+    return isinstance(x, DTensor) and dtensor.is_ordinary(x)
 
 
 def layout_of(x: Tensor, mesh_shape: Sequence[int] = ()) -> Layout:
@@ -57,9 +60,20 @@ def layout_of(x: Tensor, mesh_shape: Sequence[int] = ()) -> Layout:
     return Layout(shape, tuple(x.placements), tuple(x.shape), x.dtype, order)
 
 
+def layout_in(spec: dtensor.Spec, shape: Sequence[int], dtype: torch.dtype) -> Layout:
+    return Layout(tuple(spec.mesh.shape), tuple(spec.placements), tuple(map(int, shape)), dtype)
+
+
 def memory_order(x: Tensor) -> Dims | None:
     """The dims of `x` from outermost to innermost; None for row-major."""
     return None if x.is_contiguous() or 0 in x.stride() else tuple(sorted(range(x.ndim), key=lambda d: -x.stride()[d]))
+
+
+def in_order(local: Tensor, order: Dims | None) -> Tensor:
+    """DTensor decides whether a view is possible from the global strides, so the local ones must agree."""
+    if not order:
+        return memory.contiguous(local)
+    return local.permute(order).contiguous().permute(sorted(range(local.ndim), key=order.__getitem__))
 
 
 @dataclass(frozen=True)
@@ -85,11 +99,7 @@ class Exit:
         local = local.clone() if self.copies else local
         if self.computed is not self.returned:
             local = move(local, self.computed, self.returned, communicator(self.mesh))
-        # DTensor decides whether a view is possible from the global strides, so the local ones must agree.
-        if self.order:
-            back = sorted(range(local.ndim), key=self.order.__getitem__)
-            return dtensor.wrap(local.permute(self.order).contiguous().permute(back), self.spec)
-        return dtensor.wrap(memory.contiguous(local), self.spec)
+        return dtensor.wrap(in_order(local, self.order), self.spec)
 
     @cached_property
     def reverse(self) -> "Entry":
@@ -175,3 +185,20 @@ def relayout(x: DTensor, layout: Layout) -> DTensor:
     mesh = x.device_mesh
     back = Exit(mesh, layout.settled(), layout_of(x, mesh.shape).settled())
     return leave([enter(x, Entry(layout, back))], [Exit(mesh, layout, layout)])[0]
+
+
+def empty(mesh: DeviceMesh, layout: Layout, device: torch.device | str, order: Dims | None = None) -> DTensor:
+    shape = layout.local_shape(communicator(mesh).coordinate)
+    local = torch.empty_permuted(shape, order or [*range(len(shape))], dtype=layout.dtype, device=device)
+    return Exit(mesh, layout, layout, order).wrap(local)
+
+
+def replicated(x: Tensor, mesh: DeviceMesh) -> DTensor:
+    """A plain tensor that all ranks have alike, with its strides. Autograd does not see this."""
+    placements = (Replicate(),) * mesh.ndim
+    return dtensor.wrap(x, dtensor.make_spec(mesh, placements, x.shape, x.stride(), x.dtype, False))
+
+
+def as_meta(x: Tensor) -> Tensor:
+    with dispatch.without_dispatch_modes():
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, spellings
-from meshfold.dtensor import keys, view_copies
+from meshfold.dtensor import keys
 from meshfold.dtensor.boundary import is_here, layout_of
 from meshfold.dtensor.crossing import Crossing
 from meshfold.dtensor.pending import assign
@@ -19,7 +18,7 @@ from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.engine.dry_run import rehearse
 from meshfold.engine.op import Op, Operand
-from meshfold.engine.registry import REGISTRY, Declaration, Recipe, View
+from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,10 @@ def _without(kwargs: Kwargs, names: Sequence[str]) -> Kwargs:
     return {name: value for name, value in kwargs.items() if name not in names}
 
 
-def _operand(position: int, x: Tensor) -> Operand:
+def operand(position: int, x: Tensor) -> Operand:
     layout, recorded = layout_of(x), x.requires_grad and torch.is_grad_enabled()
     sharded = frozenset(dim for dim, own in enumerate(layout.cuts) if own)
-    return Operand(position, layout.shape, x.dtype, recorded, sharded, layout.is_pending)
+    return Operand(position, layout.shape, x.dtype, recorded, sharded, layout)
 
 
 def _answer(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> _Call | Recipe:
@@ -51,6 +50,9 @@ def _answer(declaration: Declaration, function: hook.Function, args: Args, kwarg
     out_kwargs = {name: kwargs[name] for name in out_keywords}
     tensors, outs = tensors_in(args, *plain_kwargs.values()), tensors_in(*out_kwargs.values())
 
+    if not all(is_here(x) for x in tensors if isinstance(x, DTensor)):
+        return _DECLINED
+
     def tried(*args: Any, **kwargs: Any) -> Any:
         stand_in = declaration.dry_run.stand_in
         return stand_in(*args, **declaration.keywords(kwargs)) if stand_in else function(*args, **kwargs)
@@ -58,19 +60,17 @@ def _answer(declaration: Declaration, function: hook.Function, args: Args, kwarg
     result = rehearse(
         declaration.dry_run, declaration.parameters, tried, args, plain_kwargs | out_kwargs, tensors, outs
     )
-    described, named = arguments.replaced(args, plain_kwargs, [_operand(n, x) for n, x in enumerate(tensors)])
+    described, named = arguments.replaced(args, plain_kwargs, [operand(n, x) for n, x in enumerate(tensors)])
     op = declaration.decide(*described, **declaration.keywords(named))
-    if isinstance(op, View):
-        return Recipe(lambda input, *args, **kwargs: view_copies.make(declaration.name, input, op))
     if not isinstance(op, Op):
-        return op or _DECLINED
-    operands = [tensors[operand.position] for operand in op.operands]
+        return op if isinstance(op, Recipe) else _DECLINED
+    operands = [tensors[each.position] for each in op.operands]
     mesh = next((x.device_mesh for x in operands if isinstance(x, DTensor)), None)
-    if mesh is None or mesh.get_coordinate() is None:
+    if mesh is None:
         return _DECLINED
     for x in (*operands, *outs):
         if isinstance(x, DTensor) and x.device_mesh != mesh:
-            raise ValueError(f"{declaration.name} needs all tensors on one mesh, got {mesh} and {x.device_mesh}")
+            return _DECLINED
     crossing = Crossing(declaration.public_name, op, operands, tensors_in(result), mesh)
     packed = None if isinstance(result, Tensor) else type(result) if result is not None else lambda _: None
     is_one_shard = (
@@ -81,11 +81,8 @@ def _answer(declaration: Declaration, function: hook.Function, args: Args, kwarg
 
 def _write_out(name: str, results: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
     for result, out in zip(results, outs, strict=True):
-        if not isinstance(out, DTensor) or out.shape != result.shape:
-            raise RuntimeError(
-                f"{name} needs out= to be a DTensor of shape {list(result.shape)}, since it cannot be resized; "
-                f"got a {type(out).__name__} of shape {list(out.shape)}"
-            )
+        if not isinstance(out, DTensor):
+            raise RuntimeError(f"{name} needs out= to be a DTensor, got a {type(out).__name__}")
         assign(name, out, result)
 
 
@@ -103,10 +100,10 @@ def follow(declaration: Declaration, recipe: Recipe, function: hook.Function, ar
 
 def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     with hook.unhooked():
-        modes = function, torch.is_grad_enabled(), torch.get_default_dtype(), dispatch.autocast_dtypes()
+        modes = declaration, function, torch.is_grad_enabled(), torch.get_default_dtype(), dispatch.autocast_dtypes()
         key, tensors = keys.described(modes, args, kwargs)
         again: Any = None  # the call with plain numbers for what stands for one
-        if is_compiling := torch.compiler.is_compiling():
+        if is_compiling := compiling.is_active():
             compiling.admit(declaration.name, eager=False)
             again = compiling.with_static_sizes(declaration.name, key, (args, kwargs))
         answer = None if again else _answers.get(key)
@@ -119,6 +116,14 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
                 return answer.crossing.run_on_shard(function, args, kwargs)
             return _run(declaration.name, answer, function, args, kwargs, tensors)
     return follow(declaration, answer, function, args, kwargs) if answer else call(declaration, function, *again)
+
+
+def is_local(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the call comes to PyTorch's own op on the shards as they are."""
+    if arguments.with_numbers(declaration.parameters, args, kwargs):
+        return False
+    answer = _answer(declaration, function, args, kwargs)
+    return isinstance(answer, _Call) and answer.crossing.is_plain
 
 
 def _run(name: str, found: _Call, function: hook.Function, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
@@ -144,7 +149,7 @@ def _run(name: str, found: _Call, function: hook.Function, args: Args, kwargs: K
 
 def by_name(name: str, function: hook.Function, *args: Any) -> Any:
     """Straight to a declared op, so that this also works while meshfold is off."""
-    result = view_copies.watch(function, args, {}, partial(call, REGISTRY[name], function, args, {}))
+    result = call(REGISTRY[name], function, args, {})
     if result is NotImplemented:
         raise RuntimeError(f"{name} was called on a rank that is not in the mesh of its arguments")
     return result

@@ -31,7 +31,9 @@ class Crossing:
         sources = [layout_of(x, mesh.shape) for x in operands]
         self.op, self.mesh = op, mesh
         self.planned = planned = PlannedOp(name, op, sources, [x.dtype for x in rehearsed], communicator(mesh))
-        self._orders = [memory_order(x) for x in operands]
+        # What is merged across ranks goes by the sizes that the placements imply. An op on one shard does not.
+        self._shapes = [] if planned.plan.is_local else [x.local_shape(planned.comm.coordinate) for x in sources]
+        self._name, self._orders = name, [memory_order(x) for x in operands]
         passed = frozenset(m for m, role in enumerate(planned.plan.roles) if isinstance(role, Pending))
         order = self._orders[0] if op.keeps_channels_last and self._orders[0] in _CHANNELS_LAST else None
         self._exits = [Exit(mesh, layout, layout, order, passed) for layout in planned.outputs]
@@ -64,6 +66,12 @@ class Crossing:
 
     def run(self, operands: Sequence[Any], native: Native) -> Sequence[DTensor]:
         planned = self.planned
+        for x, shape in zip(operands, self._shapes, strict=False):
+            if isinstance(x, DTensor) and (held := dtensor.local_of(x).shape) != shape:
+                raise ValueError(
+                    f"{self._name} needs shards of the sizes that torch.chunk gives: of {list(x.shape)} as "
+                    f"{x.placements}, this rank should hold {list(shape)}, but it holds {list(held)}"
+                )
         if planned.gather:
             reports.report(planned.gather)
         if self._direct:

@@ -1,4 +1,4 @@
-"""In-place calls on DTensors."""
+"""The in-place forms of declared ops."""
 
 from typing import Any
 
@@ -24,6 +24,6 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
     else:
         result = calls.call(declaration, function, args, kwargs)
     if result is NotImplemented:
-        return pending.write(function, args, kwargs)
+        return NotImplemented
     pending.assign(f"{name}_", target, result)
     return target

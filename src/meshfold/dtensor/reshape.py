@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dtensor
-from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave
+from meshfold.dtensor.boundary import Exit, communicator
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.communicator import Coordinate
 from meshfold.mesh.comm.exchange import Exchange
@@ -71,9 +71,7 @@ class Reshape:
     def __init__(self, mesh: DeviceMesh, source: Layout, shape: tuple[int, ...]) -> None:
         groups, coordinate = _regroupings(source.shape, shape), tuple(mesh.get_coordinate() or ())
         target = _target(source, shape, groups)
-        self._entry = Entry(source, Exit(mesh, source.settled(), source.settled()))
-        through = frozenset(m for m, placement in enumerate(source.placements) if placement.is_partial())
-        self._exit = Exit(mesh, target, target, passed_through=through)
+        self._exit = Exit(mesh, target, target)
         held = source.local_shape(coordinate)
         self._flat_shape = [math.prod(held[dim] for dim in each.old) for each in groups]
         self._shape, self._exchanges = target.local_shape(coordinate), list[tuple[Group, Exchange]]()
@@ -89,32 +87,28 @@ class Reshape:
                 self._exchanges += [] if exchange.changes_nothing else [(group, exchange)]
 
     def __call__(self, x: DTensor) -> DTensor:
-        local = enter(x, self._entry).reshape(self._flat_shape)
+        local = dtensor.local_of(x).reshape(self._flat_shape)
         for group, exchange in self._exchanges:
             (local,) = exchange(group, local)
-        return leave([(local if self._exchanges else local.clone()).view(self._shape)], [self._exit])[0]
+        return self._exit.wrap((local if self._exchanges else local.clone()).view(self._shape))
 
 
-def stock_can_view(x: DTensor, shape: tuple[int, ...]) -> bool:
-    """Whether DTensor's own view leaves each element on its rank. Some of its uneven ones claim the wrong shards."""
-    if x.numel() and not any(map(dtensor.sharding, x.placements)):
+def nearest_layout(source: Layout, shape: tuple[int, ...]) -> Layout:
+    return _target(source, shape, _regroupings(source.shape, shape))
+
+
+def keeps_elements(source: Layout, viewed: Layout) -> bool:
+    """Whether each element stays on its rank. Some of DTensor's own uneven views claim the wrong shards."""
+    if not source.sharding_mesh_dims | viewed.sharding_mesh_dims:
         return True
-    source, groups = layout_of(x), _regroupings(x.shape, shape)
-    if not x.numel() or (target := dtensor.stock_view(x, shape)) is None:  # on an empty tensor it may never end
-        return False
-    viewed, origin = Layout(source.mesh_shape, target, shape, source.dtype), (0,) * len(target)
-    for each in groups:
+    for each in _regroupings(source.shape, viewed.shape):
         before, after = (
             {cut.mesh_dim for dim in dims for cut in layout.cuts[dim]}
             for layout, dims in ((source, each.old), (viewed, each.new))
         )
-        group = Group(communicator(x.device_mesh), tuple(sorted(before)))
+        ranks = product(*(range(size if m in before else 1) for m, size in enumerate(source.mesh_shape)))
         if before != after or (
-            before
-            and any(
-                _flat_indices(source, each.old, c) != _flat_indices(viewed, each.new, c)
-                for c in group.coordinates(origin)
-            )
+            before and any(_flat_indices(source, each.old, c) != _flat_indices(viewed, each.new, c) for c in ranks)
         ):
             return False
     return True

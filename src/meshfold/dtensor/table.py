@@ -4,19 +4,22 @@ from functools import cache, partial
 from typing import Any
 
 from meshfold._torch import dtensor, hook, redistribute, spellings
-from meshfold.dtensor import calls, in_place, pending, tripwires, view_copies
+from meshfold.dtensor import calls, in_place, methods, mixing, view_copies
+from meshfold.dtensor.boundary import layout_in
+from meshfold.dtensor.net import route
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 from meshfold.mesh.comm.communicator import mechanism
-from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan import reports
 
-_handlers: dict[hook.Function, hook.Handler] = dict.fromkeys(spellings.in_place_functions(), pending.write)
+_handlers: dict[hook.Function, hook.Handler] = {}
 
 
 @cache
 def add(declaration: Declaration) -> None:
     """The hook reads this very table, so an op that is added later takes effect at once."""
+    if spellings.is_view(declaration.name) and not isinstance(declaration.decide, Recipe):
+        return  # only below autograd can a copy pass for a view
     decide, when = declaration.decide, declaration.when
     run: hook.Handler = partial(calls.call, declaration)
     if isinstance(decide, Recipe):
@@ -34,12 +37,19 @@ def add(declaration: Declaration) -> None:
 
 def _check_implicit(op: str, source: dtensor.Spec, target: dtensor.Spec) -> None:
     if reports.strict and source.tensor_meta:
-        layout = Layout(source.mesh.shape, source.placements, tuple(map(int, source.shape)), source.tensor_meta.dtype)
+        layout = layout_in(source, source.shape, source.tensor_meta.dtype)
         reports.check_implicit(op, layout, layout.placed(target.placements), source.mesh.mesh_dim_names)
 
 
 def install() -> None:
     for declaration in REGISTRY.values():
         add(declaration)
-    hook.install(_handlers, pending.shown, view_copies.watch, tripwires.armed)
+    hook.install(_handlers, mixing.again, view_copies.watch, view_copies.alive, methods.METHODS)
+    route.install()
     redistribute.install(_check_implicit, mechanism("DTensor's own, with a redistribution"))
+
+
+def uninstall() -> None:
+    hook.uninstall()
+    route.uninstall()
+    redistribute.uninstall()

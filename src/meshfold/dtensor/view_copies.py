@@ -1,146 +1,245 @@
 """Copies that stand in for views.
 
-A piece of a sharded dim lies on other ranks than the same elements of its base, so it cannot be a view. It
-remembers where it came from instead. A write to it is carried back at once, and after a write to the base it
-is read again when it is next used.
+A piece of a sharded dim lies on other ranks than the same elements of its base, so it cannot share their memory.
+To autograd it is a view all the same. Only its data is kept in step here, below autograd: a write to it is carried
+back at once, and after a write to the base it is read again when it is next used.
 """
 
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import compiling, dtensor, hook, spellings
-from meshfold.dtensor import pending, tripwires
+from meshfold._torch import compiling, dispatch, dtensor, hook, spellings, watched
+from meshfold.dtensor.boundary import in_order, memory_order
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.engine.registry import View
 
-_READS_NO_DATA = frozenset(
-    {"__get__", "__hash__", "__len__", "dim", "element_size", "is_complex", "is_contiguous", "is_floating_point"}
-    | {"is_inference", "ndimension", "nelement", "numel", "size", "stride"}
-)
+alive: set[int] = set()  # the id of each copy, and of each loan of one's local tensor
+carrying = ContextVar("carrying", default=False)  # which goes on when meshfold is off
+
+
+_LINKS_KEPT = 2
+
+
+class _Path(NamedTuple):
+    """The views that lead from a base to a tensor."""
+
+    before: "_Path | None"
+    last: View
+
+    def views(self) -> list[View]:
+        found, path = [], cast(_Path | None, self)
+        while path:
+            found.append(path.last)
+            path = path.before
+        return found[::-1]
 
 
 @dataclass
-class _Origin:
-    base: DTensor
-    view: View
-    copy: "weakref.ref[DTensor]"
-    storage: "weakref.ref[torch.UntypedStorage]"
-    rebuild: Callable[[torch.UntypedStorage], DTensor]
-    tripwire: tripwires.Tripwire
-    base_stamp: Hashable = None
-    own_version: int = 0
+class _Storage:
+    """Of a base."""
 
-    def _carry(self, work: Callable[[DTensor], None]) -> None:
-        """If the copy is gone, only detached views of it are left, which autograd need not follow."""
-        if (copy := self.copy()) is not None:
-            return work(copy)
-        with torch.no_grad():
-            return work(self.rebuild(cast(torch.UntypedStorage, self.storage())))
-
-    def read_again(self) -> None:
-        self._carry(lambda copy: _overwrite(copy, self.view.read(self.base)))
-
-    def write_back(self) -> None:
-        self._carry(lambda copy: _overwrite(self.base, self.view.write(self.base, copy)))
-
-    def mark_current(self) -> None:
-        self.base_stamp = _stamp(self.base)
-        self.own_version = 0 if (copy := self.copy()) is None else dtensor.version(copy)
-        self.tripwire.reset()
+    writes: int = 0  # autograd counts none through `.data` or in inference mode
+    lent: dict[int, tuple[Tensor, int]] = field(default_factory=dict)  # of copies' local tensors: their versions
 
 
-alive: dict[int, _Origin] = {}  # by the id of the copy's storage, which its views share
-_writes: "weakref.WeakKeyDictionary[torch.UntypedStorage, int]" = weakref.WeakKeyDictionary()  # to each base
+_storages: "weakref.WeakKeyDictionary[UntypedStorage, _Storage]" = weakref.WeakKeyDictionary()
+_lending: "weakref.WeakKeyDictionary[UntypedStorage, _Storage]" = weakref.WeakKeyDictionary()
 
 
-def _origin(x: Tensor) -> _Origin | None:
-    return alive.get(id(dtensor.storage(x))) if isinstance(x, DTensor) else None
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    before = carrying.set(True)
+    try:
+        with dispatch.below_autograd():
+            yield
+    finally:
+        carrying.reset(before)
 
 
-def _with_its_bases(x: DTensor) -> list[DTensor]:
-    return [x, *_with_its_bases(origin.base)] if (origin := _origin(x)) else [x]
+class _Copy:
+    def __init__(self, data: DTensor, base: DTensor, path: _Path, read_from: Tensor) -> None:
+        self.data, self.base, self.path = data, base, path
+        self.storage = _storages.setdefault(dtensor.storage(base), _Storage())
+        self.stamp = self._now(read_from)
+        self.source: weakref.ref[_Copy] | None = None  # the copy that this one was cut from
+        self.locals: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # its own, and its views'
+        self.places: dict[int, tuple[Any, ...]] = {}  # where those lay in the memory that they have let go of
+        self.is_lent = False
+        alive.add(id(self))
+        weakref.finalize(self, alive.discard, id(self))
+
+    def watching(self, x: DTensor, path: _Path) -> DTensor:
+        self.locals.update({id(each): each for each in map(dtensor.local_of, (x, self.data))})
+        return watched.watch(x, _Alias(self, path))
+
+    def cut_from(self, source: "_Copy") -> None:
+        """Autograd keeps every link of a chain of views alive. Those that lie far back need not keep their data."""
+        self.source, far = weakref.ref(source), cast(_Copy | None, source)
+        for _ in range(_LINKS_KEPT):
+            far = far.source() if far and far.source else None
+        if far and not dispatch.is_recording():
+            far.let_go()
+
+    def _now(self, x: Tensor, coming: int = 0) -> Hashable:
+        """`x` is the base or any view of it: they share one version."""
+        return dtensor.version(x) + (coming and not x.is_inference()), self.storage.writes
+
+    def let_go(self) -> None:
+        """Of its memory, until it is next used."""
+        self.stamp = None
+        if not (self.places or self.is_lent):
+            self.nbytes = dtensor.storage(self.data).nbytes()
+            self.places = {key: (x.storage_offset(), x.shape, x.stride()) for key, x in self.locals.items()}
+            for x in list(self.locals.values()):
+                x.set_(torch.UntypedStorage(0, device=x.device), 0, (0,), (1,))
+
+    def _take_memory(self) -> None:
+        memory = torch.UntypedStorage(self.nbytes, device=self.data.device)
+        for key, local in self.locals.items():
+            local.set_(memory, *self.places[key])
+        self.places = {}
+
+    def before_read(self, used: Tensor) -> None:
+        if self.stamp != (now := self._now(used)):
+            self.stamp, x = now, cast(Tensor, self.base)
+            with below_autograd():
+                if self.places:
+                    self._take_memory()
+                for view in self.path.views():
+                    x = view.read(x)
+                dtensor.local_of(self.data).copy_(dtensor.local_of(cast(DTensor, x)))
+
+    def after_write(self, used: Tensor, uncounted: bool = False) -> None:
+        """`uncounted` says that autograd has yet to count this write."""
+        views, tensors = self.path.views(), [cast(Tensor, self.base)]
+        with below_autograd():
+            for view in views[:-1]:
+                tensors.append(view.read(tensors[-1]))
+            for view, base, new in reversed([*zip(views, tensors, [*tensors[1:], self.data], strict=True)]):
+                if view.write:
+                    view.write(base, new)
+        for key in self.storage.lent.keys() & self.locals.keys():
+            self.storage.lent[key] = (counter := self.storage.lent[key][0]), dtensor.version(counter)
+        self.storage.writes += 1
+        self.stamp = self._now(used, uncounted)
 
 
-def _stamp(x: DTensor) -> Hashable:
-    """Changes with each write to `x` or its bases. Versions miss those through `.data` and in inference mode."""
-    origin, writes = _origin(x), _writes.setdefault(dtensor.local_of(x).untyped_storage(), 0)
-    return dtensor.version(x), writes, origin and _stamp(origin.base)
+class _Alias(NamedTuple):
+    """The watcher of a copy, or of a true view of one."""
+
+    copy: _Copy
+    path: _Path
+
+    def before_read(self, x: Tensor) -> None:
+        self.copy.before_read(x)
+
+    def after_write(self, x: Tensor) -> None:
+        self.copy.after_write(x)
 
 
-def admit(name: str) -> None:
-    """Call before making a copy: a compiled graph would not carry writes back."""
-    if torch.compiler.is_compiling():
-        compiling.leave_frame(name)
+def restrided(x: Tensor, strides: tuple[int, ...]) -> DTensor:
+    """With the strides of one process's view. Those decide whether a later reshape is a view too."""
+    assert isinstance(x, DTensor)
+    like = torch.empty_strided(x.shape, strides, device="meta")
+    spec = dtensor.make_spec(x.device_mesh, x.placements, x.shape, strides, x.dtype, dtensor.strided_means_order(x))
+    return dtensor.wrap(in_order(dtensor.local_of(x), memory_order(like)), spec)
 
 
-def make(name: str, base: DTensor, view: View) -> Tensor:
-    admit(name)
-    return remember(view.read(base), base, view)
+def _extended(path: _Path | None, views: Sequence[View]) -> _Path:
+    for view in views:
+        path = _Path(path, view)
+    return cast(_Path, path)
 
 
-def remember(copy: Tensor, base: DTensor, view: View) -> Tensor:
-    assert isinstance(copy, DTensor)
-    storage = dtensor.local_of(copy).untyped_storage()
-    tripwire = tripwires.Tripwire(copy, _with_its_bases(base))
-    origin = _Origin(base, view, weakref.ref(copy), weakref.ref(storage), dtensor.rebuilder(copy), tripwire)
-    origin.mark_current()
-    alive[id(storage)] = origin
-    weakref.finalize(storage, alive.pop, id(storage))
-    return copy
+def as_view(base: DTensor, data: DTensor, views: Sequence[View], copy: DTensor | None) -> DTensor:
+    """`data`, which `views` have made from `base`, as the result of a view op.
+
+    `copy` is what the first of them gave, unless that is a true view.
+    """
+    result = dtensor.wrap_as_view(base, dtensor.local_of(data), watched.plain_spec(data))
+    if copy is None:
+        return result
+    owner = _Copy(dtensor.alias(copy), dtensor.alias(base), _Path(None, views[0]), base)
+    return owner.watching(result, _extended(None, views))
 
 
-def _overwrite(target: DTensor, value: Tensor) -> None:
-    with hook.unhooked():
-        pending.overwrite(target, cast(DTensor, value))
+def continued(base: DTensor, data: DTensor, view: View) -> DTensor:
+    """`data`, which `view` has made from the data of the copy `base`, as a view of that copy's own base."""
+    result = dtensor.wrap_as_view(base, dtensor.local_of(data), watched.plain_spec(data))
+    if (known := watched.watcher(base)) is None:
+        return result
+    owner: _Copy = known.copy
+    views = [view]
+    if new := watched.watcher(data):
+        views = new.path.views()
+        owner = _Copy(new.copy.data, owner.base, _extended(known.path, new.copy.path.views()), base)
+        owner.cut_from(known.copy)
+    return owner.watching(result, _extended(known.path, views))
 
 
-def _refresh(origin: _Origin) -> None:
-    if origin.base_stamp != _stamp(origin.base):
-        origin.read_again()
-        origin.mark_current()
-
-
-def _was_written(x: DTensor) -> None:
-    if (storage := dtensor.local_of(x).untyped_storage()) in _writes:
-        _writes[storage] += 1
-    if origin := _origin(x):
-        origin.mark_current()  # or using the copy below would refresh it
-        origin.write_back()
-        _was_written(origin.base)
-        origin.mark_current()
-
-
-def watch(function: hook.Function, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
-    """`run` the call such that copies among its arguments act as views."""
-    if (name := getattr(function, "__name__", "")) in _READS_NO_DATA or torch.compiler.is_compiling():
-        return run()
-    given = [x for x in arguments.tensors_in(*args, *kwargs.values()) if isinstance(x, DTensor)]
+def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    """An op other than a view, among whose arguments are copies."""
+    given = arguments.tensors_in(*args, *kwargs.values())
     for x in given:
-        tripwires.check(x)
-    used = [(x, origin) for x in given if (origin := _origin(x))]
+        if alias := watched.watcher(x):
+            alias.before_read(x)
+    plain = [dtensor.alias(cast(DTensor, x)) if watched.is_marked(x) else x for x in given]
+    plain_args, plain_kwargs = arguments.replaced(args, kwargs, plain)
+    result = op(*plain_args, **plain_kwargs)
+    for x in arguments.tensors_in(*spellings.written(op, args, kwargs)):
+        if alias := watched.watcher(x):
+            alias.copy.after_write(x, uncounted=True)
+    originals = {id(new): old for new, old in zip(plain, given, strict=True)}
+    return dispatch.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result) if dispatch.mutates(op) else result
+
+
+def lend(x: DTensor) -> None:
+    """A write to the local tensor of a copy cannot be carried back, since only some ranks may know of it."""
+    if alias := watched.watcher(x):
+        storage, local, alias.copy.is_lent = alias.copy.storage, dtensor.local_of(x), True
+        _lending[dtensor.storage(alias.copy.base)] = storage
+        if id(local) not in storage.lent and (counter := dtensor.version_counter(local)) is not None:
+            storage.lent[id(local)] = counter, dtensor.version(counter)
+            alive.add(id(counter))
+            weakref.finalize(counter, alive.discard, id(counter))
+            weakref.finalize(local.untyped_storage(), _settle_loan, storage, id(local)).atexit = False
+
+
+def _settle_loan(storage: _Storage, key: int) -> None:
+    counter, version = storage.lent[key]
+    if dtensor.version(counter) == version:
+        del storage.lent[key]
+
+
+def _refuse_if_write_was_missed(x: DTensor) -> None:
+    storage = _lending.get(dtensor.storage(x))
+    if storage and any(dtensor.version(counter) != version for counter, version in tuple(storage.lent.values())):
+        raise RuntimeError(
+            f"a piece of a sharded dim of this tensor of shape {list(dtensor.shape(x))} was written to through "
+            "to_local(), which cannot reach the tensor. Write to the piece as a DTensor, or clone() it first."
+        )
+
+
+def watch(function: hook.Function, args: Args, kwargs: Kwargs, work: Callable[[], Any]) -> Any:
+    """Make a call while copies are alive, and count its writes to their bases."""
     written = [x for x in arguments.tensors_in(*spellings.written(function, args, kwargs)) if isinstance(x, DTensor)]
-    for x, origin in used:
-        _refresh(origin)
-        if name == "to_local":
-            origin.tripwire.extend_to(dtensor.local_of(x))
-    result = run()
-    for x, origin in used:
-        copy = origin.copy()
-        if copy is not None and dtensor.version(copy) != origin.own_version and not any(x is each for each in written):
-            written.append(x)
-    # A write to one piece must not make its neighbour, written by the same call, look stale.
-    origins = [origin for x in written if (origin := _origin(x))]
-    for origin in origins:
-        origin.tripwire.reset()
+    if written and compiling.is_active() and any(watched.watcher(y) for x in written for y in compiling.real_inputs(x)):
+        compiling.leave_frame("it writes to a piece of a sharded dim")
+    if _lending and getattr(function, "__name__", "") != "__get__":
+        for x in arguments.tensors_in(*args, *kwargs.values()):
+            if isinstance(x, DTensor):
+                _refuse_if_write_was_missed(x)
+    result = work()
     for x in written:
-        _was_written(x)
-        for origin in origins:
-            origin.base_stamp = _stamp(origin.base)
+        if storage := _storages.get(dtensor.storage(x)):
+            storage.writes += 1
     return result

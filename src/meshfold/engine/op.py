@@ -30,7 +30,7 @@ class Operand:
     dtype: torch.dtype
     needs_gradient: bool
     sharded: frozenset[int] = frozenset()  # its dims that some mesh dim divides
-    is_pending: bool = False
+    layout: Layout | None = None
 
     @property
     def ndim(self) -> int:

@@ -27,10 +27,18 @@ class View:
     """A view of the first argument that lies on other ranks than its elements, and so has to be a copy."""
 
     read: Callable[[Tensor], Tensor]  # from the base to the copy
-    write: Callable[[Tensor, Tensor], Tensor]  # from the base and the copy to a new base
+    write: Callable[[Tensor, Tensor], None] | None  # the copy into the base; None if `read` gives a true view after all
 
 
-Decide = Callable[..., Op | View | Recipe | None]
+@dataclass(frozen=True)
+class Views:
+    """Several, which `read` makes at once."""
+
+    each: Sequence[View]
+    read: Callable[[Tensor], Sequence[Tensor]]
+
+
+Decide = Callable[..., Op | View | Views | Recipe | None]
 Declared = TypeVar("Declared", bound=Decide | Recipe)
 
 

@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import dtensor, hook
-from meshfold.dtensor import view_copies
 from meshfold.dtensor.boundary import communicator
 from meshfold.dtensor.crossing import Crossing
 from meshfold.engine.op import Op, Operand, Runs, Tensors
@@ -139,7 +138,6 @@ class FusedAnywhere(Fused[Arguments, Returned]):
         plain, mesh = super()._backend(tensors), next((x.device_mesh for x in tensors if isinstance(x, DTensor)), None)
         if plain is None or mesh is None or mesh.get_coordinate() is None:
             return plain
-        view_copies.watch(self._function, tuple(tensors), {}, lambda: None)  # brings stale pieces up to date
         return _MeshBackend(plain.target, plain.device, mesh, id(mesh))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:

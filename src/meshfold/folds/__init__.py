@@ -5,7 +5,7 @@ threads; the mesh runs them as they are for ranks.
 """
 
 from meshfold.folds.base import Block, Dims, Fold, RuleError, State, TensorBlock, kept_shape, merge_stacked
-from meshfold.folds.precision import compute_dtype, integer_holding, is_low_precision, state_dtype
+from meshfold.folds.precision import compute_dtype, integer_holding, is_low_precision, may_defer_sum, state_dtype
 from meshfold.folds.ranking import Best, Extreme, TopK
 from meshfold.folds.totals import LogSumExp, Owned, PartialWelford, Product, Sum, Surprise, Welford
 
@@ -30,6 +30,7 @@ __all__ = [
     "integer_holding",
     "is_low_precision",
     "kept_shape",
+    "may_defer_sum",
     "merge_stacked",
     "state_dtype",
 ]

@@ -39,6 +39,8 @@ class Fold:
     finish: from the state of all shards to the op's outputs. By default, the state is the outputs.
     """
 
+    __module__ = "meshfold"
+
     # Subclasses write the steps as methods, for data of one dtype. With an identity, kernels can cut them into tiles.
     dtype: torch.dtype
     list_dims: ClassVar[int] = 0  # trailing dims of the state that `merge` needs whole

@@ -9,6 +9,11 @@ def is_low_precision(dtype: torch.dtype) -> bool:
     return (dtype.is_floating_point and dtype.itemsize < 4) or dtype == torch.complex32
 
 
+def may_defer_sum(dtype: torch.dtype) -> bool:
+    """Whether ranks may keep their shares of a sum. With few bits, rounding each share is not rounding the sum."""
+    return dtype in (torch.float32, torch.float64)
+
+
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of arithmetic on single elements: at least 32 bits wide."""
     if is_low_precision(dtype):

@@ -61,11 +61,10 @@ class Welford(Fold):
         divisor = count.clamp(min=1)
         # Deviations are taken from a value near the mean. With bits to spare any element is near enough, which saves
         # a pass: its square deviation is at most `count` variances. The drift corrects for the rest.
+        centre = block.first(x)
+        centre = torch.where(centre - centre == 0, centre, 0)
         if x.dtype == compute_dtype(self.dtype):
-            centre = block.sum(x) / divisor
-        else:
-            centre = block.first(x)
-            centre = torch.where(centre - centre == 0, centre, 0)
+            centre = centre + block.sum(x - centre) / divisor  # the sum of `x` itself may overflow
         deviation = x - centre
         drift = block.sum(deviation) / divisor
         return count, centre + drift, (block.sum(_squared(deviation)) - _squared(drift) * count).clamp(min=0)

@@ -94,6 +94,10 @@ class Layout:
         return math.prod(max(lengths) for lengths in map(_shard_lengths, self.shape, self.cuts))
 
     @property
+    def is_uneven(self) -> bool:
+        return any(len(lengths) > 1 for lengths in map(_shard_lengths, self.shape, self.cuts))
+
+    @property
     def has_empty_shard(self) -> bool:
         return any(0 in lengths for lengths in map(_shard_lengths, self.shape, self.cuts))
 

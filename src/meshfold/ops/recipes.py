@@ -1,4 +1,4 @@
-"""Functions that PyTorch builds from our ops in C++, where the hook does not see those. Here they are built again.
+"""Functions that are spellings of other ops.
 
 A recipe gives NotImplemented for input that PyTorch refuses, which then raises its own error.
 """
@@ -9,18 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from meshfold.dtensor.net.derived import Pointwise
 from meshfold.engine.registry import Recipe, op
 
-
-@op("expand_as")
-@Recipe
-def _expand_as(input: Tensor, other: Tensor) -> Any:
-    """In inference mode, DTensor's own gives shards of the wrong size. `F.normalize` calls it."""
-    return input.expand(other.shape)
-
-
-op("_is_all_true")(Recipe(lambda input: input.all()))  # `torch.distributions` checks its arguments with this
+# As whole calls, since their ATen forms have scratch space, or a derivative that DTensor cannot take.
+op("log_sigmoid", "polar")(partial(Pointwise, 1))
 op("msort", sends="as sort", sample="torch.OP(x)")(Recipe(lambda input: input.sort(0).values))
 
 
@@ -32,17 +27,13 @@ def _narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Any:
     return input.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
 
 
-@op("squeeze_copy")
-@Recipe
-def _squeeze_copy(input: Tensor, *dims: Any, **named: Any) -> Any:
-    """DTensor's own also drops a dim of which this rank happens to hold one element."""
-    return input.squeeze(*dims, **named).clone(memory_format=torch.contiguous_format)
-
-
 @op("trace", sends="as diagonal_copy", sample="torch.OP(x)")
 @Recipe
-def _trace(input: Tensor) -> Any:
-    return torch.diagonal_copy(input).sum() if input.ndim == 2 and input.dtype != torch.bool else NotImplemented
+def _trace(input: DTensor) -> Any:
+    if input.ndim != 2 or input.dtype == torch.bool:
+        return NotImplemented
+    with torch.autocast(input.device_mesh.device_type, enabled=False):  # which would widen the sum, but not a trace
+        return torch.diagonal_copy(input).sum()
 
 
 def _stacked(dim: int, new_dims: dict[int, Sequence[int]], tensors: Sequence[Tensor]) -> Any:

@@ -1,5 +1,6 @@
 """Show, op by op, what a function sends under meshfold, and what stock DTensor would send."""
 
+import math
 import re
 import sys
 import warnings
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from meshfold._switch import enabled
 from meshfold._torch import dispatch, dtensor, groups, hook, spellings, stack
 from meshfold.dtensor.boundary import Exit, layout_of
+from meshfold.dtensor.net import route
 from meshfold.mesh.comm.communicator import running_mechanism
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
@@ -27,6 +29,9 @@ from meshfold.tools.traffic import library_frames
 
 Transfers = list[groups.Transfer]
 Placements = Sequence[Sequence[Placement] | None]
+
+MOST_RANKS = 2**17  # planning looks at the shard of every rank
+MOST_ELEMENTS = 2**56  # so that the bytes of a widened copy can be counted in 64 bits
 
 _FOOTNOTE = (
     "Bytes are those that this rank sends. Stock DTensor may leave a sum pending, and its values are not checked."
@@ -139,8 +144,13 @@ class _Stepper(TorchFunctionMode):
         with torch.set_grad_enabled(differentiable and not _tensors(spellings.written(function, *call))):
             if torch.is_grad_enabled():
                 step.backward = _replayed(function, call, self._ear)[1]
-            with hook.unhooked():
+            with route.bypassed():
                 step.stock_forward, step.stock_backward = _replayed(function, call, self._ear)
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    if math.prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
+        raise ValueError(f"explain takes tensors of at most {MOST_ELEMENTS:,} elements, got the shape {list(shape)}")
 
 
 @contextmanager
@@ -149,6 +159,10 @@ def _placed(args: Any, mesh: Mapping[str, int] | Sequence[int], placements: Plac
     tensors, remaining = _tensors(args), iter(placements)
     if not shape or min(shape) < 1:
         raise ValueError(f"explain needs a mesh of positive sizes, got {mesh}")
+    if math.prod(shape) > MOST_RANKS:
+        raise ValueError(f"explain takes a mesh of at most {MOST_RANKS:,} ranks, got {mesh}")
+    for x in tensors:
+        check_shape(x.shape)
     if len(placements) != len(tensors) or any(own is not None and len(own) != len(shape) for own in placements):
         raise ValueError(f"explain needs {len(tensors)} lists with a placement for each of {len(shape)} mesh dims")
 

@@ -18,6 +18,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.multiprocessing.errors.handlers import get_error_handler
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from meshfold._torch import compat
+
 _SECONDS_TO_STOP = 3  # a rank inside a collective cannot react to a signal, and is killed after this
 
 
@@ -53,7 +55,7 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
         rdzv_configs={"is_host": True},
         local_addr="127.0.0.1",
         max_restarts=0,
-        shutdown_timeout=_SECONDS_TO_STOP,
+        **compat.stopping_after(_SECONDS_TO_STOP),
     )
     try:
         elastic_launch(config, sys.executable)("-u", *arguments)

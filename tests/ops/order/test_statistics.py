@@ -47,7 +47,7 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_mean_of_unequal_parts(gloo, name):
     observed = agree(gloo, LOSSES[name], (leaf(3, 5), S(1)), (leaf(3, 5), S(1)))
-    assert name == "logits" or (collectives(observed), collectives(observed, "backward")) == (1, 0)
+    assert name == "logits" or (collectives(observed), collectives(observed, "backward")) == (0, 0)
 
 
 @pytest.mark.parametrize(

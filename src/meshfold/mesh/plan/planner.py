@@ -14,7 +14,7 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate
 
 from meshfold._torch import dtensor
-from meshfold.folds import is_low_precision
+from meshfold.folds import is_low_precision, may_defer_sum
 from meshfold.mesh.comm import reshard
 from meshfold.mesh.comm.merge import merge_cost
 from meshfold.mesh.comm.wire import COLLECTIVE_BYTES
@@ -50,8 +50,8 @@ class Gather(NamedTuple):
     reason: str
 
 
-def _partial_where(pending: Iterable[bool]) -> list[Placement]:
-    return [Partial() if each else Replicate() for each in pending]
+def _partial_where(pending: Iterable[bool], kind: Partial | None = None) -> list[Placement]:
+    return [(kind or Partial()) if each else Replicate() for each in pending]
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,8 @@ class Plan:
     def merged(self) -> tuple[int, ...]:
         """The mesh dims across which states are merged."""
         rule = self.rule.rule
-        return tuple(
-            mesh_dim for mesh_dim, label in self.splits.items() if label in rule.folded and not rule.defers_sum
-        )
+        labels = rule.never_deferred if rule.defers_sum else rule.folded
+        return tuple(mesh_dim for mesh_dim, label in self.splits.items() if label in labels)
 
     @cached_property
     def is_local(self) -> bool:
@@ -122,7 +121,7 @@ class Plan:
             isinstance(role, Pending) or (rule.defers_sum and m in self.splits) for m, role in enumerate(self.roles)
         ]
         labels, shape = self.rule.outputs[index], self.rule.output_shapes[index]
-        return self._layout(labels, shape, dtype, _partial_where(pending), plain=rule.exchanged)
+        return self._layout(labels, shape, dtype, _partial_where(pending, rule.deferred_as), plain=rule.exchanged)
 
     def gradient(self, operand: int) -> tuple[Layout, Layout]:
         """The layout in which an operand's gradient comes out of the op, and the one in which it is returned."""
@@ -176,8 +175,8 @@ class Plan:
                 if label in rule.whole - rule.fetched:
                     yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} whole")
                 elif sizes[operand] == max(sizes):  # moving labels or weights to the data is no gather
-                    wanted = "sharded like its other operands" if sizes[1:] else "whole"
-                    yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} {wanted}")
+                    why = ", to be sharded like its other operands" if sizes[1:] else ""
+                    yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} whole{why}")
         # A result that is no smaller than the data: top-k of nearly everything, or a gather of it.
         if not self.merged:
             return
@@ -193,10 +192,9 @@ class Plan:
 
 
 def _may_stay_pending(source: Layout, mesh_dim: int) -> bool:
-    """With few bits, rounding each rank's share is not rounding their sum."""
     placement = source.placements[mesh_dim]
     is_sum = type(placement) is Partial and placement in (Partial("sum"), Partial("avg"))
-    return is_sum and source.dtype in (torch.float32, torch.float64)
+    return is_sum and may_defer_sum(source.dtype)
 
 
 def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int) -> tuple[list[Role], list[Role]]:

@@ -67,7 +67,7 @@ def report(description: str) -> None:
         warnings.warn(f"{description} {advice}.", GatherWarning, stacklevel=_levels_to_user())
 
 
-def _undone(source: Layout, target: Layout) -> Iterator[Gather]:
+def undone(source: Layout, target: Layout) -> Iterator[Gather]:
     for step in reshard.steps(source.settled(), target.settled()):
         if isinstance(step, reshard.Recut) and step.undone:
             dim, cuts = step.undone
@@ -79,11 +79,11 @@ def report_move(op: str, source: Layout, target: Layout, comm: Communicator) -> 
     """For a move that no plan has priced. It counts if it leaves a mesh dim without shards."""
     lost = source.sharding_mesh_dims - target.sharding_mesh_dims
     if lost and source.nbytes >= NOTABLE_BYTES:
-        report(describe(op, list(_undone(source, target)), [source], comm.dim_names))
+        report(describe(op, list(undone(source, target)), [source], comm.dim_names))
 
 
 def check_implicit(op: str, source: Layout, target: Layout, names: Sequence[str] | None) -> None:
     """Called before one of DTensor's own ops redistributes an operand. Finishing a pending sum is no gather."""
-    if source.nbytes > limit and (found := list(_undone(source, target))):
+    if source.nbytes > limit and (found := list(undone(source, target))):
         description = describe(f"{op}, which is DTensor's own op,", found, [source], names)
         raise GatherError(f"{description} Redistribute it yourself, raise gather_limit, or drop strict=True.")

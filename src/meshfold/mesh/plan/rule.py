@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from torch.distributed.tensor import Partial
+
 from meshfold.folds import RuleError
 
 Term = Sequence[str]  # a word for each dim of a tensor
@@ -33,6 +35,8 @@ class Rule:
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the names that only outputs have
     state_bytes: int = 0  # for each element of the dims that are not folded
     defers_sum: bool = False  # the outputs may stay Partial instead of being merged
+    deferred_as: Partial = field(default_factory=Partial)  # with `defers_sum`: how the ranks' shares make the whole
+    never_deferred: frozenset[str] = frozenset()  # of `folded`: the op needs merges across these for its own work
 
     def __str__(self) -> str:
         return repr(" -> ".join(", ".join(map(" ".join, side)) for side in (self.inputs, self.outputs)))
@@ -77,9 +81,8 @@ def parse(pattern: str) -> tuple[list[Term], list[Term]]:
     """The terms of the operands and of the outputs, from a pattern such as `"row column, column -> row"`."""
     if not isinstance(pattern, str) or pattern.count("->") != 1:
         raise RuleError(f"the pattern must be a string with one '->', got {pattern!r}")
-    if bad := [
-        word for word in re.split(r"->|[,\s]", pattern) if not (word.isidentifier() or word in ("", "1", "..."))
-    ]:
+    words = re.split(r"->|[,\s]", pattern)
+    if bad := [word for word in words if not (word.isidentifier() or re.fullmatch(r"1?|\.\.\.\d*", word))]:
         raise RuleError(f"{bad[0]!r} is not a name, 1 or ...")
     left, right = pattern.split("->")
     return [each.split() for each in left.split(",")], [each.split() for each in right.split(",")]

@@ -18,7 +18,7 @@ from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.planner import NOTABLE_BYTES
 from meshfold.mesh.plan.rule import Rule, Term, dim_name, dim_names, term
-from meshfold.ops.index import masks
+from meshfold.ops.index import masked, masks
 from meshfold.ops.shape.split_cat import as_view
 
 
@@ -107,7 +107,10 @@ class Pick(Indexed):
 
     def rule(self, dtype: torch.dtype) -> Rule:
         inputs = [term(self.input.ndim), *self.index_terms()]
-        rule = Rule(inputs, [self.picked_names()], dim_names(self.dims), state_bytes=dtype.itemsize)
+        names = dim_names(self.dims)
+        rule = Rule(inputs, [self.picked_names()], names, state_bytes=dtype.itemsize)
+        if not is_large(self.input) and math.prod(self.shape) >= math.prod(self.input.shape[d] for d in self.dims):
+            rule = Rule(inputs, rule.outputs, whole=names, fetched=names)  # the input is less to send than the result
         return linear_in_first(rule, self.operands, dtype)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
@@ -133,16 +136,28 @@ class RoutedPick(Indexed):
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         (x, index), (dim,) = inputs, self.dims
-        return [
-            self.delivery(context, index).read(x.movedim(dim, 0)).movedim(0, dim).reshape(resized(x, dim, len(index)))
-        ]
+        must_repeat = self.shape[0] > self.input.shape[dim]
+        distinct, places = without_repeats(index) if must_repeat else (index, None)
+        rows = self.delivery(context, distinct).read(x.movedim(dim, 0))
+        rows = rows if places is None else rows.index_select(0, places)
+        return [rows.movedim(0, dim).reshape(resized(x, dim, len(index)))]
+
+
+def without_repeats(index: Tensor) -> tuple[Tensor, Tensor]:
+    """A list of the distinct entries, and the place of each entry in it. Without data, all count as distinct."""
+    if index.is_meta:
+        return index.flatten(), torch.empty_like(index, dtype=torch.int64)
+    distinct, places = index.unique(return_inverse=True)
+    return distinct, places
+
+
+def is_large(x: Operand) -> bool:
+    return math.prod(x.shape) * x.dtype.itemsize >= NOTABLE_BYTES
 
 
 def is_worth_routing(input: Operand, dim: int, index: Operand, index_dim: int) -> bool:
     """Otherwise every rank would get a result that is sharded already, or that is a good part of a large input."""
-    large = (
-        math.prod(input.shape) * input.dtype.itemsize >= NOTABLE_BYTES and 4 * index.shape[index_dim] > input.shape[dim]
-    )
+    large = is_large(input) and 4 * index.shape[index_dim] > input.shape[dim]
     return dim in input.sharded and (index_dim in index.sharded or large)
 
 
@@ -155,7 +170,7 @@ def _pick(input: Operand, indices: Sequence[Operand | None]) -> Indexed:
 @op("index")
 def _index(input: Operand, indices: Sequence[Operand | None]) -> Op | Recipe | None:
     if masks.are_among(indices):
-        return Recipe(lambda input, indices: torch.ops.aten.index(input, masks.as_positions(input, indices)))
+        return Recipe(lambda input, indices: masked.read(input, indices))
     return _pick(input, indices) if any(indices) else None
 
 

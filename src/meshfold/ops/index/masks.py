@@ -17,6 +17,11 @@ def are_among(indices: Sequence[Operand | Tensor | None]) -> bool:
     return any(each is not None and each.dtype in DTYPES for each in indices)
 
 
+def check_fit(mask: Tensor, x: Tensor, first_dim: int) -> None:
+    if mask.shape != x.shape[first_dim : first_dim + mask.ndim]:
+        raise IndexError(f"a mask of shape {list(mask.shape)} does not fit {list(x.shape)} there")
+
+
 def _positions(mask: Tensor) -> Sequence[Tensor]:
     """Every rank needs the whole mask, to know the size of what it picks."""
     if isinstance(mask, DTensor):
@@ -31,8 +36,7 @@ def as_positions(viewed: Tensor, entries: Sequence[int | slice | Tensor | None])
     found: list[Tensor | None] = []
     for entry in entries:
         if isinstance(entry, Tensor) and entry.dtype in DTYPES:
-            if entry.shape != viewed.shape[len(found) : len(found) + entry.ndim]:
-                raise IndexError(f"a mask of shape {list(entry.shape)} does not fit {list(viewed.shape)} there")
+            check_fit(entry, viewed, len(found))
             found += _positions(entry)
         elif not isinstance(entry, int):
             found.append(entry if isinstance(entry, Tensor) else None)

@@ -16,8 +16,8 @@ from meshfold.mesh.algorithms.owned import with_spare
 from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, Term, dim_name, dim_names, term
-from meshfold.ops.index import masks
-from meshfold.ops.index.index_select import Indexed
+from meshfold.ops.index import masked, masks
+from meshfold.ops.index.index_select import Indexed, is_large
 
 Write = Callable[..., Tensor]  # from a tensor, a dim, an index and maybe values, to a new tensor
 
@@ -25,8 +25,9 @@ Write = Callable[..., Tensor]  # from a tensor, a dim, an index and maybe values
 class Put(Indexed):
     """How the work is split depends on the index.
 
-    Where it is whole, each rank keeps the updates to its own range, and nothing is sent. Where it is sharded, updates
-    are routed to their owners; or, if they are added to a shorter and whole dim, ranks add up their own first.
+    Where it is whole, each rank keeps the updates to its own range, and nothing is sent. Where it is sharded, or many
+    updates are, they are routed to their owners; or, if they are added to a shorter and whole dim, ranks add up their
+    own first.
     """
 
     def __init__(
@@ -41,8 +42,15 @@ class Put(Indexed):
         self.folds = (
             adds and spread and self.dim not in input.sharded and input.shape[self.dim] <= index.shape[along or 0]
         )
-        self.routes = spread and not self.folds
+        self.routes = not self.folds and (spread or (along is not None and self._has_many_sharded_updates()))
         self.traceable = not self.routes
+
+    def _has_many_sharded_updates(self) -> bool:
+        """To meet a whole index, these would have to be gathered."""
+        values, is_sharded = self.values, self.dim in self.input.sharded
+        return bool(
+            is_sharded and values and is_large(values) and self.dim + values.ndim - self.input.ndim in values.sharded
+        )
 
     def list_dim(self) -> int | None:
         """The dim of the index along which it may be split."""
@@ -233,10 +241,6 @@ class IndexPut(Put):
         return written
 
 
-def _put_at_positions(input: Tensor, indices: Sequence[Tensor | None], *args: Any, **kwargs: Any) -> Any:
-    return torch.ops.aten.index_put(input, masks.as_positions(input, indices), *args, **kwargs)
-
-
 def _try_put(input: Tensor, indices: Sequence[Tensor | None], *args: Any, **kwargs: Any) -> Any:
     """A mask of zeros has no places for the values."""
     return input if masks.are_among(indices) else torch.ops.aten.index_put(input, indices, *args, **kwargs)
@@ -252,5 +256,5 @@ def _index_put(
     input: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool = False
 ) -> Op | Recipe | None:
     if masks.are_among(indices):
-        return Recipe(_put_at_positions)
+        return Recipe(lambda input, *args, **kwargs: masked.written(input, *args, **kwargs))
     return IndexPut(input, indices, values, accumulate) if any(indices) else None

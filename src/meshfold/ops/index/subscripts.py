@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -10,17 +9,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dtensor, hook
-from meshfold.dtensor import calls, pending, view_copies
+from meshfold.dtensor import pending
 from meshfold.dtensor.boundary import is_here
-from meshfold.engine.dry_run import at_real_size
-from meshfold.engine.op import Operand
-from meshfold.engine.registry import REGISTRY, Recipe, op
-from meshfold.ops.index import masks
-from meshfold.ops.shape import views
-from meshfold.ops.shape.slice_scatter import Assignment, Box, result_like
+from meshfold.engine.registry import Recipe, op
+from meshfold.ops.index import masked, masks
+from meshfold.ops.shape.slice_scatter import ASSIGNMENT, assign
 
 _EVERYTHING = slice(None)
-_ASSIGNMENT = "x[...] = value"
+
 
 Entry = int | slice | Tensor | None
 
@@ -91,8 +87,21 @@ def _viewed(x: DTensor, places: Sequence[int | range | None]) -> DTensor:
     with hook.unhooked():
         result = x[(*free, ...)]
     for dim, place in reversed(due):
-        result = views.piece(result, dim, place)
+        result = (
+            result.select(dim, place)
+            if isinstance(place, int)
+            else torch.ops.aten.slice(result, dim, place.start, place.stop, place.step)
+        )
     return cast(DTensor, result)
+
+
+def _indices(entries: Sequence[Entry]) -> list[Tensor | None]:
+    """For the dims that numbers and slices have left."""
+    return [each if isinstance(each, Tensor) else None for each in entries if not isinstance(each, int)]
+
+
+def _is_whole(entries: Sequence[Entry], places: Sequence[int | range | None]) -> bool:
+    return all(isinstance(each, Tensor) or each == _EVERYTHING for each in entries) and None not in places
 
 
 def _touches_shards(x: Any, subscript: Any) -> bool:
@@ -116,28 +125,13 @@ def _touches_shards(x: Any, subscript: Any) -> bool:
 @Recipe
 def _get(x: DTensor, subscript: Any) -> Any:
     entries = _entries(x, subscript)
-    viewed = _viewed(x, _by_dim(x, entries))
+    places = _by_dim(x, entries)
+    if masks.are_among(indices := _indices(entries)):
+        return masked.read(x if _is_whole(entries, places) else _viewed(x, places), indices)
+    viewed = _viewed(x, places)
     if not any(isinstance(each, Tensor) for each in entries):
         return viewed
     return torch.ops.aten.index(viewed, masks.as_positions(viewed, entries))
-
-
-@op(_ASSIGNMENT, dry_run=at_real_size(result_like))
-def _assigned(input: Operand, value: Operand, box: Box, along: Sequence[int | None], in_place: bool) -> Assignment:
-    return Assignment(input, value, box, along, in_place)
-
-
-def _assign(x: DTensor, places: Sequence[int | range | None], value: Tensor) -> None:
-    dims = iter(range(x.ndim))
-    numbered = [(None if place is None else next(dims), place) for place in places]
-    shown = [(dim, 1 if place is None else len(place)) for dim, place in numbered if not isinstance(place, int)]
-    matched = [*[(None, 1)] * value.ndim, *shown][len(shown) :]
-    if any(size not in (1, length) for size, (_, length) in zip(value.shape, matched, strict=True)):
-        raise RuntimeError(f"a value of shape {list(value.shape)} does not fit {[length for _, length in shown]}")
-    box = [range(each, each + 1) if isinstance(each, int) else each for each in places if each is not None]
-    in_place = not pending.is_recorded(x, value)
-    arguments = x, value, box, [dim for dim, _ in matched], in_place
-    pending.assign(_ASSIGNMENT, x, calls.call(REGISTRY[_ASSIGNMENT], result_like, arguments, {}))
 
 
 def _as_tensor(value: Any, x: Tensor) -> Tensor:
@@ -153,7 +147,7 @@ def _fill_masked(x: DTensor, mask: Tensor, trailing: int, value: Tensor) -> None
         mask = mask if isinstance(mask, DTensor) else DTensor.from_local(mask, x.device_mesh)
         value = value if isinstance(value, DTensor) else DTensor.from_local(value.to(x.device), x.device_mesh)
     filled = torch.where(mask.bool()[(..., *[None] * trailing)], value.squeeze().to(x.dtype), pending.settled(x))
-    view_copies.watch(Tensor.copy_, (x,), {}, partial(pending.assign, _ASSIGNMENT, x, filled))
+    pending.assign(ASSIGNMENT, x, filled)
 
 
 @op("__setitem__")
@@ -165,14 +159,16 @@ def _set(x: DTensor, subscript: Any, value: Any) -> Any:
     places = _by_dim(x, entries)
     tensors = [(n, each) for n, each in enumerate(entries) if isinstance(each, Tensor)]
     if not tensors:
-        return _assign(x, places, value)
-    is_whole = all(isinstance(each, Tensor) or each == _EVERYTHING for each in entries) and None not in places
-    viewed = x if is_whole else _viewed(x, places)
+        return assign(x, places, value)
+    viewed = x if _is_whole(entries, places) else _viewed(x, places)
     (place, first), *others = tensors
     trailing = sum(not isinstance(each, int) for each in entries[place + 1 :])
     fits = first.shape == viewed.shape[: viewed.ndim - trailing][viewed.ndim - trailing - first.ndim :]
     if first.dtype in masks.DTYPES and first.ndim and fits and not others and value.numel() == 1:
         _fill_masked(viewed, first, trailing, value)
+    elif masks.are_among(indices := _indices(entries)):
+        source = viewed.clone() if pending.is_recorded(viewed, value) else viewed  # the backward may need it
+        pending.assign(ASSIGNMENT, viewed, masked.written(source, indices, value))
     else:
         torch.ops.aten.index_put_(viewed, masks.as_positions(viewed, entries), value)
     return None

@@ -1,13 +1,18 @@
 """Batched linear algebra: PyTorch's own op runs on each rank's matrices, which must be whole."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
+from meshfold._torch import hook, spellings
+from meshfold.dtensor import calls
+from meshfold.dtensor.boundary import layout_of, relayout
 from meshfold.engine.dry_run import IDENTITY_MATRICES
 from meshfold.engine.op import Native, Op, Operand, Saves, Tensors
-from meshfold.engine.registry import op
+from meshfold.engine.registry import Recipe, op
 from meshfold.mesh.plan.rule import Rule, parse, term
 
 ALONG = "batch dims cost nothing; matrix dims must be whole"
@@ -54,7 +59,7 @@ def _batched(
         return kind(pattern if isinstance(pattern, str) else pattern(given), operands, checks, linear_in)
 
     first, *others = names.split()
-    sample = None if first.endswith("_ex") else f"torch.OP({sample})"
+    sample = None if first.endswith("_ex") or first.startswith("_") else f"torch.OP({sample})"
     op(
         first,
         also=others,
@@ -75,6 +80,12 @@ _batched("linalg_det det logdet", "input", "... n n -> ...")
 _batched("linalg_slogdet slogdet", "input", "... n n -> ..., ...")
 _batched("linalg_eigh", "input UPLO", "... n n -> ... n, ... n n", may_fail=True, sample="positive")
 _batched("linalg_eigvalsh", "input UPLO", "... n n -> ... n", may_fail=True, sample="positive")
+_batched(
+    "_linalg_eigh",
+    "input UPLO compute_v",
+    lambda given: f"... n n -> ... n, {'... n n' if given.get('compute_v', True) else 'none'}",
+    may_fail=True,
+)
 _batched("linalg_eig", "input", "... n n -> ... n, ... n n", may_fail=True, sample="square.detach()")
 _batched("linalg_eigvals", "input", "... n n -> ... n", may_fail=True)
 _batched("linalg_ldl_factor", "input", f"{_SQUARE}, ... n", may_fail=True)
@@ -120,12 +131,13 @@ class _Solve(Batched):
         return super().native(call, [a, b.unsqueeze(0) if "free" in self.terms[0][1] and b.ndim == a.ndim - 1 else b])
 
 
-def _solve_with_info(given: Arguments) -> str:
-    """`info` has only the batch dims of the matrices."""
+def _solve_with_info(given: Arguments, factors: bool = False) -> str:
+    """`info` and the factors have only the batch dims of the matrices."""
     batch = given["A"].shape[:-2]
     extent = torch.broadcast_shapes(batch, given["B"].shape[:-2]) if "free" in _solve(given) else batch
     info = (f"...{distance}" if batch[-distance] == extent[-distance] else "1" for distance in range(len(batch), 0, -1))
-    return f"{_solve(given)}, {' '.join(info)}"
+    own = " ".join(info)
+    return f"{_solve(given)}, {own} n n, {own} n, {own}" if factors else f"{_solve(given)}, {own}"
 
 
 def _with_factors(name: str, parameters: str, factors: str, sample: str, may_fail: bool = False) -> None:
@@ -137,6 +149,7 @@ def _with_factors(name: str, parameters: str, factors: str, sample: str, may_fai
 
 _batched("linalg_solve", "A B", _solve, may_fail=True, linear_in=1, kind=_Solve, sample="square, rhs")
 _batched("linalg_solve_ex", "A B", _solve_with_info, kind=_Solve)
+_batched("_linalg_solve_ex", "A B", partial(_solve_with_info, factors=True), kind=_Solve)
 _with_factors("linalg_solve_triangular", "input B", "... n n", "square, rhs, upper=True")
 _with_factors("linalg_lu_solve", "LU pivots B", "... n n, ... n", "square, pivots, rhs", may_fail=True)
 _with_factors("linalg_ldl_solve", "LD pivots B", "... n n, ... n", "square, pivots, rhs", may_fail=True)
@@ -146,6 +159,32 @@ _batched("cholesky_solve", "input input2", f"{_SIDE}, ... n n -> {_SIDE}", linea
 _batched("triangular_solve", "input A", f"{_SIDE}, ... n n -> {_SIDE}, ... n n", sample="rhs, square")
 _LU = f"{_SIDE}, ... n n, ... n -> {_SIDE}"
 _batched("lu_solve", "input LU_data LU_pivots", _LU, may_fail=True, sample="rhs, square, pivots")
+
+
+def _with_lu(name: str, results: str) -> None:
+    """PyTorch factors the transpose of a contiguous matrix, and its backward counts on that: shards must lie alike."""
+
+    def laid_out(x: torch.Tensor, is_contiguous: bool) -> Any:
+        return spellings.method(name)(x.contiguous() if is_contiguous else x.mT.contiguous().mT)
+
+    def steps(input: torch.Tensor) -> Any:
+        return calls.by_name(f"{name}_of_known_strides", laid_out, input, input.is_contiguous())
+
+    _batched(f"{name}_of_known_strides", "input", f"... n n -> {results}, ... n n, ... n")
+    op(name)(Recipe(steps))
+
+
+_with_lu("_linalg_det", "...")
+_with_lu("_linalg_slogdet", "..., ...")
+
+
+@op("_linalg_check_errors")
+@Recipe
+def _check_errors(info: DTensor, api_name: str, *, is_matrix: bool) -> None:
+    """Every rank looks at all codes, so all raise, and name the same matrix."""
+    with hook.unhooked():
+        codes = relayout(info, layout_of(info).replicated()).to_local()
+    spellings.method("_linalg_check_errors")(codes, api_name, is_matrix=is_matrix)
 
 
 @op("linalg_cross", sends="other dims cost nothing; the vectors must be whole", sample="torch.OP(x, ties, dim=0)")

@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from meshfold.dtensor import calls
 from meshfold.engine.dry_run import IDENTITY_MATRICES
 from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors
-from meshfold.engine.registry import op
+from meshfold.engine.registry import Recipe, op
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule
 from meshfold.ops.linalg.batched import Batched
@@ -128,6 +129,18 @@ def _svd(input: Operand, full_matrices: bool = True, driver: str | None = None) 
 @op("linalg_svdvals", sends=_ALONG, sample="torch.OP(tall)", dry_run=IDENTITY_MATRICES)
 def _svdvals(input: Operand, driver: str | None = None) -> Op:
     return TallSvd(input, order=(1, 0, 2)) if _is_tall(input) else Batched("... m n -> ... k", [input], may_fail=True)
+
+
+def _values_alone(input: Tensor, *args: object, driver: str | None = None, **named: object) -> Tensors:
+    values = calls.by_name("linalg_svdvals", torch.linalg.svdvals, input)
+    return input.new_empty(0), values, input.new_empty(0)
+
+
+@op("_linalg_svd", dry_run=IDENTITY_MATRICES)
+def _inner_svd(
+    input: Operand, full_matrices: bool = False, compute_uv: bool = True, driver: str | None = None
+) -> Op | Recipe:
+    return _svd(input, full_matrices) if compute_uv else Recipe(_values_alone)
 
 
 @op("svd", dry_run=IDENTITY_MATRICES)

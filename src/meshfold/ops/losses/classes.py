@@ -31,7 +31,7 @@ Smoothing = tuple[float, float] | None  # what a soft target is multiplied by, a
 
 
 class _ClassLoss(Op):
-    """Outputs: the loss, the divisor of a mean, then `row_outputs` values for each row."""
+    """Outputs: the loss, the weight of all rows, then `row_outputs` values for each row."""
 
     runs = Runs.WHEN_SPLIT
     row_outputs = 0
@@ -62,21 +62,21 @@ class _ClassLoss(Op):
         return context.merge_all(folded, {dim_name(self.dim)})
 
     def reduce_rows(self, context: RankContext, weights: Tensor, *losses: Tensor) -> Tensors:
-        """The losses, and what they were divided by: the weight of all rows, not that of each rank's."""
+        """The losses, and what a mean divides by: the weight of all rows, not that of each rank's."""
         fold = Sum(self.input.dtype)
         wide = state_dtype(fold.dtype)
         if self.reduction == _NONE:
-            return *losses, weights.new_ones(())
+            return *losses, weights.new_zeros(()) if self.row_names else weights.sum()
         sums = [(fold, (each.sum(dtype=wide),)) for each in (*losses, weights)]
         *totals, weight = (total for (total,) in context.merge_all(sums, self.row_names))
-        divisor = weight if self.reduction == _MEAN else torch.ones_like(weight)
-        return *(total / divisor for total in totals), divisor
+        return *(total / weight if self.reduction == _MEAN else total for total in totals), weight
 
     def counted(self, target: Tensor) -> Tensor:
         return target.new_ones((), dtype=torch.bool)
 
     def row_gradient(self, saved: Saved, gradient: Tensor | None) -> Tensor:
-        divisor = saved.outputs[1].detach()
+        weight = saved.outputs[1].detach()
+        divisor = weight if self.reduction == _MEAN else torch.ones_like(weight)
         scaled = torch.zeros_like(divisor) if gradient is None else gradient / divisor
         return scaled.to(compute_dtype(self.input.dtype))
 
@@ -110,7 +110,12 @@ class _LabelLoss(_ClassLoss):
         return [(Owned(each.dtype), (each,)) for each in values]
 
 
-@op("nll_loss", also=["nll_loss_nd", "nll_loss2d"], sends=_ALONG, sample="F.OP(x, labels)")
+@op(
+    "nll_loss",
+    also=["nll_loss_nd", "nll_loss2d", "nll_loss_forward", "nll_loss2d_forward"],
+    sends=_ALONG,
+    sample="F.OP(x, labels)",
+)
 class NllLoss(_LabelLoss):
     row_outputs = 1  # the weight of its label
 
@@ -138,6 +143,42 @@ class NllLoss(_LabelLoss):
         labels, counted = self.labels(saved.inputs[1])
         values = torch.where(counted, -self.row_gradient(saved, gradients[0]) * saved.outputs[2].detach(), 0)
         return [add_owned(values.to(self.input.dtype), self.dim, context.held(self.dim), labels, context.local_shape())]
+
+
+@op("nll_loss_backward", "nll_loss2d_backward")
+class NllLossBackward(Op):
+    """Sends nothing: the rank that has a label's class has its weight too. The forward has checked the labels."""
+
+    runs = Runs.WHEN_SPLIT
+
+    def __init__(
+        self,
+        grad_output: Operand,
+        input: Operand,
+        target: Operand,
+        weight: Operand | None,
+        reduction: int,
+        ignore_index: int,
+        total_weight: Operand,
+    ) -> None:
+        self.loss = NllLoss(input, target, weight, reduction, ignore_index)
+        self.operands = (*self.loss.operands, grad_output, total_weight)
+        self.saves = Saves(inputs=range(1, len(self.operands)))
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        forward, (gradient, total) = self.loss.rule(dtype), self.operands[-2:]
+        terms = [*forward.inputs, forward.outputs[0] or ["1"] * gradient.ndim, ["1"] * total.ndim]
+        return Rule(terms, forward.inputs[:1], indexed=dim_names([self.loss.dim]))
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        (x, target, *weight, gradient, total), loss = inputs, self.loss
+        labels, counted = loss.labels(target)
+        values = -widened(gradient).reshape(labels.shape if loss.reduction == _NONE else ())
+        values = values / total.reshape(()) if loss.reduction == _MEAN else values
+        if (weights := loss.along_classes(weight)) is not None:
+            values = values * read_owned(weights.expand(x.shape), loss.dim, context.held(loss.dim), labels)
+        values = torch.where(counted, values, 0).to(x.dtype)
+        return [add_owned(values, loss.dim, context.held(loss.dim), labels, x.shape)]
 
 
 def _probabilities(x: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:

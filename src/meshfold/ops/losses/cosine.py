@@ -5,7 +5,7 @@ from torch import Tensor
 
 from meshfold.engine.op import Op, Operand, Saves, Tensors
 from meshfold.engine.registry import op
-from meshfold.folds import Sum
+from meshfold.folds import Sum, may_defer_sum
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
@@ -62,7 +62,8 @@ class CosineEmbeddingLoss(Op):
         pair, reduces = "pair" * len(self.pairs), self.reduction != REDUCTIONS["none"]
         folded = {"feature", pair} if reduces and pair else {"feature"}
         pattern = f"{pair} feature, {pair} feature, {pair} -> {'' if reduces else pair}"
-        return Rule(*parse(pattern), frozenset(folded), state_bytes=24)
+        defers = may_defer_sum(dtype) and not any(x.ndim - 1 in x.sharded for x in self.operands[:2])
+        return Rule(*parse(pattern), frozenset(folded), state_bytes=24, defers_sum=defers)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         first, second, target = inputs

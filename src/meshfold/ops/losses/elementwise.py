@@ -9,7 +9,7 @@ from torch import Tensor
 
 from meshfold.engine.op import Op, Operand, Saves, Tensors
 from meshfold.engine.registry import op
-from meshfold.folds import state_dtype
+from meshfold.folds import may_defer_sum, state_dtype
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, ellipsis
@@ -17,7 +17,7 @@ from meshfold.ops.losses.classes import REDUCTIONS
 from meshfold.ops.reduce.base import widened
 
 _NONE, _MEAN = REDUCTIONS["none"], REDUCTIONS["mean"]
-_ALONG = "one number"
+_ALONG = "nothing yet for float32 and float64, which stay Partial; otherwise one number"
 
 
 class PointwiseLoss(Op):
@@ -32,7 +32,7 @@ class PointwiseLoss(Op):
         inputs = [["..."]] * len(self.operands)
         if self.reduction == _NONE:
             return Rule(inputs, [["..."]])
-        return Rule(inputs, [[]], frozenset(ellipsis(len(self.shape))), state_bytes=8)
+        return Rule(inputs, [[]], frozenset(ellipsis(len(self.shape))), state_bytes=8, defers_sum=may_defer_sum(dtype))
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         (total,) = context.group().sum(self.losses(*map(widened, inputs)).sum().to(state_dtype(context.dtypes[0])))

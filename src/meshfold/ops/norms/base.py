@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -141,8 +142,14 @@ class Normalization(Op):
             slope, shift = (self.spread(context, (each / self.count).to(rstd.dtype)) for each in (slope, shift))
             results = [_input_gradient(x, gradient, mean, rstd, weight, slope, shift if self.centered else None)]
         if any(saved.needs_gradient[1:]):
-            others = tuple(dim for dim in range(x.ndim) if dim not in self.parameter_dims)
-            shape = [x.shape[dim] for dim in self.parameter_dims]
-            sums = (each.reshape(shape) for each in _gradient_sums(x, gradient, mean, rstd, None, others))
-            results += [each for each, given in zip(sums, self.given, strict=True) if given]
+            results += compress(self.parameter_gradients(context, x, gradient, saved.outputs[1], own_rstd), self.given)
         return results
+
+    def parameter_gradients(
+        self, context: RankContext, x: Tensor, gradient: Tensor, mean: Tensor, rstd: Tensor
+    ) -> list[Tensor]:
+        """This rank's shares of those of the weight and the bias."""
+        others = tuple(dim for dim in range(x.ndim) if dim not in self.parameter_dims)
+        center = self.spread(context, mean) if self.centered else None
+        sums = _gradient_sums(x, gradient, center, self.spread(context, rstd), None, others)
+        return [each.reshape([x.shape[dim] for dim in self.parameter_dims]) for each in sums]

@@ -1,13 +1,14 @@
 """layer_norm, rms_norm and group_norm."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from meshfold.engine.dry_run import shrinking
-from meshfold.engine.op import Op, Operand, Tensors
+from meshfold.engine.dry_run import on_miniatures, shrinking
+from meshfold.engine.op import Gradients, Native, Op, Operand, Saved, Tensors
 from meshfold.engine.registry import op
 from meshfold.folds import State, compute_dtype
 from meshfold.mesh.plan.context import RankContext
@@ -21,12 +22,15 @@ def _shrink_shape(shape: Sequence[int], sizes: Mapping[int, int]) -> list[int]:
     return [sizes.get(size, len(sizes)) for size in shape]
 
 
+SHRINKING_SHAPE = shrinking(normalized_shape=_shrink_shape)
+
+
 @op(
     "layer_norm",
     also=["native_layer_norm"],
     sends=ALONG,
     sample="F.OP(x, row.shape, row)",
-    dry_run=shrinking(normalized_shape=_shrink_shape),
+    dry_run=SHRINKING_SHAPE,
 )
 class LayerNorm(Normalization):
     def __init__(
@@ -56,12 +60,32 @@ class ComplexRmsNorm(RmsNorm):
         return self.apply(context, inputs, squares, squares / self.count)
 
 
-@op("rms_norm", sends=ALONG, sample="F.OP(x, row.shape, row)", dry_run=shrinking(normalized_shape=_shrink_shape))
+@op("rms_norm", sends=ALONG, sample="F.OP(x, row.shape, row)", dry_run=SHRINKING_SHAPE)
 def _rms_norm(
     input: Operand, normalized_shape: Sequence[int], weight: Operand | None = None, eps: float | None = None
 ) -> Op:
     eps = torch.finfo(compute_dtype(input.dtype)).eps if eps is None else eps
     return (ComplexRmsNorm if input.dtype.is_complex else RmsNorm)(input, normalized_shape, weight, None, eps)
+
+
+class RmsNormWithRstd(RmsNorm):
+    """The user gets the inverse deviation in the place of the mean."""
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        y, _, rstd = super().forward(context, *inputs)
+        return [y, rstd.clone(), rstd]
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor | None) -> Gradients:
+        of_rstd = [each for each in gradients[1:] if each is not None]
+        return super().backward(context, saved, gradients[0], None, sum(of_rstd[1:], of_rstd[0]) if of_rstd else None)
+
+
+@op("_fused_rms_norm", dry_run=SHRINKING_SHAPE)
+def _fused_rms_norm(
+    input: Operand, normalized_shape: Sequence[int], weight: Operand | None, eps: float | None
+) -> Op | None:
+    eps = torch.finfo(compute_dtype(input.dtype)).eps if eps is None else eps
+    return None if input.dtype.is_complex else RmsNormWithRstd(input, normalized_shape, weight, None, eps)
 
 
 @op(
@@ -109,5 +133,37 @@ class GroupNorm(Normalization):
     def pooled_state(self, context: RankContext, state: State) -> State:
         counts, means, squares = state
         count = self.pooled_sum(context, counts)
-        mean = self.pooled_sum(context, counts * means) / count.clamp(min=1)
+        mean = self.pooled_sum(context, counts / self.spread(context, count).clamp(min=1) * means)
         return count, mean, self.pooled_sum(context, squares + counts * (means - self.spread(context, mean)).square())
+
+
+def group_sizes(x: Tensor | Operand) -> tuple[int, int, int]:
+    """The batch, the channels and the rest, which ATen's group norm wants to be told."""
+    return x.shape[0], x.shape[1], math.prod(x.shape[2:])
+
+
+def _in_one_group(input: Tensor, weight: Tensor | None, bias: Tensor | None, *args: object, **named: object) -> Tensors:
+    return torch.native_group_norm(input, weight, bias, *group_sizes(input), 1, 1)
+
+
+@op("native_group_norm", dry_run=on_miniatures(_in_one_group))
+class NativeGroupNorm(GroupNorm):
+    def __init__(
+        self,
+        input: Operand,
+        weight: Operand | None,
+        bias: Operand | None,
+        N: int,
+        C: int,
+        HxW: int,
+        group: int,
+        eps: float,
+    ) -> None:
+        if group_sizes(input) != (N, C, HxW):
+            raise RuntimeError(f"native_group_norm got N={N}, C={C} and HxW={HxW} for the shape {list(input.shape)}")
+        super().__init__(input, group, weight, bias, eps)
+
+    def native(self, call: Native, inputs: Tensors) -> Tensors:
+        x, *vectors = inputs
+        weight, bias = (vectors.pop(0) if given else None for given in self.given)
+        return torch.native_group_norm(x.contiguous(), weight, bias, *group_sizes(x), self.groups, self.eps)

@@ -1,4 +1,4 @@
-"""amax, amin, max, min, argmax and argmin."""
+"""amax, amin, aminmax, max, min, argmax and argmin."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from meshfold.kernel.frontend.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.algorithms.owned import add_owned
 from meshfold.mesh.plan.context import RankContext
-from meshfold.ops.reduce.base import Reduction, widened
+from meshfold.ops.reduce.base import Reduction, local_state, widened
 
 
 def _hits(x: Tensor, extreme: Tensor, nan_hits: bool) -> Tensor:
@@ -46,6 +46,30 @@ class ExtremeOp(Reduction):
         x, extreme = saved.inputs[0].detach(), saved.outputs[0].detach()
         count = context.total(_count_hits(x, extreme, self.nan_hits, self.dims))
         return [_share_among_hits(x, extreme, self.nan_hits, gradients[0] / count)]
+
+
+@op("aminmax", sends="two numbers for each output", sample="torch.OP(ties, dim=1)")
+class BothExtremes(Reduction):
+    outputs = 2
+    saves = Saves(inputs=(0,), outputs=(0, 1))
+
+    def fold(self, dtype: torch.dtype) -> Fold:
+        return Extreme(self.input.dtype, largest=True)
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        folds = [Extreme(self.input.dtype, largest) for largest in (False, True)]
+        states = context.merge_all([(fold, local_state(inputs[0], fold, self.dims)) for fold in folds])
+        return [extreme for (extreme,) in states]
+
+    def backward(self, context: RankContext, saved: Saved, *gradients: Tensor | None) -> Gradients:
+        x = saved.inputs[0].detach()
+        used = [(saved.outputs[n].detach(), gradient) for n, gradient in enumerate(gradients) if gradient is not None]
+        counts = context.group().total(*(_count_hits(x, extreme, False, self.dims) for extreme, _ in used))
+        first, *others = (
+            _share_among_hits(x, extreme, False, gradient / count)
+            for (extreme, gradient), count in zip(used, counts, strict=True)
+        )
+        return [sum(others, first)]
 
 
 @local_kernel

@@ -15,7 +15,7 @@ from meshfold.dtensor.boundary import Exit, communicator, is_here, layout_of
 from meshfold.dtensor.pending import settled
 from meshfold.engine.op import Operand
 from meshfold.engine.registry import Recipe, op
-from meshfold.folds import Fold
+from meshfold.folds import Fold, may_defer_sum
 from meshfold.mesh.comm.merge import merge_across
 from meshfold.mesh.layout import Layout
 from meshfold.ops.reduce.base import Reduction
@@ -54,10 +54,10 @@ def _reduce_each(
     **kwargs: Any,
 ) -> Any:
     """`single` and `make_op` are what it does to one tensor, as a call and as an op."""
-    if not all(map(is_here, tensors := input)):
-        return NotImplemented
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return tuple(single(x, *options, **kwargs) for x in tensors)
+    stays_pending = name == "_foreach_powsum" and all(may_defer_sum(x.dtype) for x in input)
+    if stays_pending or (torch.is_grad_enabled() and any(x.requires_grad for x in input)):
+        return tuple(single(x, *options, **kwargs) for x in input)
+    tensors = [x for x in input if is_here(x)]
     with hook.unhooked():
         miniatures = [torch.zeros(min(x.numel(), 1), dtype=x.dtype, device=x.device) for x in tensors]
         rehearsed = getattr(torch, name)(miniatures, *options, **kwargs)
@@ -68,7 +68,7 @@ def _reduce_each(
         results = (
             _scalar(op.finish((n,)).to(dtype), x.device_mesh) for (op, x, dtype), n in zip(work, numbers, strict=True)
         )
-        return type(rehearsed)(results)
+        return type(rehearsed)([next(results) if is_here(x) else single(x, *options, **kwargs) for x in input])
 
 
 for _name, _single, _op in (

@@ -10,14 +10,18 @@ from meshfold.dtensor import calls
 from meshfold.engine.dry_run import shrinking
 from meshfold.engine.op import Op, Operand, Tensors
 from meshfold.engine.registry import Recipe, op
-from meshfold.folds import Extreme, Sum, state_dtype
+from meshfold.folds import Extreme, Sum, may_defer_sum, state_dtype
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_names, term
 from meshfold.ops.reduce.base import local_state
 
 
-@op("histc", sends="the counts; first the range, if min equals max", sample="torch.OP(x, 4)")
+@op(
+    "histc",
+    sends="float32 and float64 counts stay Partial; if min equals max, the range and then the counts",
+    sample="torch.OP(x, 4)",
+)
 class Histogram(Op):
     traceable = False
 
@@ -25,10 +29,9 @@ class Histogram(Op):
         self.operands, self.input, self.bins, self.range = (input,), input, bins, (min, max)
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        ndim = self.input.ndim
-        return Rule(
-            [term(ndim)], [["bin"]], dim_names(range(ndim)), sizes={"bin": self.bins}, state_bytes=8 * self.bins
-        )
+        ndim, defers = self.input.ndim, may_defer_sum(dtype) and self.range[0] != self.range[1]
+        sizes, folded = {"bin": self.bins}, dim_names(range(ndim))
+        return Rule([term(ndim)], [["bin"]], folded, sizes=sizes, state_bytes=8 * self.bins, defers_sum=defers)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, (low, high) = inputs[0], self.range

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors
+from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import op
 from meshfold.folds import Dims, Fold, LogSumExp, Sum, compute_dtype
 from meshfold.kernel.frontend.folding import fold_state
@@ -58,6 +58,13 @@ def _softmax_gradient(y: Tensor, gradient: Tensor, total: Tensor, log: bool, dty
     return (gradient - y.exp() * total if log else y * (gradient - total)).to(dtype)
 
 
+def _through_softmax(
+    context: RankContext, y: Tensor, gradient: Tensor, dims: Dims, log: bool, dtype: torch.dtype
+) -> Tensor:
+    total = context.total(_weighted_total(gradient, None if log else y, dims))
+    return _softmax_gradient(y, gradient, total.to(compute_dtype(y.dtype)), log, dtype)
+
+
 class Softmax(Op):
     """One collective forward and one backward. `kind` is "plain", "log", or "safe": zeros for a row of -inf."""
 
@@ -81,10 +88,28 @@ class Softmax(Op):
         return [(_log_softmax if self.kind == "log" else _softmax)(inputs[0], peak, total, fold.dtype)]
 
     def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
-        y, log = saved.outputs[0], self.kind == "log"
-        total = context.total(_weighted_total(gradients[0], None if log else y, self.dims))
-        return [_softmax_gradient(y, gradients[0], total.to(compute_dtype(y.dtype)), log, self.input.dtype)]
+        log = self.kind == "log"
+        return [_through_softmax(context, saved.outputs[0], gradients[0], self.dims, log, self.input.dtype)]
 
+
+class SoftmaxBackward(Op):
+    saves = Saves(inputs=(0, 1))
+
+    def __init__(self, log: bool, grad_output: Operand, output: Operand, dim: int, input_dtype: torch.dtype) -> None:
+        self.log, self.operands, self.dims = log, (grad_output, output), output.dims(dim)
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        same = term(self.operands[1].ndim)
+        rule = Rule([same, same], [same], folded=dim_names(self.dims), state_bytes=state_bytes(Sum(dtype)))
+        return linear_in_first(rule, self.operands, dtype)
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        gradient, y = inputs
+        return [_through_softmax(context, y, gradient, self.dims, self.log, context.dtypes[0])]
+
+
+op("_softmax_backward_data")(partial(SoftmaxBackward, False))
+op("_log_softmax_backward_data")(partial(SoftmaxBackward, True))
 
 _ALONG = "two numbers a row, and one in the backward"
 

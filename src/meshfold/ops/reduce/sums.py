@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from meshfold._torch import dtensor
 from meshfold.engine.op import Dim, Gradients, Operand, Saved, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import op
-from meshfold.folds import Dims, Extreme, Fold, Product, State, Sum, TensorBlock
+from meshfold.folds import Dims, Extreme, Fold, Product, State, Sum, TensorBlock, may_defer_sum
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
@@ -16,6 +17,12 @@ from meshfold.mesh.plan.rule import Rule
 from meshfold.ops.reduce.base import Reduction, broadcast_gradient
 
 _ALONG = "one number for each output"
+PENDING = "nothing yet for float32 and float64, which stay Partial; otherwise one number for each output"
+
+
+def _may_cross_ranks(x: object = None, dim: object = None, keepdim: object = False, **options: object) -> bool:
+    """Otherwise DTensor's own op and its backward serve, and cost less than a crossing to the shard and back."""
+    return type(dim) is not int or "dtype" in options or not dtensor.is_whole_along(x, dim)
 
 
 class _Total(Reduction):
@@ -28,26 +35,19 @@ class _Total(Reduction):
         return Sum(dtype)
 
 
-@op(
-    "sum",
-    sends="nothing yet for float32 and float64, which stay Partial; otherwise one number for each output",
-    sample="torch.OP(x, 1)",
-)
+@op("sum", when=_may_cross_ranks, sends=PENDING, sample="torch.OP(x, 1)")
 class SumOp(_Total):
     def rule(self, dtype: torch.dtype) -> Rule:
-        rule = replace(super().rule(dtype), defers_sum=dtype in (torch.float32, torch.float64))
+        rule = replace(super().rule(dtype), defers_sum=may_defer_sum(dtype))
         return linear_in_first(rule, self.operands, dtype)
 
     def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
         return [broadcast_gradient(gradients[0], context.local_shape(), self.input.dtype)]
 
 
-@op("mean", sends=_ALONG, sample="torch.OP(x, 1)")
-class MeanOp(_Total):
+@op("mean", when=_may_cross_ranks, sends=PENDING, sample="torch.OP(x, 1)")
+class MeanOp(SumOp):
     """The total over the global count, never a mean of means."""
-
-    def rule(self, dtype: torch.dtype) -> Rule:
-        return linear_in_first(super().rule(dtype), self.operands, dtype)
 
     def finish(self, state: State) -> Tensor:
         return state[0] / self.count
@@ -66,9 +66,12 @@ def _where_number(x: Tensor, gradient: Tensor) -> Tensor:
     return (gradient * (x == x)).to(x.dtype)
 
 
-@op("nansum", sends=_ALONG, sample="torch.OP(x, 1)")
+@op("nansum", sends=PENDING, sample="torch.OP(x, 1)")
 class NanSum(_Total):
     saves = Saves(inputs=(0,))
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        return replace(super().rule(dtype), defers_sum=may_defer_sum(dtype))
 
     def lift(self, x: Tensor, dtype: torch.dtype) -> State:
         return _sum_of_numbers(x, self.fold(dtype), self.dims)
@@ -80,6 +83,9 @@ class NanSum(_Total):
 @op("nanmean", sends="two numbers for each output", sample="torch.OP(x, 1)")
 class NanMean(NanSum):
     has_backward = False
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        return replace(super().rule(dtype), defers_sum=False)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, dtype = inputs[0], context.dtypes[0]
@@ -117,12 +123,15 @@ class Truth(Reduction):
     def fold(self, dtype: torch.dtype) -> Fold:
         return Extreme(torch.bool, self.any)
 
+    def rule(self, dtype: torch.dtype) -> Rule:
+        return replace(super().rule(dtype), state_bytes=1)
+
     def lift(self, x: Tensor, dtype: torch.dtype) -> State:
-        return _truth(x, self.fold(dtype), self.dims)
+        return ((_truth(x, self.fold(dtype), self.dims)[0] > 0).to(torch.uint8),)
 
     def finish(self, state: State) -> Tensor:
         return state[0] > 0
 
 
-op("any", sends=_ALONG, sample="torch.OP(ties > 0, 1)")(partial(Truth, True))
-op("all", sends=_ALONG, sample="torch.OP(ties > 0, 1)")(partial(Truth, False))
+op("any", sends="one byte for each output", sample="torch.OP(ties > 0, 1)")(partial(Truth, True))
+op("all", sends="one byte for each output", sample="torch.OP(ties > 0, 1)")(partial(Truth, False))

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from meshfold._torch.partial_norm import PartialNorm
 from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, Saves
 from meshfold.engine.registry import op
-from meshfold.folds import Dims, Extreme, Fold, State, Sum, compute_dtype
+from meshfold.folds import Dims, Extreme, Fold, State, Sum, compute_dtype, may_defer_sum
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule
 from meshfold.ops.reduce.base import Reduction, widened
+from meshfold.ops.reduce.sums import PENDING
 
 _ALONG = "one number for each output"
 
@@ -55,17 +59,28 @@ class VectorNorm(Reduction):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(input, dim, keepdim)
-        self.order, self.root = ord, root
+        self.order, self.root = ord, root and ord not in (0, 1)
         self.is_extreme = root and math.isinf(ord)
 
     def fold(self, dtype: torch.dtype) -> Fold:
         return Extreme(dtype, self.order > 0) if self.is_extreme else Sum(dtype)
 
+    def rule(self, dtype: torch.dtype) -> Rule:
+        rule = replace(super().rule(dtype), defers_sum=may_defer_sum(dtype))
+        if not self.root:
+            return rule
+        # Norms of whole tensors are often stacked, and then share one collective. A backward would need the norm.
+        if rule.defers_sum and self.order > 1 and not (self.input.needs_gradient or rule.outputs[0]):
+            return replace(rule, deferred_as=PartialNorm(self.order))
+        return replace(rule, defers_sum=False)
+
     def lift(self, x: Tensor, dtype: torch.dtype) -> State:
         return _norm_state(x, self.fold(dtype), self.order, self.dims)
 
     def finish(self, state: State) -> Tensor:
-        return state[0] ** (1 / self.order) if self.root and self.order and not self.is_extreme else state[0]
+        if self.is_extreme:
+            return state[0].clamp(min=0)  # the share of an empty shard
+        return state[0] ** (1 / self.order) if self.root else state[0]
 
     def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
         x, dtype = saved.inputs[0], compute_dtype(context.dtypes[0])
@@ -81,7 +96,7 @@ class VectorNorm(Reduction):
 
 
 op("linalg_vector_norm", sends=_ALONG, sample="torch.OP(x, 3, 1)")(partial(VectorNorm, True))
-op("linalg__powsum", sends=_ALONG, sample="torch.OP(x, 3, 1)")(partial(VectorNorm, False))
+op("linalg__powsum", sends=PENDING, sample="torch.OP(x, 3, 1)")(partial(VectorNorm, False))
 
 
 @op("linalg_norm", sends="vector and Frobenius norms: one number for each output", sample="torch.OP(x, 3, 1)")

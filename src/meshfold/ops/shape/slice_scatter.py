@@ -5,16 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from meshfold.dtensor import calls, pending
 from meshfold.engine.dry_run import DryRun, at_real_size
 from meshfold.engine.op import Op, Operand, Runs, Tensors
-from meshfold.engine.registry import op
+from meshfold.engine.registry import REGISTRY, op
 from meshfold.mesh.comm.communicator import Coordinate
 from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, term
 from meshfold.ops.shape.split_cat import ALONG
+
+ASSIGNMENT = "x[...] = value"
 
 Box = Sequence[range]  # the indices that are written, along each dim
 
@@ -120,3 +124,21 @@ def _select_scatter(input: Operand, src: Operand, dim: int, index: int) -> Op:
     dim, index = input.dim(dim), index % input.shape[dim]
     others = [d for d in range(input.ndim) if d != dim]
     return Assignment(input, src, _box(input, dim, range(index, index + 1)), others, in_place=False)
+
+
+@op(ASSIGNMENT, dry_run=at_real_size(result_like))
+def _assigned(input: Operand, value: Operand, box: Box, along: Sequence[int | None], in_place: bool) -> Assignment:
+    return Assignment(input, value, box, along, in_place)
+
+
+def assign(x: DTensor, places: Sequence[int | range | None], value: Tensor) -> None:
+    dims = iter(range(x.ndim))
+    numbered = [(None if place is None else next(dims), place) for place in places]
+    shown = [(dim, 1 if place is None else len(place)) for dim, place in numbered if not isinstance(place, int)]
+    matched = [*[(None, 1)] * value.ndim, *shown][len(shown) :]
+    if any(size not in (1, length) for size, (_, length) in zip(value.shape, matched, strict=True)):
+        raise RuntimeError(f"a value of shape {list(value.shape)} does not fit {[length for _, length in shown]}")
+    box = [range(each, each + 1) if isinstance(each, int) else each for each in places if each is not None]
+    in_place = not pending.is_recorded(x, value)
+    arguments = x, value, box, [dim for dim, _ in matched], in_place
+    pending.assign(ASSIGNMENT, x, calls.call(REGISTRY[ASSIGNMENT], result_like, arguments, {}))

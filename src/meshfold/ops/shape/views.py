@@ -1,192 +1,168 @@
-"""Calls for which PyTorch promises views: slices, chunks and diagonals. Along a sharded dim they give `copies`."""
+"""Slices, chunks and diagonals of sharded dims, which are copies that act like views, and their gradients."""
 
-import operator
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
-from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch, dtensor, hook, spellings
-from meshfold._torch.dtensor import shards
-from meshfold.dtensor import calls, keys, view_copies
-from meshfold.dtensor.boundary import Exit, is_here, layout_of
-from meshfold.engine import arguments
-from meshfold.engine.arguments import Args, Kwargs
+from meshfold._torch import dispatch, dtensor
+from meshfold.dtensor import calls, pending, view_copies
+from meshfold.dtensor.boundary import empty, layout_of, memory_order
+from meshfold.dtensor.net import nodes
 from meshfold.engine.op import Operand
-from meshfold.engine.registry import Recipe, View, op
+from meshfold.engine.registry import Recipe, View, Views, op
+from meshfold.mesh.layout import Layout
+from meshfold.ops.shape import slice_scatter
+
+_EXCHANGE = "the elements that change hands, in one exchange"
+_OWNER = "the rank that has the elements sends them. So does a number in `x[...]`"
+_PIECES = f"{_EXCHANGE}. On other dims the pieces are views"
 
 
-class _Pieces(NamedTuple):
-    kind: type  # of the list
-    dim: int | None  # None if each piece is the whole
-    runs: list[range]
-    view_lengths: list[int] | None  # if DTensor's own split serves
+def _copying(name: str, *args: Any) -> Callable[[Tensor], Any]:
+    return lambda x: calls.by_name(name, getattr(torch, name), x, *args)
 
 
-_pieces: BoundedCache[_Pieces] = keys.plan_cache(512)
+def _piece(dim: int, at: int | range) -> View:
+    def write(base: Any, new: Tensor) -> None:
+        slice_scatter.assign(base, [at if d == dim else range(size) for d, size in enumerate(base.shape)], new)
 
-
-class _Views(dispatch.AutogradFunction):
-    """DTensor's own views. Its backward would fill in for an unused piece with a plain tensor, and then fail."""
-
-    @staticmethod
-    def forward(ctx: Any, x: DTensor, lengths: list[int], dim: int) -> tuple[Tensor, ...]:
-        ctx.lengths, ctx.dim = lengths, dim
-        ctx.set_materialize_grads(False)
-        return x.split_with_sizes(lengths, dim)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: DTensor | None) -> tuple[Tensor | None, None, None]:
-        like = next((each for each in gradients if each is not None), None)
-        if like is None:
-            return None, None, None
-        pairs = zip(gradients, ctx.lengths, strict=True)
-        with hook.unhooked():
-            filled = [_zeros(like, ctx.dim, length) if each is None else each for each, length in pairs]
-        return calls.by_name("cat", torch.cat, filled, ctx.dim), None, None
-
-
-def _zeros(like: DTensor, dim: int, length: int) -> DTensor:
-    mesh = like.device_mesh
-    layout = layout_of(like).resized(dim, length)
-    local = dtensor.local_of(like).new_zeros(layout.local_shape(tuple(mesh.get_coordinate() or ())))
-    return Exit(mesh, layout, layout).wrap(local)
-
-
-def _is_partition(x: DTensor, dim: int, runs: Sequence[range]) -> bool:
-    return [*(run.start for run in runs), dtensor.shape(x)[dim]] == [*accumulate(map(len, runs), initial=0)]
-
-
-def _split_views(x: DTensor, lengths: list[int], dim: int) -> Sequence[Tensor]:
-    recorded = x.requires_grad and torch.is_grad_enabled()
-    return _Views.apply_directly(x, lengths, dim) if recorded else x.split_with_sizes(lengths, dim)
-
-
-def slices(x: DTensor, dim: int, runs: Sequence[range]) -> Sequence[Tensor]:
-    """The elements at each of `runs`, as views or as copies that act like views."""
-    if not shards(x, dim):
-        with hook.unhooked():
-            return [torch.ops.aten.slice(x, dim, run.start, run.stop, run.step) for run in runs]
-    if not _is_partition(x, dim, runs):
-        return [piece(x, dim, run) for run in runs]
-    view_copies.admit("split")
-    pieces: Sequence[Tensor] = calls.by_name(
-        "split_with_sizes_copy", torch.split_with_sizes_copy, x, [*map(len, runs)], dim
-    )
-    return [view_copies.remember(each, x, _view(dim, run)) for each, run in zip(pieces, runs, strict=True)]
-
-
-def piece(x: Any, dim: int, place: int | range) -> Tensor:
-    """One index or a run of a sharded dim, as a copy that acts like a view."""
-    return view_copies.make("a slice", x, _view(dim, place))
-
-
-def _view(dim: int, at: int | range) -> View:
     if isinstance(at, int):
-        return View(lambda x: torch.select_copy(x, dim, at), lambda x, new: x.select_scatter(new, dim, at))
-    place = dim, at.start, at.stop, at.step
-    return View(lambda x: torch.slice_copy(x, *place), lambda x, new: x.slice_scatter(new, *place))
+        return View(_copying("select_copy", dim, at), write)
+    return View(_copying("slice_copy", dim, at.start, at.stop, at.step), write)
 
 
-def _plain(numbers: Tensor) -> Tensor:
-    return numbers.full_tensor().cpu() if isinstance(numbers, DTensor) else numbers
+@op("slice")
+def _slice(
+    input: Operand, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> View | None:
+    picked, dim = range(input.shape[dim])[start:end:step], input.dim(dim)
+    if picked == range(input.shape[dim]):
+        return View(dtensor.alias, None)  # type: ignore[arg-type]
+    return _piece(dim, picked) if dim in input.sharded else None
 
 
-def _may_cut_shards(x: Any = None, dim: Any = None, index: Any = None, *args: Any, **kwargs: Any) -> bool:
-    """Otherwise DTensor's own view serves, unless the dim is negative: its backward mistakes those."""
-    plain = isinstance(x, DTensor) and type(dim) is int and type(index) is int
-    return not (plain and 0 <= dim < dtensor.ndim(x)) or shards(x, dim)
+@op("select", sends=_OWNER, sample="torch.OP(x, 1, 1)")
+def _select(input: Operand, dim: int, index: int) -> View | None:
+    return _piece(input.dim(dim), index % input.shape[dim]) if input.dim(dim) in input.sharded else None
 
 
-def _unbound(x: DTensor, dim: int, length: int) -> Sequence[Tensor]:
-    if shards(x, dim):
-        return [piece(x, dim, index) for index in range(length)]
-    with hook.unhooked():
-        if not (x.requires_grad and torch.is_grad_enabled()):
-            return x.unbind(dim)
-    return [each.squeeze(dim) for each in x.split(1, dim)[:length]]
+@op("unbind", sends=_OWNER, sample="torch.OP(x, 1)")
+def _unbind(input: Operand, dim: int = 0) -> Views | None:
+    pieces = [_piece(input.dim(dim), index) for index in range(input.shape[dim])]
+    return Views(pieces, lambda x: [each.read(x) for each in pieces]) if input.dim(dim) in input.sharded else None
 
 
-def _cut(name: str, input: DTensor, dim: Any = 0, *rest: Any, **kwargs: Any) -> Any:
-    """narrow, slice, select and unbind, all of which take the dim second."""
-    if not is_here(x := input):
-        return NotImplemented
-    function, args = spellings.method(name), (x, dim, *rest)
-    others = [each for each in arguments.tensors_in(*args, *kwargs.values()) if each is not x]
-    ndim, dim = dtensor.ndim(x), operator.index(dim) % max(dtensor.ndim(x), 1)
-    with hook.unhooked():
-        # With these strides, the offset of a view is the first index that it has of `dim`.
-        whole = torch.empty_strided(x.shape, [int(d == dim) for d in range(ndim)], device="meta")
-        args, kwargs = arguments.replaced(args, kwargs, [whole, *map(_plain, others)])
-    found = function(*args, **kwargs)
-    if name == "unbind":
-        return type(found)(_unbound(x, dim, len(found)))
-    start = found.storage_offset()
-    if name == "select":
-        return (piece if shards(x, dim) else torch.select)(x, dim, start)
-    run = range(start, start + found.shape[dim] * found.stride(dim), found.stride(dim))
-    return torch.ops.aten.alias(x) if run == range(whole.shape[dim]) else slices(x, dim, [run])[0]
+@op("split_with_sizes", sends=_PIECES, sample="torch.OP(x, [1, 4], 1)")
+def _split_with_sizes(input: Operand, split_sizes: Sequence[int], dim: int = 0) -> Views | None:
+    if (dim := input.dim(dim)) not in input.sharded or len(split_sizes) == 1:
+        return None
+    runs = (
+        range(start, start + size) for start, size in zip(accumulate(split_sizes, initial=0), split_sizes, strict=False)
+    )
+    return Views([_piece(dim, run) for run in runs], _copying("split_with_sizes_copy", split_sizes, dim))
 
 
-def _runs(function: hook.Function, x: DTensor, args: Args, kwargs: Kwargs) -> _Pieces:
-    """PyTorch's own function, run on a tensor without data, says where the pieces lie, or raises."""
-    whole = torch.empty(x.shape, dtype=x.dtype, device="meta")
-    others = arguments.tensors_in(*args, *kwargs.values())[1:]
-    args, kwargs = arguments.replaced(args, kwargs, [whole, *map(_plain, others)])
-    found = function(*args, **kwargs)
-    dim = next((d for each in found for d in range(x.ndim) if each.shape[d] != x.shape[d]), None)
-    starts = [0 if dim is None else each.storage_offset() // whole.stride(dim) for each in found]
-    runs = [range(start, start + each.shape[dim or 0]) for start, each in zip(starts, found, strict=True)]
-    are_views = dim is not None and not shards(x, dim) and _is_partition(x, dim, runs) and dtensor.splits_in_place(x)
-    return _Pieces(type(found), dim, runs, [*map(len, runs)] if are_views else None)
-
-
-def _split(function: hook.Function, input: DTensor, *rest: Any, **kwargs: Any) -> Any:
-    x, args = input, (input, *rest)
-    with hook.unhooked():
-        key, tensors = keys.described(function, args, kwargs)
-        if not is_here(x):
-            return NotImplemented
-        if len(tensors) > 1 or torch.compiler.is_compiling():
-            kind, dim, runs, view_lengths = _runs(function, x, args, kwargs)
-        else:
-            kind, dim, runs, view_lengths = _pieces.get(key) or _pieces.store(key, _runs(function, x, args, kwargs))
-        if dim is None:
-            return kind(torch.ops.aten.alias(x) for _ in runs)
-        if view_lengths:
-            return kind(_split_views(x, view_lengths, dim))
-    return kind(slices(x, dim, runs))
+@op("split", "chunk", sends=_PIECES, sample="torch.OP(x, 2, 1)")  # PyTorch makes `chunk` of `split`
+def _split(input: Operand, split_size: int, dim: int = 0) -> Views | None:
+    length = input.shape[dim]
+    return _split_with_sizes(input, [min(split_size, length - start) for start in range(0, length, split_size)], dim)
 
 
 @op("diagonal", sends="as diagonal_copy", sample="torch.OP(x, 1)")
 def _diagonal(input: Operand, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View | None:
-    place = offset, dim1, dim2
-    view = View(lambda x: torch.diagonal_copy(x, *place), lambda x, new: x.diagonal_scatter(new, *place))
-    return view if input.sharded or input.is_pending else None
+    def write(base: Any, new: Tensor) -> None:
+        pending.overwrite(
+            base, calls.by_name("diagonal_scatter", torch.diagonal_scatter, base, new, offset, dim1, dim2)
+        )
+
+    is_cut = input.sharded & {input.dim(dim1), input.dim(dim2)}
+    return View(_copying("diagonal_copy", offset, dim1, dim2), write) if is_cut else None
 
 
-op("linalg_diagonal")(partial(_diagonal, dim1=-2, dim2=-1))
+# PyTorch makes these of `slice`.
+op("narrow", sends=f"{_EXCHANGE}. So does a slice in `x[...]`", sample="torch.OP(x, 1, 1, 2)")(_slice)
+op("hsplit", "vsplit", "dsplit", sends="as narrow, for each piece", sample="torch.OP(image, [1])")(_slice)
+op("unsafe_split")(
+    Recipe(lambda input, *args, **kwargs: [x.clone() for x in torch.ops.aten.split(input, *args, **kwargs)])
+)
+op("unsafe_split_with_sizes")(
+    Recipe(lambda *args, **kwargs: [x.clone() for x in torch.split_with_sizes(*args, **kwargs)])
+)
 
-_EXCHANGE = "the elements that change hands, in one exchange"
-for _name, _sample in {
-    **dict.fromkeys(["chunk", "split", "tensor_split"], "torch.OP(x, 2, 1)"),
-    "split_with_sizes": "torch.OP(x, [1, 4], 1)",
-    **dict.fromkeys(["hsplit", "vsplit", "dsplit"], "torch.OP(image, [1])"),
-    **dict.fromkeys(["unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"]),
-}.items():
-    _sends = _sample and f"{_EXCHANGE}. On other dims the pieces are views"
-    op(_name, sends=_sends, sample=_sample)(Recipe(partial(_split, spellings.method(_name))))
 
-_OWNER = "the rank that has the elements sends them. So does a number in `x[...]`"
-for _name, _sends, _sample in (
-    ("narrow", f"{_EXCHANGE}. So does a slice in `x[...]`", "torch.OP(x, 1, 1, 2)"),
-    ("slice", None, None),
-    ("select", _OWNER, "torch.OP(x, 1, 1)"),
-    ("unbind", _OWNER, "torch.OP(x, 1)"),
-):
-    op(_name, sends=_sends, sample=_sample, when=_may_cut_shards)(Recipe(partial(_cut, _name)))
+def _has_places_on_mesh(input: object = None, *args: object, **kwargs: object) -> bool:
+    return any(isinstance(each, DTensor) for each in (*args, *kwargs.values()))
+
+
+@op("tensor_split", sends="as narrow, for each piece", sample="torch.OP(x, 2, 1)", when=_has_places_on_mesh)
+@Recipe
+def _tensor_split(input: Tensor, tensor_indices_or_sections: DTensor, dim: int = 0) -> Any:
+    """PyTorch reads the places straight from memory."""
+    return input.tensor_split(tensor_indices_or_sections.full_tensor().cpu(), dim)
+
+
+def _zeros_like_base(gradient: DTensor, shape: Sequence[int], dims: Sequence[int | None]) -> DTensor:
+    """`dims` has the dim of the base for each of the gradient. What the view cut is sharded as it was in the base."""
+    mesh, placements = gradient.device_mesh, list(gradient.placements)
+    uncut = {dim for dim, size in zip(dims, gradient.shape, strict=True) if dim is not None and shape[dim] == size}
+    for m, (own, before) in enumerate(zip(placements, nodes.recall(mesh) or [Replicate()] * mesh.ndim, strict=True)):
+        sharding, old = dtensor.sharding(own), dtensor.sharding(before)
+        if sharding and (dim := dims[sharding[0]]) is not None:
+            placements[m] = dtensor.make_shard(dim, sharding[1] if dim in uncut else 1)
+        elif not own.is_partial():
+            placements[m] = before if old and old[0] in set(range(len(shape))) - uncut else Replicate()
+    layout = Layout(tuple(mesh.shape), tuple(placements), tuple(shape), gradient.dtype)
+    zeros = empty(mesh, layout, gradient.device)
+    dtensor.local_of(zeros).zero_()
+    return zeros
+
+
+def _is_recorded(gradient: Tensor) -> bool:
+    """Then the call goes on to autograd, and comes back below it."""
+    return torch.is_grad_enabled() and gradient.requires_grad
+
+
+@op("slice_backward")
+@Recipe
+def _slice_backward(grad_output: DTensor, input_sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
+    if _is_recorded(grad_output):
+        return NotImplemented
+    zeros = _zeros_like_base(grad_output, input_sizes, range(grad_output.ndim))
+    _piece(dim % zeros.ndim, range(input_sizes[dim])[start:end:step]).write(zeros, grad_output)  # type: ignore[misc]
+    return zeros
+
+
+@op("select_backward")
+@Recipe
+def _select_backward(grad_output: DTensor, input_sizes: Sequence[int], dim: int, index: int) -> Any:
+    if _is_recorded(grad_output):
+        return NotImplemented
+    dim %= len(input_sizes)
+    zeros = _zeros_like_base(grad_output, input_sizes, [d for d in range(len(input_sizes)) if d != dim])
+    _piece(dim, index % input_sizes[dim]).write(zeros, grad_output)  # type: ignore[misc]
+    return zeros
+
+
+@op("diagonal_backward")
+@Recipe
+def _diagonal_backward(grad_output: DTensor, input_sizes: Sequence[int], offset: int, dim1: int, dim2: int) -> Any:
+    others = [d for d in range(len(input_sizes)) if d not in (dim1 % len(input_sizes), dim2 % len(input_sizes))]
+    zeros = _zeros_like_base(grad_output, input_sizes, [*others, None])
+    return torch.diagonal_scatter(zeros, grad_output, offset, dim1, dim2)
+
+
+@op("new_empty_strided")
+@Recipe
+def _new_empty_strided(input: DTensor, size: Sequence[int], stride: Sequence[int], **options: Any) -> Any:
+    """Autograd copies gradients into these. DTensor's own keeps only even shards."""
+    like = torch.empty_strided(size, stride, device="meta")
+    if like.shape != input.shape or options.get("dtype") not in (None, input.dtype) or not dispatch.is_dense(like):
+        return NotImplemented
+    return view_copies.restrided(
+        empty(input.device_mesh, layout_of(input), options.get("device") or input.device, memory_order(like)),
+        tuple(stride),
+    )

@@ -9,7 +9,7 @@ from torch import Tensor
 from meshfold.engine.empty_shards import on_nonempty
 from meshfold.engine.op import Op, Operand, Saves, Tensors
 from meshfold.engine.registry import op
-from meshfold.folds import compute_dtype, is_low_precision
+from meshfold.folds import compute_dtype, is_low_precision, may_defer_sum
 from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_name, term
@@ -108,8 +108,7 @@ class Convolution(Windowed):
             linear=frozenset({0} if len(inputs) == 2 and dtype == self.input.dtype else ()),
         )
         if self.groups == 1:
-            pending = dtype in (torch.float32, torch.float64)
-            return replace(rule, folded=frozenset({inward}), defers_sum=pending, state_bytes=4)
+            return replace(rule, folded=frozenset({inward}), defers_sum=may_defer_sum(dtype), state_bytes=4)
         whole = rule.whole | {"member"} | (set() if self.channels else {inward})
         return replace(rule, whole=whole, ordered=frozenset({inward}))
 

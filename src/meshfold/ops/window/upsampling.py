@@ -126,14 +126,14 @@ def _upsampling(
     )
 
 
-_MODES = {
+MODES = {
     **{f"upsample_nearest{axes}d": "nearest" for axes in (1, 2, 3)},
     **{f"_upsample_nearest_exact{axes}d": "nearest-exact" for axes in (1, 2, 3)},
     **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), "linear"),
     "upsample_bicubic2d": "cubic",
     **dict.fromkeys((f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic", "lanczos")), "antialiased"),
 }
-for _name, _mode in _MODES.items():
+for _name, _mode in MODES.items():
     _sample = "F.OP(picture, scale_factor=1.5, mode='bicubic')" if _name == "upsample_bilinear2d" else None
     _sends = _sample and f"{ALONG}. With antialiasing, space must be whole"
     op(_name, sends=_sends, sample=_sample, dry_run=empty_batch(None))(partial(_upsampling, _name, _mode))

@@ -1,0 +1,81 @@
+"""DTensors that meshfold hears of whenever they are used.
+
+Their spec equals no ordinary one, so DTensor never finds a cached sharding for them, and has to ask.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+
+class Watcher(Protocol):
+    def before_read(self, x: Tensor) -> None: ...
+    def after_write(self, x: Tensor) -> None: ...
+
+
+class WatchedSpec(DTensorSpec):
+    plain: DTensorSpec
+    watcher: Watcher | None = None
+    tensor: "weakref.ref[Tensor]"
+    local: Tensor | None = None  # DTensor may use the spec again for other data
+
+    @staticmethod
+    def of(plain: DTensorSpec, **attributes: object) -> "WatchedSpec":
+        spec = object.__new__(WatchedSpec)
+        vars(spec).update(vars(plain), plain=plain, **attributes)
+        return spec
+
+    def _check_equals(self, other: object, skip_shapes: bool = False) -> bool:
+        # A compiled graph's guard, the last thing to run before the graph reads the data.
+        if skip_shapes and self.watcher and (x := self.tensor()) is not None:
+            self.watcher.before_read(x)
+        return type(other) is WatchedSpec and super()._check_equals(other, skip_shapes)
+
+    def __eq__(self, other: object, /) -> bool:
+        return self._check_equals(other)
+
+    def __hash__(self) -> int:
+        return hash(self.plain)
+
+    def __deepcopy__(self, memo: Any) -> "WatchedSpec":
+        return WatchedSpec.of(self.plain)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain.__reduce_ex__(0)
+
+
+def watch(x: DTensor, watcher: Watcher) -> DTensor:
+    x._spec = spec = WatchedSpec.of(x._spec, watcher=watcher, local=x._local_tensor)
+    # PyTorch 2.11 leaks the spec of a view's input, which must then keep no data alive.
+    spec.tensor = weakref.ref(x, lambda _: vars(spec).update(watcher=None, local=None))
+    return x
+
+
+def is_marked(x: object) -> bool:
+    return isinstance(x, DTensor) and type(x._spec) is WatchedSpec
+
+
+def watcher(x: Any) -> Any:
+    spec = getattr(x, "_spec", None)
+    return spec.watcher if type(spec) is WatchedSpec and spec.local is x._local_tensor else None
+
+
+def plain_spec(x: DTensor) -> DTensorSpec:
+    return x._spec.plain if type(x._spec) is WatchedSpec else x._spec
+
+
+@contextmanager
+def unwatched(x: DTensor) -> Iterator[None]:
+    """`x` brought up to date, for DTensor's own code, whose caches would keep its watcher alive."""
+    if found := watcher(x):
+        found.before_read(x)
+    spec, x._spec = x._spec, plain_spec(x)
+    try:
+        yield
+    finally:
+        x._spec = spec

@@ -1,0 +1,72 @@
+"""Bring the operands together, and run PyTorch's op on every rank."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshfold._torch import dispatch, dtensor, spellings
+from meshfold.dtensor import pending
+from meshfold.dtensor.boundary import as_meta, communicator, in_order, layout_of, memory_order, replicated
+from meshfold.engine import arguments
+from meshfold.engine.arguments import Args, Kwargs
+from meshfold.engine.dry_run import MINIATURES, rehearse
+from meshfold.mesh.comm.reshard import move
+from meshfold.mesh.layout import Layout
+from meshfold.mesh.plan import reports
+
+
+def name_of(op: dispatch.Overload) -> str:
+    return spellings.public_name(dispatch.op_name(op))
+
+
+def refuse_bad_arguments(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> None:
+    """Raise before anything is sent. Meta kernels refuse some good calls, and so do miniatures, but not the same."""
+    given = arguments.tensors_in(*args, *kwargs.values())
+    try:
+        with dispatch.without_dispatch_modes():
+            meta_args, meta_kwargs = arguments.replaced(args, kwargs, map(as_meta, given))
+            op(*meta_args, **meta_kwargs)
+    except Exception as error:
+        if not isinstance(error, NotImplementedError) and "meta" not in str(error).lower():
+            rehearse(MINIATURES, (), op, args, kwargs, given, ())
+
+
+def report(op: dispatch.Overload, x: DTensor, target: Layout) -> None:
+    """Dims of size 1 do not count: one rank has all of such a tensor anyway."""
+    source = layout_of(x)
+    short = {cut.mesh_dim for size, cuts in zip(source.shape, source.cuts, strict=True) if size == 1 for cut in cuts}
+    found = [each for each in reports.undone(source, target) if each.sent and each.mesh_dim not in short]
+    if found:
+        reports.report(reports.describe(name_of(op), found, [source], x.device_mesh.mesh_dim_names))
+
+
+def moved(x: DTensor, target: Layout) -> Tensor:
+    """This rank's part under `target`, with its dims in the same order in memory."""
+    if (source := layout_of(x)).placements == target.placements:
+        return dtensor.local_of(x)
+    return in_order(move(dtensor.local_of(x), source, target, communicator(x.device_mesh)), memory_order(x))
+
+
+def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    given = arguments.tensors_in(*args, *kwargs.values())
+    spread = {id(x): x for x in given if isinstance(x, DTensor)}
+    for x in spread.values():
+        report(op, x, layout_of(x).replicated())
+    wholes = {key: moved(x, layout_of(x).replicated()) for key, x in spread.items()}
+    whole_args, whole_kwargs = arguments.replaced(args, kwargs, [wholes.get(id(x), x) for x in given])
+    result = op(*whole_args, **whole_kwargs)
+    for target in arguments.tensors_in(
+        *spellings.written(op, args, kwargs), *args[: torch.Tag.inplace_view in op.tags]
+    ):
+        if isinstance(target, DTensor):
+            pending.replace(target, replicated(wholes[id(target)], target.device_mesh))
+    originals, mesh = {id(wholes.get(id(x), x)): x for x in given}, next(iter(spread.values())).device_mesh
+
+    def returned(x: Tensor) -> Tensor:
+        if dispatch.mutates(op) and id(x) in originals:
+            return originals[id(x)]
+        return replicated(x, mesh) if x.layout == torch.strided else x
+
+    return dispatch.tree_map_only(Tensor, returned, result)

@@ -1,0 +1,98 @@
+"""Tell whether DTensor's own way to run a call is right."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement
+
+from meshfold._torch import dispatch
+from meshfold._torch.propagation import Proposal
+from meshfold.dtensor.boundary import layout_in, layout_of
+from meshfold.engine import arguments
+from meshfold.mesh.layout import Layout
+
+PORTABLE = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+)
+
+
+def tensors(call: Proposal) -> list[Tensor]:
+    return arguments.tensors_in(*call.args, *call.kwargs.values())
+
+
+def wanted(call: Proposal) -> list[Layout]:
+    return [layout_in(spec, x.shape, x.dtype) for spec, x in zip(call.inputs, tensors(call), strict=True)]
+
+
+def moved(call: Proposal) -> list[Tensor]:
+    pairs = zip(tensors(call), call.inputs, strict=True)
+    return [x for x, spec in pairs if layout_of(x, spec.mesh.shape).placements != tuple(spec.placements)]
+
+
+def gathers(call: Proposal) -> bool:
+    """Whether some mesh dim that shards an operand is left with nothing to shard."""
+    before = {m for x in tensors(call) for m in layout_of(x).sharding_mesh_dims}
+    return bool(before - {m for layout in wanted(call) for m in layout.sharding_mesh_dims})
+
+
+def _gives(call: Proposal, inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> bool:
+    """Whether the op takes shards of these shapes, and gives those. Meta kernels let too many empty ones pass."""
+    given = tensors(call)
+    has_empty = any(0 in shape and x.numel() for shape, x in zip(inputs, given, strict=True))
+    shards = [
+        torch.zeros(shape, dtype=x.dtype, device=("cpu" if x.is_meta else x.device) if has_empty else "meta")
+        for shape, x in zip(inputs, given, strict=True)
+    ]
+    args, kwargs = arguments.replaced(call.args, call.kwargs, shards)
+    if not has_empty and "device" in kwargs:
+        kwargs["device"] = "meta"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            results = arguments.tensors_in(call.op(*args, **kwargs))
+    except Exception as error:
+        return isinstance(error, NotImplementedError) and not has_empty
+    return len(results) != len(outputs) or all(x.shape == shape for x, shape in zip(results, outputs, strict=True))
+
+
+def is_sound(call: Proposal) -> bool:
+    """Whether DTensor has a way, and it gives every rank the shards that it promises."""
+    if not call.exists or len(call.inputs) != len(tensors(call)):
+        return False
+    if len({x.device_mesh for x in tensors(call) if isinstance(x, DTensor)}) > 1 and moved(call):
+        return False
+    placed = [(each, spec.ndim) for spec in call.outputs if spec.tensor_meta for each in spec.placements]
+    if any(hasattr(each, "mask_buffer") or not -1 <= getattr(each, "dim", -1) < ndim for each, ndim in placed):
+        return False
+    inputs = wanted(call)
+    if call.rewrites_arguments or not any(layout.sharding_mesh_dims for layout in inputs):
+        return True
+    outputs = [layout_in(spec, spec.shape, spec.tensor_meta.dtype) for spec in call.outputs if spec.tensor_meta]
+    is_even = not any(layout.is_uneven for layout in (*inputs, *outputs))
+    kinds_of_rank = {
+        tuple(layout.local_shape(coordinate) for layout in (*inputs, *outputs))
+        for coordinate in itertools.product(*(range(1 if is_even else ranks) for ranks in inputs[0].mesh_shape))
+    }
+    with dispatch.without_dispatch_modes():
+        return all(_gives(call, shapes[: len(inputs)], shapes[len(inputs) :]) for shapes in kinds_of_rank)
+
+
+@lru_cache(maxsize=1024)
+def is_hard_to_move(source: Layout, placements: tuple[Placement, ...]) -> bool:
+    """DTensor's own moves misplace the padding of uneven shards that are nested or strided, and lack some dtypes."""
+    target = source.placed(placements)
+    if not all(type(each) is Partial or not each.is_partial() for each in source.placements):
+        return False
+    if any(new.is_partial() and new != old for old, new in zip(source.placements, target.placements, strict=True)):
+        return False
+    return source.placements != target.placements and (
+        source.dtype not in PORTABLE
+        or any(
+            layout.is_uneven and any(len(cuts) > 1 or (cuts and cuts[0].split_factor > 1) for cuts in layout.cuts)
+            for layout in (source, target)
+        )
+    )

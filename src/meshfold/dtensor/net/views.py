@@ -1,0 +1,208 @@
+"""View ops: true views where each element can stay on its rank, and otherwise `view_copies`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from meshfold._torch import compiling, dispatch, dtensor, watched
+from meshfold._torch.propagation import Proposal
+from meshfold.dtensor import calls, pending, view_copies
+from meshfold.dtensor.boundary import Exit, as_meta, communicator, layout_in, layout_of
+from meshfold.dtensor.net import last_resort, nodes, stock
+from meshfold.dtensor.reshape import keeps_elements
+from meshfold.engine import arguments
+from meshfold.engine.arguments import Args, Kwargs
+from meshfold.engine.registry import REGISTRY, View, Views
+from meshfold.kernel.ir.nodes import Place
+from meshfold.kernel.ir.strides import matched_dims
+from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.comm.exchange import Exchange
+from meshfold.mesh.layout import Layout
+
+_RESHAPES = ("view", "_unsafe_view")
+_NOT_LINEAR = ("view.dtype",)
+
+
+def is_stock_right(call: Proposal) -> bool:
+    x = call.args[0]
+    if not x.numel() or not call.exists:  # on an empty tensor, it may never end
+        return False
+    strided = [(m, own[0]) for m, own in enumerate(map(dtensor.sharding, x.placements)) if own and own[1] > 1]
+    if strided and dispatch.op_name(call.op) not in _RESHAPES:  # some versions forget to renumber their dims
+        dims = _surviving_dims(call.op, x, call.args[1:], call.kwargs)
+        if any(getattr(spec.placements[m], "dim", -1) != dims.get(dim) for spec in call.outputs for m, dim in strided):
+            return False
+    if not stock.is_sound(call) or stock.moved(call):
+        return False
+    if call.op.__name__ in _NOT_LINEAR:
+        return not layout_of(x).is_pending
+    if dispatch.op_name(call.op) not in _RESHAPES:
+        return True
+    return keeps_elements(layout_of(x), layout_in(call.outputs[0], call.outputs[0].shape, x.dtype))
+
+
+def _on_meta(op: dispatch.Overload, x: Tensor, rest: Args, kwargs: Kwargs) -> list[Tensor]:
+    with dispatch.without_dispatch_modes():
+        return arguments.tensors_in(op(x, *rest, **kwargs))
+
+
+def _surviving_dims(op: dispatch.Overload, x: Tensor, rest: Args, kwargs: Kwargs) -> dict[int, int]:
+    """For each dim of `x` that the op leaves as it is, its place in the results."""
+    with dispatch.without_dispatch_modes():
+        results = _on_meta(op, torch.empty(x.shape, dtype=x.dtype, device="meta"), rest, kwargs)
+    found = []
+    for each in results if x.numel() and dispatch.op_name(op) not in (*_RESHAPES, "as_strided") else ():
+        steps = [step * each.element_size() for step in (*each.stride(), int(each.storage_offset()))]
+        *strides, offset = (step // x.element_size() for step in steps)
+        dims = matched_dims(tuple(each.shape), Place(tuple(strides), offset), tuple(x.shape))
+        found.append({(own, dim) for dim, own in enumerate(dims) if own is not None})
+    return dict(set.intersection(*found)) if found else {}
+
+
+def _on_shards(op: dispatch.Overload, dims: dict[int, int], rest: Args, kwargs: Kwargs, x: Any) -> list[DTensor]:
+    """For an `x` that is sharded only along `dims`."""
+    layout, local, metas = layout_of(x), dtensor.local_of(x), _on_meta(op, as_meta(x), rest, kwargs)
+    placements = tuple(
+        dtensor.make_shard(dims[sharding[0]], sharding[1]) if (sharding := dtensor.sharding(each)) else each
+        for each in layout.placements
+    )
+    layouts = [Layout(layout.mesh_shape, placements, tuple(each.shape), each.dtype) for each in metas]
+    if (name := dispatch.op_name(op)) in ("expand", "squeeze"):  # their arguments are about global sizes
+        shape = layouts[0].local_shape(communicator(x.device_mesh).coordinate)
+        results = [local.expand(shape) if name == "expand" else local.view(shape)]
+    else:
+        results = arguments.tensors_in(op(local, *rest, **kwargs))
+    specs = (
+        dtensor.make_spec(x.device_mesh, placements, each.shape, each.stride(), each.dtype, layout.strided_means_order)
+        for each in metas
+    )
+    return list(map(dtensor.wrap, results, specs))
+
+
+def _resharded(op: dispatch.Overload, target: Layout, x: Any) -> DTensor:
+    last_resort.report(op, x, target)
+    spec = dtensor.make_spec(x.device_mesh, target.placements, x.shape, x.stride(), x.dtype, target.strided_means_order)
+    return dtensor.wrap(last_resort.moved(x, target).detach(), spec)
+
+
+def _picking(read: Callable[[Tensor], Sequence[Tensor]], n: int) -> View:
+    return View(lambda x: read(x)[n], None)
+
+
+def _of_any_view(op: dispatch.Overload, base: DTensor, rest: Args, kwargs: Kwargs) -> list[Tensor]:
+    """Bring together the dims that the op changes, if any is sharded, and take true views of that."""
+    source, dims = layout_of(base), _surviving_dims(op, base, rest, kwargs)
+
+    def may_stay(placement: Any) -> bool:
+        sharding = dtensor.sharding(placement)
+        return sharding[0] in dims if sharding else op.__name__ not in _NOT_LINEAR
+
+    target = source.placed([each if may_stay(each) else Replicate() for each in source.placements])
+    steps = [] if target == source else [View(partial(_resharded, op, target), pending.overwrite)]  # type: ignore[arg-type]
+    copy = cast(DTensor, steps[0].read(dtensor.alias(base))) if steps else None
+    read = partial(_on_shards, op, dims, rest, kwargs)
+    results = read(dtensor.alias(base) if copy is None else copy)
+    return [view_copies.as_view(base, x, [*steps, _picking(read, n)], copy) for n, x in enumerate(results)]
+
+
+def _of_declared(views: Views, base: DTensor, metas: Sequence[Tensor]) -> list[Tensor]:
+    def with_strides(view: View, strides: tuple[int, ...]) -> View:
+        return View(lambda x: view_copies.restrided(view.read(x), strides), view.write) if view.write else view
+
+    results: list[Tensor] = []
+    for x, view, meta in zip(views.read(dtensor.alias(base)), views.each, metas, strict=True):
+        copy = view_copies.restrided(x, meta.stride()) if view.write else None
+        data = cast(DTensor, x) if copy is None else copy
+        results.append(view_copies.as_view(base, data, [with_strides(view, meta.stride())], copy))
+    return results
+
+
+def _refuse_unknown_memory(
+    x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> None:
+    if not dispatch.is_dense(x) or (
+        storage_offset is not None and (dtensor.is_view(x) or compiling.is_remaking_a_result())
+    ):
+        raise RuntimeError("as_strided of a DTensor needs one without gaps, and with an offset one that is no view")
+
+
+def _returned(op: dispatch.Overload, results: list[Tensor]) -> Any:
+    return results if dispatch.returns_list(op) else results[0]
+
+
+def declared(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Views | None:
+    declaration = REGISTRY.get(dispatch.op_name(op))
+    if declaration is None or not args[0].numel():
+        return None
+    answer = declaration.decide(calls.operand(0, args[0]), *args[1:], **kwargs)  # type: ignore[operator]
+    return Views([answer], lambda x: [answer.read(x)]) if isinstance(answer, View) else cast(Views | None, answer)
+
+
+def choose(call: Proposal) -> Callable[[dispatch.Overload, Args, Kwargs], Any] | None:
+    """How to run such calls; None if DTensor's own way serves."""
+    x, *rest = call.args
+    if (
+        call.op is torch.ops.aten.as_strided.default
+        and ([*x.shape], [*x.stride()]) == (rest[0], rest[1])
+        and not any(rest[2:])
+    ):
+        return lambda op, args, kwargs: torch.ops.aten.alias(args[0])
+    metas = _on_meta(call.op, as_meta(x), call.args[1:], call.kwargs)  # which raises as one process would
+    views = declared(call.op, call.args, call.kwargs)
+    cuts_shards = views and views.each[0].write and dispatch.op_name(call.op) not in _RESHAPES
+    if not cuts_shards and is_stock_right(call):
+        return None
+
+    def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+        if op is torch.ops.aten.as_strided.default:
+            _refuse_unknown_memory(*args, **kwargs)
+        results = _of_declared(views, args[0], metas) if views else _of_any_view(op, args[0], args[1:], kwargs)
+        if op.is_view and watched.is_marked(results[0]) and compiling.is_tracing_a_line():
+            compiling.leave_frame("a piece of a sharded dim could leave the graph as a mere copy")
+        return _returned(op, results) if op.is_view else dtensor.alias(cast(DTensor, results[0]))
+
+    return run
+
+
+def of_copy(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    """A view of a copy is found as that of any tensor, and then traced back to the first base."""
+    base, rest = args[0], args[1:]
+    dtensor.local_of(base)  # brings it up to date
+    results = arguments.tensors_in(op(dtensor.alias(base), *rest, **kwargs))
+
+    def read(x: Tensor) -> list[Tensor]:
+        return arguments.tensors_in(op(x, *rest, **kwargs))
+
+    return _returned(
+        op, [view_copies.continued(base, cast(DTensor, x), _picking(read, n)) for n, x in enumerate(results)]
+    )
+
+
+def joined_like_base(pieces: Sequence[Tensor], dim: int = 0) -> DTensor | None:
+    """The gradient of a split of strided shards, in those shards again. None for any other `cat`."""
+    like = next(x for x in pieces if isinstance(x, DTensor))
+    placements, comm, dim = nodes.recall(like.device_mesh) or (), communicator(like.device_mesh), dim % like.ndim
+    shardings = [dtensor.sharding(each) for each in placements]
+    if not any(each and each[0] == dim and each[1] > 1 for each in shardings) or not nodes.is_of_split():
+        return None
+    *starts, length = accumulate((x.shape[dim] for x in pieces), initial=0)
+    base = Layout(comm.shape, placements, tuple(like.shape), like.dtype).resized(dim, length).settled()
+    plain = base.placed(
+        [Shard(dim) if own and own[0] == dim else each for own, each in zip(shardings, base.placements, strict=True)]
+    )
+    parts = [plain.resized(dim, x.shape[dim]) for x in pieces]
+    exchange = Exchange(
+        Group(comm, tuple(cut.mesh_dim for cut in base.cuts[dim])),
+        dim,
+        held=lambda c: [part.held(dim, c).shifted(start) for part, start in zip(parts, starts, strict=True)],
+        wanted=lambda c: [base.held(dim, c)],
+    )
+    (local,) = exchange.carry(
+        [pending.local_share(x, part, like.device_mesh) for x, part in zip(pieces, parts, strict=True)], back=False
+    )
+    return Exit(like.device_mesh, base, base).wrap(local)

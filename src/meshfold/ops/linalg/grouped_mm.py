@@ -1,0 +1,94 @@
+"""grouped_mm: a product for each group of rows, of columns or of the inner dim."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from meshfold.engine.dry_run import on_miniatures
+from meshfold.engine.op import Operand, Runs, Tensors
+from meshfold.engine.registry import op
+from meshfold.mesh.algorithms.gradients import with_gradient
+from meshfold.mesh.algorithms.owned import with_spare
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule, parse
+from meshfold.ops.linalg.matmul import Product
+
+_ALIGNMENT_BYTES = 16
+# By the factors' numbers of dims: the pattern, and the operand and dim that the offsets cut into groups.
+_FORMS = {
+    (2, 3): ("row inner, group inner column, end -> row column", 0, 0),
+    (3, 2): ("group row inner, inner column, end -> row column", 1, 1),
+    (2, 2): ("row inner, inner column, end -> end row column", 0, 1),
+    (3, 3): ("group row inner, group inner column -> group row column", 0, 0),
+}
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The kernels need aligned rows or columns, which a shard may lack even if the whole has them."""
+    step, (rows, columns), (down, across) = _ALIGNMENT_BYTES // x.element_size(), x.shape[-2:], x.stride()[-2:]
+    lead = across if down == 1 and across >= max(rows, 1) else down if across == 1 and down >= max(columns, 1) else 1
+    if not any(each % step for each in (lead, x.storage_offset(), *x.stride()[:-2])):
+        return x
+    return F.pad(x, (0, step - columns % step)).contiguous()[..., :columns]
+
+
+def _grouped(
+    input: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    factors = [_aligned(x) if x.ndim > 1 else x for x in (input, mat2)]
+    return with_gradient(F.grouped_mm(*factors, offs=offs, bias=bias, out_dtype=out_dtype), _aligned)
+
+
+def _of_own_groups(x: Tensor, matrices: Tensor, ends: Tensor, groups: range) -> Tensor:
+    """Zeros for the rows of other groups. The own rows are rotated to the front, so no shape depends on data."""
+    bounds = F.pad(ends, (1, 0))[groups.start : groups.stop + 1]
+    rows, own_ends = torch.arange(len(x), device=x.device), bounds[1:] - bounds[0]
+    if not groups:
+        matrices, own_ends = with_spare(matrices, 0), ends.new_zeros(1)
+    foreign = (rows >= own_ends[-1])[:, None]  # the kernel leaves these unwritten, in the gradient too
+    rotated = x.index_select(0, (rows + bounds[0]) % max(len(x), 1)).masked_fill(foreign, 0)
+    products = _grouped(rotated, matrices, own_ends).masked_fill(foreign, 0)
+    return products.index_select(0, (rows - bounds[0]) % max(len(x), 1))
+
+
+@op(
+    "_grouped_mm",
+    sends="rows and columns cost nothing; groups or the inner dim give a pending sum, or below float32 a merged one",
+    sample="torch.OP(x[:, :4].float().contiguous(), torch.ones(1, 4, 4), torch.tensor([3]).int())",
+    dry_run=on_miniatures(_grouped),
+)
+class GroupedProduct(Product):
+    runs = Runs.ALWAYS
+
+    def __init__(
+        self,
+        input: Operand,
+        mat2: Operand,
+        offs: Operand | None = None,
+        bias: Operand | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        pattern, self.cut_operand, self.cut_dim = _FORMS[input.ndim, mat2.ndim]
+        super().__init__(parse(pattern), input, mat2)
+        self.operands += (offs,) if offs else ()
+        self.summed -= {"end"}
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        ends = frozenset({"end"} if self.operands[2:] else ())
+        return replace(super().rule(dtype), whole=ends, fetched=ends, ordered=self.summed & {"group"})
+
+    def multiply(self, context: RankContext, inputs: Tensors) -> Tensors:
+        left, right, *offsets = inputs
+        if not offsets:
+            return [_grouped(left, right) if len(left) else left @ right]
+        ends, held = offsets[0], context.held(self.cut_dim, self.cut_operand)
+        if held.size < self.factors[self.cut_operand].shape[self.cut_dim]:
+            ends = torch.searchsorted(held.indices(ends.device), ends.contiguous(), out_int32=True)
+        if "group" not in context.plan.splits.values():
+            return [_grouped(left, right, ends)]
+        if right.ndim == 3:
+            return [_of_own_groups(left, right, ends, context.held(0, 1).run)]
+        return [_of_own_groups(right.mT, left.mT, ends, context.held(0).run).mT]

@@ -1,0 +1,74 @@
+"""With equal seeds, shards get independent noise, replicas the same, and the generators stay in step."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import R, S, on
+from torch.utils.checkpoint import checkpoint
+
+from meshfold.tools.meter import Meter
+from meshfold.tools.shards import distribute
+
+DRAWS = {
+    "dropout": lambda x: F.dropout(x),
+    "native_dropout": lambda x: torch.native_dropout(x, 0.5, True)[0],
+    "exponential_": lambda x: torch.empty_like(x).exponential_(),
+    "normal_": lambda x: x.clone().normal_(generator=torch.Generator().manual_seed(1)),
+    "rand_like": torch.rand_like,
+    "randint_like": lambda x: torch.randint_like(x, 9),
+    "bernoulli": lambda x: torch.bernoulli(x / 2),
+    "normal": lambda x: torch.normal(x, x),
+    "poisson": torch.poisson,
+    "init": lambda x: torch.nn.init.kaiming_uniform_(x.clone()),
+    "compiled": lambda x: torch.compile(F.dropout, backend="aot_eager", fullgraph=True)(x),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_shards_differ_and_replicas_agree(gloo, name):
+    def job(mesh):
+        torch.manual_seed(0)
+        x = distribute(torch.ones(5, 1000), mesh, [S(0), R])
+        DRAWS[name](x)
+        with Meter() as meter:
+            drawn = DRAWS[name](x)
+        assert (meter.sent, drawn.placements) == (0, x.placements)
+        return drawn.to_local(), torch.rand(())
+
+    (first, its_replica, second, _), after = zip(*on(gloo, (2, 2), job), strict=True)
+    assert torch.equal(first, its_replica)
+    assert len(set(map(float, after))) == 1
+    correlations = torch.cat([first, second]).corrcoef() - torch.eye(5)
+    assert correlations.abs().max() < 0.15
+    one_process = DRAWS[name](torch.ones(5, 1000)) if name != "compiled" else F.dropout(torch.ones(5, 1000))
+    assert abs(torch.cat([first, second]).mean() - one_process.mean()) < 0.1 * one_process.std()
+
+
+def test_a_replicated_tensor_gets_the_noise_of_one_process(gloo):
+    def draw(x):
+        torch.manual_seed(3)
+        return F.dropout(x) + torch.empty_like(x).exponential_()
+
+    found = on(gloo, (2,), lambda mesh: draw(distribute(torch.ones(9), mesh, [R])).to_local())
+    torch.testing.assert_close(found, [draw(torch.ones(9))] * 2)
+
+
+def test_a_race_of_equal_weights_is_won_on_every_rank(gloo):
+    def job(mesh):
+        torch.manual_seed(0)
+        p = distribute(torch.ones(200, 6), mesh, [S(1)])
+        return set((p / torch.empty_like(p).exponential_()).argmax(1).tolist())
+
+    assert on(gloo, (3,), job) == [set(range(6))] * 3
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_draws_the_same_mask_again(gloo, reentrant):
+    def job(mesh):
+        torch.manual_seed(0)
+        x = distribute(torch.ones(7, 50), mesh, [S(0)]).requires_grad_()
+        y = checkpoint(F.dropout, x, use_reentrant=reentrant)
+        y.sum().backward()
+        return torch.equal(x.grad, y), 0 < y.count_nonzero().item() < 350
+
+    assert on(gloo, (3,), job) == [(True, True)] * 3
