@@ -66,7 +66,9 @@ def main(mesh, options):
 
     if mesh.get_rank() == 0:
         body, head, encode, _ = gpt2.load(options.tiny)
-        for sharded, alone in zip(steps, train(body, head, encode(text()), options.steps), strict=True):
+        # In float32, one process's own gradient norms can be off by more than the tolerance.
+        exact = train(body.double(), head.double(), encode(text()), options.steps)
+        for sharded, alone in zip(steps, exact, strict=True):
             check(sharded, alone, tolerance=1e-3)
         say(f"All {options.steps} steps on {mesh.size()} ranks match one process.")
 
