@@ -18,6 +18,10 @@ for name, rows in suites.items():
 page.write_text(text)
 
 
+if "mesh" not in suites:
+    sys.exit()
+
+
 def x_of(ratio):
     return round(260 + 190 * math.log10(ratio))
 

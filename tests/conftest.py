@@ -8,7 +8,9 @@ from hypothesis import settings
 from support import MESHES
 
 import meshfold
+from meshfold.folds import library
 from meshfold.kernel import fused
+from meshfold.tools.device_check.paths import never_resharding
 from meshfold.tools.simulation import simulated_ranks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -68,7 +70,24 @@ def kernels_for_tiny_tensors(monkeypatch):
     monkeypatch.setattr(fused, "SMALLEST_FOR_KERNEL", 1)
 
 
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    """CPU tensors take an accelerator's path. The planner still folds, though it would reshard such small tensors."""
+    monkeypatch.setattr(library, "HOSTS", frozenset())
+    var = torch.var  # on the CPU alone, it cannot reduce 16-bit floats to a single wider one
+    monkeypatch.setattr(torch, "var", lambda x, *args, **named: var(x.to(named.get("out", x).dtype), *args, **named))
+    with never_resharding():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _path_of_choice(request):
+    if request.config.getoption("--accelerator-path"):
+        request.getfixturevalue("as_on_an_accelerator")
+
+
 def pytest_addoption(parser):
+    parser.addoption("--accelerator-path", action="store_true", help="threaded ranks take it, on any device")
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where threaded ranks keep their shards")
 
 

@@ -1,5 +1,6 @@
 """The registry, and the engine without DTensor."""
 
+import dataclasses
 import re
 from pathlib import Path
 
@@ -72,3 +73,9 @@ def test_the_public_fold_is_that_of_the_built_in_ops():
     assert isinstance(LogSumExp(torch.float32), meshfold.Fold)
     fold = meshfold.Fold(merge=torch.maximum)
     assert (fold.merge, fold.lift, fold.finish) == (torch.maximum, None, None)
+
+
+def test_a_users_fold_is_a_dataclass_of_its_steps():
+    fold = meshfold.Fold(merge=torch.maximum)
+    assert [each.name for each in dataclasses.fields(fold)] == ["merge", "lift", "finish"]
+    assert dataclasses.replace(fold, finish=torch.neg) == meshfold.Fold(merge=torch.maximum, finish=torch.neg) != fold

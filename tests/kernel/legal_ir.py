@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from meshfold.folds import Fold
+from meshfold.folds import TypedFold
 from meshfold.kernel import fused, pipeline, user_code
 from meshfold.kernel.frontend import fold_code
 from meshfold.kernel.ir import instructions, statements
@@ -32,7 +32,7 @@ POINTWISE = {
     P.ROUND: Legal((1,), torch.dtype),
 }
 _EXPRESSION = {**POINTWISE, Kind.CONST: Legal((0,), int | float), Kind.SCALAR: Legal((0,), int)}
-_FOLDS = {Kind.DOMAIN_FOLD: Legal(SOME, Fold), Kind.PART: Legal((1,), int)}
+_FOLDS = {Kind.DOMAIN_FOLD: Legal(SOME, TypedFold), Kind.PART: Legal((1,), int)}
 _ACCESSES = dict.fromkeys((Kind.LOAD, Kind.POSITION), Legal((0,), int))
 
 GRADIENT = {
@@ -65,10 +65,11 @@ INDEXING = {
 }
 GPU_INDEXING = {
     **{op: legal for op, legal in INDEXING.items() if op is not Effect.PREFETCH},
-    **dict.fromkeys((Effect.BARRIER, Effect.COMMIT_COPIES, Effect.WAIT_FOR_COPIES), Legal((0,))),
-    **dict.fromkeys((Opcode.CEIL_LOG2, Opcode.SHUFFLE_FIRST), Legal((1,))),
+    **dict.fromkeys((Effect.BARRIER, Effect.COMMIT_COPIES), Legal((0,))),
+    **dict.fromkeys((Opcode.CEIL_LOG2, Opcode.SHUFFLE_FIRST, Effect.WAIT_FOR_COPIES), Legal((1,))),
     **dict.fromkeys((Opcode.SHIFT_LEFT, Opcode.SHIFT_RIGHT, Opcode.SHUFFLE_DOWN), Legal((2,))),
-    **dict.fromkeys((Effect.SYNCHRONIZE_GRID, Effect.COPY_ASYNC), Legal((4,))),
+    **dict.fromkeys((Effect.COPY_NOW, Effect.COPY_ASYNC), Legal((5,))),
+    Effect.SYNCHRONIZE_GRID: Legal((4,)),
     Opcode.HARDWARE: Legal((0,), Mode),
     Opcode.LOAD_FRESH: Legal((2, 4)),
     Opcode.ARRIVE: Legal((3,)),

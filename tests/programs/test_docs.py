@@ -37,4 +37,4 @@ meshfold.explain(lambda x: x.count_nonzero(1), torch.empty(8, 4096, device="meta
 """
     code = "\n".join([*PAGES["architecture.md"], check])
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
-    assert re.search(r"count_nonzero +fold \(Sum\) +192 bytes", done.stdout), done.stdout + done.stderr
+    assert re.search(r"count_nonzero +fold \(Sum\) +96 bytes +1 all_reduce", done.stdout), done.stdout + done.stderr

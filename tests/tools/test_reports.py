@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from support import R, S, on
 
 import meshfold
 from meshfold.cli.explain import _CALLS, example
+from meshfold.folds import library
+from meshfold.tools.device_check.paths import never_resharding
 from meshfold.tools.explain import explanation, sent, steps
 from meshfold.tools.meter import Meter
 from meshfold.tools.shards import distribute
@@ -59,6 +62,10 @@ def program(x, labels):
 
 def test_explain_runs_once_and_agrees_with_shapes_alone(gloo):
     def job(mesh):
+        with mock.patch.object(library, "HOSTS", frozenset()), never_resharding():  # shapes alone stand for GPUs
+            return compared(mesh)
+
+    def compared(mesh):
         args = distribute(torch.randn(4, 1001), mesh, [S(1)]).requires_grad_(), torch.tensor([0, 1, 2, 3])
         with Meter() as meter:
             program(*args)
@@ -78,7 +85,8 @@ def test_explain_runs_once_and_agrees_with_shapes_alone(gloo):
 def test_sample_calls_of_the_command(op):
     shape = [8, 4, 4096, 16] if op in ("conv2d", "max_pool2d", "avg_pool2d", "interpolate") else [8, 4, 1 << 16]
     function, args, placements = example(op, shape, [S(0), S(2)], 2)
-    (step,) = steps(function, args, {"dp": 2, "tp": 4}, placements)
+    with never_resharding():  # these shards are small for a GPU
+        (step,) = steps(function, args, {"dp": 2, "tp": 4}, placements)
     assert not isinstance(step.backward, str)
     assert "sort" in op or op in ("chunk", "glu", "flip") or sent(step.forward) < args[0].nbytes / 20
 

@@ -19,11 +19,11 @@ from meshfold._version import __version__
 from meshfold.cli.options import positive
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
 from meshfold.tools import launch
-from meshfold.tools.bench import local, model, sharded
+from meshfold.tools.bench import gpu_model, local, model, sharded
 from meshfold.tools.bench.race import Row, Settings
 from meshfold.tools.tables import table
 
-_ALONE = local.SUITES | model.SUITES
+_ALONE = local.SUITES | model.SUITES | gpu_model.SUITES
 _SUITES = [*sharded.SUITES, *_ALONE]
 _RESULTS = "MESHFOLD_BENCH_RESULTS"  # the file in which the first rank leaves its rows for the launcher
 

@@ -17,6 +17,7 @@ from meshfold.folds import Dims
 from meshfold.kernel.ir.strides import dense_strides
 from meshfold.kernel.targets import memory
 from meshfold.mesh.comm.communicator import Communicator, Coordinate
+from meshfold.mesh.comm.prices import ACCELERATORS_ON_A_HOST
 from meshfold.mesh.comm.reshard import move
 from meshfold.mesh.layout import Layout
 
@@ -43,7 +44,9 @@ def communicator(mesh: DeviceMesh) -> Communicator:
         tuple(mesh.get_group(m).group_name for m in range(mesh.ndim)),
         tuple(mesh.get_coordinate() or ()),
     )
-    made = _OnMesh(tuple(mesh.shape), coordinate, groups, mesh.device_type, mesh.mesh_dim_names, mesh=mesh)
+    with dispatch.without_dispatch_modes():
+        spans_hosts = len({rank // ACCELERATORS_ON_A_HOST for rank in mesh.mesh.flatten().tolist()}) > 1
+    made = _OnMesh(tuple(mesh.shape), coordinate, groups, mesh.device_type, mesh.mesh_dim_names, spans_hosts, mesh=mesh)
     return _communicators.store(id(mesh), made)
 
 

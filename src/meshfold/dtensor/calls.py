@@ -19,6 +19,7 @@ from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.engine.dry_run import rehearse
 from meshfold.engine.op import Op, Operand
 from meshfold.engine.registry import REGISTRY, Declaration, Recipe
+from meshfold.folds import is_accelerator
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def _without(kwargs: Kwargs, names: Sequence[str]) -> Kwargs:
 def operand(position: int, x: Tensor) -> Operand:
     layout, recorded = layout_of(x), x.requires_grad and torch.is_grad_enabled()
     sharded = frozenset(dim for dim, own in enumerate(layout.cuts) if own)
-    return Operand(position, layout.shape, x.dtype, recorded, sharded, layout)
+    device_type = x.device_mesh.device_type if isinstance(x, DTensor) else x.device.type
+    return Operand(position, layout.shape, x.dtype, recorded, sharded, layout, is_accelerator(device_type))
 
 
 def _answer(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> _Call | Recipe:

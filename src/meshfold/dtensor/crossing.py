@@ -32,11 +32,12 @@ class Crossing:
         self.op, self.mesh = op, mesh
         self.planned = planned = PlannedOp(name, op, sources, [x.dtype for x in rehearsed], communicator(mesh))
         # What is merged across ranks goes by the sizes that the placements imply. An op on one shard does not.
-        self._shapes = [] if planned.plan.is_local else [x.local_shape(planned.comm.coordinate) for x in sources]
+        on_one_shard = planned.plan.is_local and planned.returned is planned.outputs
+        self._shapes = [] if on_one_shard else [x.local_shape(planned.comm.coordinate) for x in sources]
         self._name, self._orders = name, [memory_order(x) for x in operands]
         passed = frozenset(m for m, role in enumerate(planned.plan.roles) if isinstance(role, Pending))
         order = self._orders[0] if op.keeps_channels_last and self._orders[0] in _CHANNELS_LAST else None
-        self._exits = [Exit(mesh, layout, layout, order, passed) for layout in planned.outputs]
+        self._exits = [Exit(mesh, *each, order, passed) for each in zip(planned.outputs, planned.returned, strict=True)]
         self._differentiable = [x.requires_grad for x in rehearsed]
         in_place = all(old.placements == new.placements for old, new in zip(sources, planned.plan.inputs, strict=True))
         stays = in_place and all(isinstance(x, DTensor) for x in operands)
@@ -64,7 +65,7 @@ class Crossing:
             for n, (layout, order) in enumerate(zip(plan.inputs, self._orders, strict=True))
         ]
 
-    def run(self, operands: Sequence[Any], native: Native) -> Sequence[DTensor]:
+    def run(self, operands: Sequence[Any], native: Native | None = None) -> Sequence[DTensor]:
         planned = self.planned
         for x, shape in zip(operands, self._shapes, strict=False):
             if isinstance(x, DTensor) and (held := dtensor.local_of(x).shape) != shape:

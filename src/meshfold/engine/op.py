@@ -13,6 +13,7 @@ from torch import Tensor
 from meshfold.folds import Dims
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.detour import Work
 from meshfold.mesh.plan.rule import Rule
 
 Tensors = Sequence[Tensor]
@@ -31,6 +32,7 @@ class Operand:
     needs_gradient: bool
     sharded: frozenset[int] = frozenset()  # its dims that some mesh dim divides
     layout: Layout | None = None
+    on_accelerator: bool = False
 
     @property
     def ndim(self) -> int:
@@ -88,6 +90,7 @@ class Op(ABC):
     keeps_channels_last = False
     traceable = True  # by torch.compile; not if its traffic depends on values
     may_fail = False  # True if the data can make it raise, after its last collective
+    work: Work | None = None  # if the planner should weigh its launches on an accelerator against resharding
 
     @abstractmethod
     def rule(self, dtype: torch.dtype) -> Rule:

@@ -44,15 +44,12 @@ class _GraphOnMesh(Op):
 
     def prepare(self, context: RankContext) -> None:
         dims, splits = self._dims, context.plan.splits
-        self._context, self._held = (
-            context,
-            {
-                label: context.held(dim, n)
-                for n, labels in enumerate(context.plan.rule.inputs)
-                for dim, label in enumerate(labels)
-                if label and label in splits.values()
-            },
-        )
+        self._held = {
+            label: context.held(dim, n)
+            for n, labels in enumerate(context.plan.rule.inputs)
+            for dim, label in enumerate(labels)
+            if label and label in splits.values()
+        }
         local = LocalGraph(dims, {label: held.size for label, held in self._held.items()})
 
         def compiled(outputs: Sequence[tuple[Node, torch.dtype]], errors: list[str]) -> Run:
@@ -70,24 +67,21 @@ class _GraphOnMesh(Op):
             local.known |= {part: local.add_input(local.shape(part.args[0]), part.dtype) for part in parts}
         self._finish = compiled(dims.graph.outputs, dims.graph.errors)
 
-    def run(self, seed: int, inputs: Tensors) -> Tensors:
-        context, device = self._context, cast(torch.device, self._local.device)
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        device = cast(torch.device, self._local.device)
         known = [
             *(x.resolve_neg().contiguous() for x in inputs),
             *(held.indices(device) for held in self._held.values()),
         ]
         for kernels, folds in self._steps:
-            parts = iter(kernels(known, seed))
+            parts = iter(kernels(known))
             states = {fold: tuple(next(parts) for _ in fold.over.fold.identity()) for fold in folds}
             for mesh_dim, label in context.plan.splits.items():
                 if due := [fold for fold in folds if label in self._dims.reduced(fold)]:
                     merged = merge_across([(fold.over.fold, states[fold]) for fold in due], context.comm, mesh_dim)
                     states.update(zip(due, (state for _, state in merged), strict=True))
             known += [part.contiguous() for state in states.values() for part in state]
-        return self._finish(known, seed)
-
-    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
-        return self.native(context.call, inputs)
+        return self._finish(known)
 
 
 @dataclass(frozen=True)
@@ -115,7 +109,7 @@ class _MeshBackend(Backend):
         crossings: BoundedCache[Crossing] = BoundedCache(16)
         self.target.require_compiler()
 
-        def run(inputs: Sequence[Any], seed: int) -> Sequence[Tensor]:
+        def run(inputs: Sequence[Any]) -> Sequence[Tensor]:
             with hook.unhooked():
                 if (crossing := crossings.get(key := tuple(map(dtensor.cache_key, inputs)))) is None:
                     results = [torch.empty(0, dtype=dtype) for _, dtype in graph.outputs]
@@ -123,14 +117,14 @@ class _MeshBackend(Backend):
                     crossing = crossings.store(
                         key, Crossing("a fused function", op, inputs, results[:count], self.mesh)
                     )
-                return crossing.run(inputs, partial(cast(_GraphOnMesh, crossing.op).run, seed))
+                return crossing.run(inputs)
 
         return run
 
-    def seed(self) -> int:
+    def seed(self) -> Tensor:
         """That of the first rank, so that ranks need not be seeded alike."""
         everyone = Group(communicator(self.mesh), tuple(range(self.mesh.ndim)))
-        return int(everyone.gather(torch.tensor(super().seed(), device=self.device))[0])
+        return self.admitted(everyone.gather(super().seed())[0], False)
 
 
 class FusedAnywhere(Fused[Arguments, Returned]):

@@ -1,10 +1,11 @@
 """The fold algebra: data shrinks to a state, states merge associatively, a last step finishes.
 
 Each fold is written once, in PyTorch ops. The kernel compiler traces those ops for tiles and
-threads; the mesh runs them as they are for ranks.
+threads; the mesh runs them as they are for ranks. On an accelerator, each names ATen's kernels that do the same.
 """
 
-from meshfold.folds.base import Block, Dims, Fold, RuleError, State, TensorBlock, kept_shape, merge_stacked
+from meshfold.folds.base import Block, Dims, Fold, RuleError, State, TensorBlock, TypedFold, kept_shape, merge_stacked
+from meshfold.folds.library import is_accelerator, reusing, uses_library
 from meshfold.folds.precision import compute_dtype, integer_holding, is_low_precision, may_defer_sum, state_dtype
 from meshfold.folds.ranking import Best, Extreme, TopK
 from meshfold.folds.totals import LogSumExp, Owned, PartialWelford, Product, Sum, Surprise, Welford
@@ -25,12 +26,16 @@ __all__ = [
     "Surprise",
     "TensorBlock",
     "TopK",
+    "TypedFold",
     "Welford",
     "compute_dtype",
     "integer_holding",
+    "is_accelerator",
     "is_low_precision",
     "kept_shape",
     "may_defer_sum",
     "merge_stacked",
+    "reusing",
     "state_dtype",
+    "uses_library",
 ]

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
+
+from meshfold.folds.library import uses_library
 
 Dims = tuple[int, ...]
 State = tuple[Tensor, ...]
@@ -30,7 +32,7 @@ class Block(Protocol):
     def first(self, x: Tensor) -> Tensor: ...
 
 
-@dataclass(frozen=True, init=False, repr=False, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class Fold:
     """A reduction that may be cut into pieces anywhere. A state is a tensor, or a tuple of them.
 
@@ -41,21 +43,32 @@ class Fold:
 
     __module__ = "meshfold"
 
-    # Subclasses write the steps as methods, for data of one dtype. With an identity, kernels can cut them into tiles.
+    merge: Callable[[Any, Any], Any]
+    lift: Callable[..., Any] | None = None
+    finish: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("merge", "lift", "finish"):
+            if not (callable(step := getattr(self, name)) or (step is None and name != "merge")):
+                raise RuleError(f"a Fold needs {name} to be a function, got {step!r}")
+
+
+if TYPE_CHECKING:  # a type checker cannot be told that a subclass has fewer fields
+    _Fold = object
+else:
+    _Fold = Fold
+
+
+@dataclass(frozen=True)
+class TypedFold(_Fold):
+    """For data of one dtype, with the steps as methods. It has an identity, so kernels can cut it into tiles."""
+
     dtype: torch.dtype
     list_dims: ClassVar[int] = 0  # trailing dims of the state that `merge` needs whole
-
-    def __init__(
-        self,
-        *,
-        merge: Callable[[Any, Any], Any],
-        lift: Callable[..., Any] | None = None,
-        finish: Callable[[Any], Any] | None = None,
-    ) -> None:
-        vars(self).update(merge=merge, lift=lift, finish=finish)
-        for name, step in vars(self).items():
-            if not (callable(step) or (step is None and name != "merge")):
-                raise RuleError(f"a Fold needs {name} to be a function, got {step!r}")
+    if not TYPE_CHECKING:
+        merge: ClassVar
+        lift: ClassVar
+        finish: ClassVar
 
     def identity(self) -> Identity:
         """The value and dtype of each part of the state of no data."""
@@ -65,8 +78,16 @@ class Fold:
         """The state of a non-empty block."""
         raise NotImplementedError
 
+    def lift_by_library(self, dims: Dims, *inputs: Tensor) -> State:
+        """`lift` of a whole shard, in as few passes as ATen's kernels allow."""
+        return self.lift(TensorBlock(dims), *inputs)
+
     def merge(self, left: State, right: State) -> State:
         raise NotImplementedError
+
+    def merge_by_library(self, stacked: State) -> State:
+        """`merge` of the states along dim 0, in a number of launches that does not grow with theirs."""
+        return tuple(part.squeeze(0) for part in self.lift_by_library((0,), *stacked))
 
     def finish(self, state: State) -> Tensor:
         return state[0]
@@ -108,8 +129,17 @@ class TensorBlock:
         return self.sum(x[tuple(slice(1 if dim in self.dims else None) for dim in range(x.ndim))].detach())
 
 
-def merge_stacked(fold: Fold, stacked: State) -> State:
-    """Merge states stacked along dim 0, neighbour with neighbour, in an order that only their number decides."""
+def as_rows(x: Tensor, dims: Dims) -> tuple[Tensor, int]:
+    """`x` with `dims` joined into one, for a kernel that takes a single dim; and which that is."""
+    if len(dims) == 1:
+        return x, dims[0]
+    return x.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)), -1
+
+
+def merge_stacked(fold: TypedFold, stacked: State) -> State:
+    """Merge states stacked along dim 0, in an order that only their shape decides."""
+    if uses_library(*stacked) and stacked[0].numel():
+        return fold.merge_by_library(stacked)
     while (count := stacked[0].shape[0]) > 1:
         paired = count - count % 2
         merged = fold.merge(tuple(p[0:paired:2] for p in stacked), tuple(p[1:paired:2] for p in stacked))

@@ -2,6 +2,7 @@
 
 import torch
 
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
@@ -9,9 +10,12 @@ def is_low_precision(dtype: torch.dtype) -> bool:
     return (dtype.is_floating_point and dtype.itemsize < 4) or dtype == torch.complex32
 
 
-def may_defer_sum(dtype: torch.dtype) -> bool:
-    """Whether ranks may keep their shares of a sum. With few bits, rounding each share is not rounding the sum."""
-    return dtype in (torch.float32, torch.float64)
+def may_defer_sum(dtype: torch.dtype, narrow_too: bool = False) -> bool:
+    """Whether ranks may keep their shares of a sum. With few bits, rounding each share is not rounding the sum.
+
+    On an accelerator, products and sums that are pending already accept that, as in DTensor: `narrow_too`.
+    """
+    return dtype in (torch.float32, torch.float64) or (narrow_too and dtype in (torch.float16, torch.bfloat16))
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

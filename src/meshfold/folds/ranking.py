@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from meshfold.folds.base import Block, Fold, Identity, State
+from meshfold.folds.base import Block, Dims, Identity, State, TensorBlock, TypedFold, as_rows, kept_shape
 from meshfold.folds.precision import compute_dtype, integer_holding
 
 NOWHERE = torch.iinfo(torch.int64).max
@@ -25,7 +25,7 @@ def _equal(x: Tensor, y: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Extreme(Fold):
+class Extreme(TypedFold):
     """State: the largest or smallest value; NaN if there is one."""
 
     largest: bool
@@ -37,12 +37,21 @@ class Extreme(Fold):
         x = inputs[0].to(compute_dtype(self.dtype))
         return (block.max(x) if self.largest else block.min(x),)
 
+    def lift_by_library(self, dims: Dims, *inputs: Tensor) -> State:
+        return (self._along(inputs[0], dims).to(compute_dtype(self.dtype)),)
+
     def merge(self, left: State, right: State) -> State:
         return ((torch.maximum if self.largest else torch.minimum)(left[0], right[0]),)
 
+    def merge_by_library(self, stacked: State) -> State:
+        return (self._along(stacked[0], (0,)).squeeze(0),)
+
+    def _along(self, x: Tensor, dims: Dims) -> Tensor:
+        return (torch.amax if self.largest else torch.amin)(x, dims, keepdim=True)
+
 
 @dataclass(frozen=True)
-class Best(Fold):
+class Best(TypedFold):
     """Takes values and their positions. State: the extreme and its position. Finishes as the position."""
 
     largest: bool
@@ -57,6 +66,16 @@ class Best(Fold):
         first = block.min(torch.where((x == best) | (x != x), position, torch.iinfo(position.dtype).max))
         return best, first.to(torch.int64)
 
+    def lift_by_library(self, dims: Dims, *inputs: Tensor) -> State:
+        """The positions must be those within `dims`."""
+        best, first = (torch.max if self.largest else torch.min)(*as_rows(inputs[0], dims), keepdim=True)
+        return tuple(
+            part.view(kept_shape(inputs[0].shape, dims)) for part in (best.to(compute_dtype(self.dtype)), first)
+        )
+
+    def merge_by_library(self, stacked: State) -> State:
+        return tuple(part.squeeze(0) for part in self.lift(TensorBlock((0,)), *stacked))
+
     def merge(self, left: State, right: State) -> State:
         ahead = (right[0] > left[0]) if self.largest else (right[0] < left[0])
         wins = torch.where(_equal(left[0], right[0]), right[1] < left[1], ahead | (right[0] != right[0]))
@@ -67,7 +86,7 @@ class Best(Fold):
 
 
 @dataclass(frozen=True)
-class TopK(Fold):
+class TopK(TypedFold):
     """Takes values and ascending positions, along the last dim. State: the best `k` of them, in order.
 
     NaN counts as the largest value. The state is a list, so kernels cannot hold it.
@@ -100,6 +119,9 @@ class TopK(Fold):
 
     def merge(self, left: State, right: State) -> State:
         return self._ranked(torch.cat([left[0], right[0]], -1), torch.cat([left[1], right[1]], -1))
+
+    def merge_by_library(self, stacked: State) -> State:
+        return self._ranked(*(part.movedim(0, -2).flatten(-2) for part in stacked))
 
     def _ranked(self, values: Tensor, positions: Tensor) -> State:
         positions, order = positions.sort(-1)

@@ -14,7 +14,7 @@ from meshfold.kernel.frontend.graph import Graph, Input
 from meshfold.kernel.pipeline import Pipeline, Scheduler
 from meshfold.kernel.targets.base import Target
 
-Run = Callable[[Sequence[Tensor], int], Sequence[Tensor]]  # from the inputs and a seed to the outputs
+Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,9 @@ class Backend:
         assert self.device
         return Pipeline(graph, self.target, scheduler).load(self.device)
 
-    def seed(self) -> int:
-        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    def seed(self) -> Tensor:
+        """It stays on the device, so the host does not wait, and a CUDA graph draws a new one at each replay."""
+        return torch.randint(2**63 - 1, (), device=self.device)
 
 
 class Differentiable:
@@ -53,9 +54,9 @@ class Differentiable:
         self._constant: BoundedCache[list[int]] = BoundedCache(16)
         self._gradients: BoundedCache[tuple[Differentiable, list[int]]] = BoundedCache(16)
 
-    def __call__(self, inputs: Sequence[Tensor], seed: int) -> Sequence[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        return _Recorded.apply(self, seed, *inputs) if recorded and self.graph.outputs else self.run(inputs, seed)
+        return _Recorded.apply(self, *inputs) if recorded and self.graph.outputs else self.run(inputs)
 
     def constant_outputs(self, wanted: tuple[bool, ...]) -> list[int]:
         if (found := self._constant.get(wanted)) is None:
@@ -72,9 +73,9 @@ class Differentiable:
 
 class _Recorded(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, function: Differentiable, seed: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.function, ctx.seed, outputs = function, seed, function.run(inputs, seed)
-        constant = function.constant_outputs(ctx.needs_input_grad[2:])
+    def forward(ctx: Any, function: Differentiable, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.function, outputs = function, function.run(inputs)
+        constant = function.constant_outputs(ctx.needs_input_grad[1:])
         ctx.mark_non_differentiable(*(x for n, x in enumerate(outputs) if n in constant))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)
@@ -82,11 +83,11 @@ class _Recorded(dispatch.AutogradFunction):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        backend, wanted = ctx.function.backend, ctx.needs_input_grad[2:]
+        backend, wanted = ctx.function.backend, ctx.needs_input_grad[1:]
         given = [g if g is None else backend.admitted(g.resolve_neg(), g.requires_grad) for g in gradients]
         layouts = tuple(g if g is None else backend.describe(g) for g in given)
         if any(g is not None and not layout for g, layout in zip(given, layouts, strict=True)):
             raise NotImplementedError("the backward of a fused function needs ordinary gradients, so no vmap")
         function, reached = ctx.function.gradient(wanted, layouts)
-        found = function([*ctx.saved_tensors, *(g for g in given if g is not None)], ctx.seed)
-        return None, None, *map(dict(zip(reached, found, strict=True)).get, range(len(wanted)))
+        found = function([*ctx.saved_tensors, *(g for g in given if g is not None)])
+        return None, *map(dict(zip(reached, found, strict=True)).get, range(len(wanted)))

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch
-from meshfold.folds import Fold
+from meshfold.folds import TypedFold, is_accelerator
 from meshfold.kernel import listing
 from meshfold.kernel.backend import Backend, Differentiable
 from meshfold.kernel.frontend.gradient import is_differentiable
 from meshfold.kernel.frontend.graph import Graph
 from meshfold.kernel.frontend.module_state import ModuleState, modules_used
-from meshfold.kernel.frontend.trace import Tracer, trace
+from meshfold.kernel.frontend.trace import SEED, Tracer, trace
 from meshfold.kernel.frontend.traced import UnsupportedDtypeError
 from meshfold.kernel.pipeline import Pipeline, Scheduler
 from meshfold.kernel.targets.base import CompilerError, Target
@@ -32,7 +32,7 @@ Returned = TypeVar("Returned")
 TARGETS: dict[str, Target] = {"cpu": Cpu(), "cuda": Cuda(), "cuda-emulator": Emulator()}
 SMALLEST_FOR_KERNEL = 1 << 14  # elements; below this, a compile never pays for itself
 
-_LEAVES = (Tensor, int, float, str, type(None), torch.dtype, Fold)
+_LEAVES = (Tensor, int, float, str, type(None), torch.dtype, TypedFold)
 
 _warned_of_compiler = False
 
@@ -193,10 +193,10 @@ class Fused(Generic[Arguments, Returned]):
         if compiled is None:
             return None
         found, function = compiled
-        inputs += [backend.admitted(x, _needs_gradient([x])) for x in found.captured]
-        if found.captured and list(map(backend.describe, inputs[-len(found.captured) :])) != found.captured_layouts:
+        captured = [x if x is SEED else backend.admitted(x, _needs_gradient([x])) for x in found.captured]
+        if list(map(backend.describe, captured)) != found.captured_layouts:
             return None
-        return (found.result(function(inputs, backend.seed() if found.graph.is_random else 0)),)
+        return (found.result(function([*inputs, *(backend.seed() if x is SEED else x for x in captured)])),)
 
     def _compile(
         self, leaves: Sequence[Any], tree: dispatch.TreeSpec | None, backend: Backend, recorded: bool
@@ -227,7 +227,7 @@ def go_without_compiler(target: Target, error: CompilerError) -> None:
 def _local_target(x: Tensor) -> str | None:
     if x.is_cuda:
         return "cuda" if os.environ.get("MESHFOLD_CUDA_KERNELS") == "1" else None
-    return "cpu"
+    return None if is_accelerator(x.device.type) else "cpu"
 
 
 def target_for(tensors: Sequence[Tensor], smallest: int) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from meshfold.folds import Fold
+from meshfold.folds import TypedFold
 from meshfold.kernel.ir import instructions, statements
 from meshfold.kernel.ir.kinds import Kind
 from meshfold.kernel.ir.loops import Dim, Mode, fixed_extent
@@ -31,7 +31,7 @@ def _attribute(attr: Attribute | Mode) -> str:
             return TYPES[attr]
         case Mode():
             return attr.value
-    return type(attr).__name__ if isinstance(attr, Fold) else str(attr)
+    return type(attr).__name__ if isinstance(attr, TypedFold) else str(attr)
 
 
 def _values(roots: Iterable[Node], names: Mapping[Node, str]) -> Iterator[str]:
@@ -95,6 +95,10 @@ class _Nest:
                         yield f"{when}out{access - self._first_output} = {self._expression(value)}"
                 case statements.Share(slot, value):
                     yield f"shared {self._slots[slot]} = {self._expression(value)}"
+                case statements.Fetch(slot, value):
+                    yield f"fetch {self._slots[slot]} = {self._expression(value)}"
+                case statements.Commit() | statements.Await():
+                    yield type(each).__name__.lower()
                 case statements.Multiply(slot, left, right):
                     yield f"{self._slots[slot]} += mma({self._expression(left)}, {self._expression(right)})"
                 case statements.Combine(_, slots, owner, everywhere):

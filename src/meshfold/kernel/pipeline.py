@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from meshfold._torch import dispatch
 from meshfold.kernel.frontend.graph import Graph
 from meshfold.kernel.passes.schedule import Schedule
 from meshfold.kernel.passes.segment import segment
@@ -28,7 +29,7 @@ class Pipeline:
         self.graph, self.segments, self._target = graph, cut.segments, target
         self.stages = [make_stage(*each, cut.buffers, dtypes, graph.numbers) for each in cut.segments]
         self.kernels = [
-            target.generate(stage, binding.extents, _by_hand(scheduler, stage, binding, target))
+            target.generate(stage, binding, _by_hand(scheduler, stage, binding, target))
             for stage, binding in self.stages
         ]
         self.launches: Sequence[Launch] = ()
@@ -42,12 +43,14 @@ class Pipeline:
         )
         return self
 
-    def __call__(self, inputs: Sequence[Tensor], seed: int) -> Sequence[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         tensors = [*inputs, *[self._target.allocate(buffer, self.device) for buffer in self._buffers]]
         for launch in self.launches:
-            launch(tensors, seed)
+            launch(tensors)
         outputs = [tensors[buffer] for buffer in self._outputs]
         for message in reversed(self.graph.errors):
-            if outputs.pop():
+            if not (failed := outputs.pop()).is_cpu:
+                dispatch.assert_on_device(~failed, message)
+            elif failed:
                 raise RuntimeError(message)
         return outputs

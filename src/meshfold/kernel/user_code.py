@@ -122,7 +122,7 @@ def _traced_call(function: Callable[..., Any], args: Any, kwargs: Any, backend: 
     kept = any(x() is not None for x in tracer.handed_out)  # in Python state, or in a result of another type
     if tracer.failed or kept or not (kernels := _kernels(graph, backend)):
         return NotImplemented
-    outputs = iter(kernels([*inputs, *tracer.captured], 0))
+    outputs = iter(kernels([*inputs, *tracer.captured]))
     return _mapped(lambda _: next(outputs), form)
 
 

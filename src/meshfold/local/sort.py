@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from meshfold._torch import dispatch
-from meshfold.folds import Sum, TopK
+from meshfold.folds import Sum, TopK, is_accelerator
+from meshfold.folds.precision import INTEGERS
 from meshfold.kernel.frontend.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
 from meshfold.kernel.targets.cpu import processor
 from meshfold.kernel.targets.memory import contiguous, with_huge_pages
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHORTEST_FOR_RADIX = 1 << 15  # on the CPU, PyTorch sorts one list of integers by radix from here on
 _FEWEST_TO_PACK = 1 << 14
 _SHORTEST_TO_PARTITION = 256  # a shorter row is sorted whole in less time
@@ -34,7 +34,7 @@ def nan_key(dtype: torch.dtype) -> int:
 
 def as_bits(x: Tensor) -> Tensor:
     """What `keys_of` needs beside `x`: a kernel cannot reinterpret its input."""
-    x, dtype = x.detach(), _INTEGERS[key_bits(x.dtype) // 8]
+    x, dtype = x.detach(), INTEGERS[key_bits(x.dtype) // 8]
     if x.element_size() == 1:
         return x.to(dtype)
     return x.view(dtype) if x.dtype.is_signed else x.view(dtype) ^ torch.iinfo(dtype).min
@@ -105,6 +105,8 @@ def _sorted_with_columns(keys: Tensor, merges: bool) -> tuple[Tensor, Tensor]:
 def first_largest(keys: Tensor, k: int) -> Tensor:
     """Where the `k` largest keys lie along the last dim, in order. The first wins a tie."""
     last = (keys.ndim - 1,)
+    if is_accelerator(keys.device.type):  # one kernel, which takes floats too
+        return keys.sort(dim=-1, descending=True, stable=True).indices[..., :k]
     if not _has_room_for_columns(keys):
         return fold_state(TopK(keys.dtype, True, k), last, keys, positions(keys, last))[1]
     packed = _with_columns(keys, True)
@@ -139,7 +141,7 @@ def count_true(rows: Tensor) -> Tensor:
 
 def may_filter(rows: Tensor) -> bool:
     """Whether the data may decide a shape: on a GPU that would make the host wait, and a tracer cannot follow it."""
-    return rows.is_cpu and not dispatch.is_recording() and len(rows) > 0
+    return not is_accelerator(rows.device.type) and not dispatch.is_recording() and len(rows) > 0
 
 
 @local_kernel

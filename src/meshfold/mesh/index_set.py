@@ -9,6 +9,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from meshfold.mesh.constants import constant
+
 
 @dataclass(frozen=True)
 class IndexSet:
@@ -76,9 +78,7 @@ class IndexSet:
 
     def _tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Where each run starts globally, and locally with the end appended."""
-        return torch.tensor([run.start for run in self.runs], device=device), torch.tensor(
-            self._local_starts, device=device
-        )
+        return constant((run.start for run in self.runs), device), constant(self._local_starts, device)
 
     def to_global(self, local: Tensor) -> Tensor:
         if len(self.runs) <= 1:
@@ -88,17 +88,19 @@ class IndexSet:
         return local - local_starts[run] + starts[run]
 
     def to_local(self, index: Tensor) -> tuple[Tensor, Tensor]:
-        """The local position of each global index, and whether it is held here. Where not, the position is 0."""
+        """The local position of each global index, and whether it is held here. Where not, it is any valid one or 0."""
         index = index.long()
-        if len(self.runs) <= 1:
-            local = index - self.runs[0].start if self.runs else index
-            owned = (local >= 0) & (local < self.size)
-        else:
-            starts, local_starts = self._tables(index.device)
-            run = (torch.searchsorted(starts, index.contiguous(), right=True) - 1).clamp(min=0)
-            local = index - starts[run] + local_starts[run]
-            owned = (index >= starts[run]) & (local < local_starts[run + 1])
-        return torch.where(owned, local, 0), owned
+        if not self.runs:
+            return torch.zeros_like(index), torch.zeros_like(index, dtype=torch.bool)
+        if len(self.runs) == 1:
+            local = index - self.runs[0].start
+            nearest = local.clamp(0, self.size - 1)
+            return nearest, nearest == local
+        starts, local_starts = self._tables(index.device)
+        run = (torch.searchsorted(starts, index.contiguous(), right=True) - 1).clamp(min=0)
+        local = index - starts[run] + local_starts[run]
+        owned = (index >= starts[run]) & (local < local_starts[run + 1])
+        return local * owned, owned
 
     def indices(self, device: torch.device) -> Tensor:
         return self.to_global(torch.arange(self.size, device=device))

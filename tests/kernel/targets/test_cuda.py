@@ -94,7 +94,7 @@ def launch_of(name, change_source=lambda source: source):
     def run():
         for _ in range(4):
             torch.testing.assert_close(
-                tuple(pipeline(args, 0)), tuple(torch.utils._pytree.tree_leaves(function(*args))), rtol=1e-4, atol=1e-4
+                tuple(pipeline(args)), tuple(torch.utils._pytree.tree_leaves(function(*args))), rtol=1e-4, atol=1e-4
             )
 
     return launch, run
@@ -138,7 +138,7 @@ def without(call, number):
         ("block_of_odd_size", "__syncthreads()", 1),
         ("block_all_reduce", "__syncthreads()", 3),
         ("load_through_shared_memory", "__syncthreads()", 0),
-        ("load_through_shared_memory", "wait_for_copies()", 0),
+        ("load_through_shared_memory", "wait_for_copies(", 0),
         ("persistent_from_a_loop", "synchronize_grid(", 0),
     ],
 )
@@ -157,7 +157,7 @@ def test_a_work_buffer_that_is_too_small_is_caught():
 
 def test_a_work_buffer_that_is_not_doubled_is_caught():
     with pytest.raises(AssertionError):
-        launch_of("persistent_from_a_loop", lambda source: re.sub(r"= 1LL - v\d+;", "= 0LL;", source))[1]()
+        launch_of("persistent_from_a_loop", lambda source: re.sub(r"= 1 - v\d+;", "= 0;", source))[1]()
 
 
 def test_blocks_that_wait_without_being_resident_deadlock():
@@ -245,9 +245,7 @@ def test_the_driver_gets_the_launch_on_the_current_stream(name, call, monkeypatc
     monkeypatch.setattr(driver, "_bindings", lambda name: stand_in if name == "driver" else bindings(name))
     monkeypatch.setattr(driver, "_device", driver._Device)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: type("Stream", (), {"cuda_stream": 77}))
-    torch.testing.assert_close(
-        tuple(pipeline.load(torch.device("cpu"))(args, 0)), function(*args), rtol=1e-4, atol=1e-4
-    )
+    torch.testing.assert_close(tuple(pipeline.load(torch.device("cpu"))(args)), function(*args), rtol=1e-4, atol=1e-4)
     assert stand_in.launches == [(call, 77)]
 
 

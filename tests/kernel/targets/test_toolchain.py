@@ -105,9 +105,9 @@ def test_arm_under_emulation(tmp_path, monkeypatch):
     args = varied_inputs()
     pipeline = meshfold.fuse(varied)._pipeline(args, {}).load(torch.device("cpu"))
     ((_, binding),), (kernel,), (native,) = pipeline.stages, pipeline.kernels, pipeline.launches
-    integers, reals = native.integers(0), native.reals
+    integers, reals = native.integers, native.reals
 
-    def emulate(tensors, seed):
+    def emulate(tensors):
         places = [f"data[{address.buffer}]" for address in binding.addresses if address.buffer is not None]
         main = f"""#include <cstdio>
         #include <cstdlib>

@@ -81,7 +81,8 @@ def _copy(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
 def _add(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     """To a pending sum, which stays so."""
     target, term = args[:2]
-    term = term if isinstance(term, Tensor) else torch.tensor(term, dtype=torch.result_type(target, term))
+    if not isinstance(term, Tensor):
+        term = torch.full((), term, dtype=torch.result_type(target, term), device=target.device)
     share = pending.local_share(term.to(target.device).expand(target.shape), layout_of(target), target.device_mesh)
     op(dtensor.local_of(target), share, *args[2:], **kwargs)
     return target

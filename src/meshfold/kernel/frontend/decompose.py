@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold.folds import Best, Dims, Extreme, Fold, LogSumExp, Product, Sum, Welford
+from meshfold.folds import Best, Dims, Extreme, LogSumExp, Product, Sum, TypedFold, Welford
 from meshfold.kernel.frontend.folding import fold_state, positions
 from meshfold.kernel.ir.nodes import register_dtype
 
@@ -29,7 +29,7 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(register_dtype(x.dtype) if x.is_floating_point() else torch.get_default_dtype())
 
 
-def _reduce(fold: Fold, x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
+def _reduce(fold: TypedFold, x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
     dims = _dims(x, dim)
     return _dropped(fold.finish(fold_state(fold, dims, x)), dims, keepdim)
 
@@ -197,7 +197,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: torch.div(torch.ones_like(_wide(x)), x),
     "rsqrt": lambda x: x.sqrt().reciprocal(),
     "rsub": lambda x, y, alpha=1: torch.add(-x.to(torch.result_type(x, y)) * alpha, y),
-    "addcmul": lambda x, a, b, value=1: x + value * a * b,
+    "addcmul": lambda x, a, b, value=1: x + (a if value == 1 else value * a) * b,
     "addcdiv": lambda x, a, b, value=1: x + value * a / b,
     "lerp": lambda start, end, weight: start + weight * (end - start),
     "xlogy": lambda x, y: torch.where((x == 0) & (y == y), 0, x * torch.log(torch.as_tensor(y))),

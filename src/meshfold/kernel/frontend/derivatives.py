@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meshfold._torch import compat
-from meshfold.folds import Best, Dims, Extreme, Fold, LogSumExp, PartialWelford, Product, Sum, Welford
+from meshfold.folds import Best, Dims, Extreme, LogSumExp, PartialWelford, Product, Sum, TypedFold, Welford
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.frontend.traced import Traced, pointwise, traced
 from meshfold.kernel.ir.kinds import ROUNDINGS, Kind, Primitive
@@ -106,7 +106,7 @@ def _of_partial_welford(dims: Dims, state: Sequence[Tensor], mean: Tensor, squar
 
 # From the dims, the state and the arguments to, for each argument, the slope of each part of the state.
 # The peak of a log-sum-exp gets none: no result depends on which peak was taken.
-FOLD_SLOPES: dict[type[Fold], Callable[..., Sequence[Mapping[int, Tensor | float]]]] = {
+FOLD_SLOPES: dict[type[TypedFold], Callable[..., Sequence[Mapping[int, Tensor | float]]]] = {
     Sum: lambda dims, state, x: [{0: 1}],
     Product: _of_product,
     Extreme: _of_extreme,

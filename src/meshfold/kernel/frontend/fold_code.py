@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from meshfold.folds import Fold, State
+from meshfold.folds import State, TypedFold
 from meshfold.kernel.frontend.trace import Tracer, tracing
 from meshfold.kernel.frontend.traced import Traced, traced
 from meshfold.kernel.ir.kinds import Kind, Primitive
@@ -50,12 +50,12 @@ def _trace(function: Callable[..., State], dtypes: Sequence[torch.dtype]) -> tup
 
 
 @lru_cache(maxsize=256)
-def _lift_code(fold: Fold, dtypes: tuple[torch.dtype, ...]) -> tuple[Node, ...]:
+def _lift_code(fold: TypedFold, dtypes: tuple[torch.dtype, ...]) -> tuple[Node, ...]:
     return _trace(lambda *inputs: fold.lift(_Tile(), *inputs), dtypes)
 
 
 @lru_cache(maxsize=256)
-def _merge_code(fold: Fold) -> tuple[Node, ...]:
+def _merge_code(fold: TypedFold) -> tuple[Node, ...]:
     dtypes = [dtype for _, dtype in fold.identity()]
     return _trace(lambda *both: fold.merge(both[: len(dtypes)], both[len(dtypes) :]), dtypes * 2)
 
@@ -64,15 +64,15 @@ def _applied(code: Sequence[Node], arguments: Sequence[Node]) -> tuple[Node, ...
     return rewrite(code, lambda each: arguments[each.index] if each.op is Kind.ARGUMENT else None)
 
 
-def identities(folds: Sequence[Fold]) -> tuple[Node, ...]:
+def identities(folds: Sequence[TypedFold]) -> tuple[Node, ...]:
     return tuple(node(Kind.CONST, dtype, attr=value) for fold in folds for value, dtype in fold.identity())
 
 
-def lift(fold: Fold, inputs: Sequence[Node]) -> tuple[Node, ...]:
+def lift(fold: TypedFold, inputs: Sequence[Node]) -> tuple[Node, ...]:
     return _applied(_lift_code(fold, tuple(each.dtype for each in inputs)), inputs)
 
 
-def merge_all(folds: Sequence[Fold], left: Sequence[Node], right: Sequence[Node]) -> tuple[Node, ...]:
+def merge_all(folds: Sequence[TypedFold], left: Sequence[Node], right: Sequence[Node]) -> tuple[Node, ...]:
     """`left` and `right` list the parts of all folds, one fold after the other."""
     merged: list[Node] = []
     for fold in folds:

@@ -8,7 +8,16 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from meshfold.folds import Dims, Fold, PartialWelford, State, TensorBlock, integer_holding, kept_shape
+from meshfold.folds import (
+    Dims,
+    PartialWelford,
+    State,
+    TensorBlock,
+    TypedFold,
+    integer_holding,
+    kept_shape,
+    uses_library,
+)
 from meshfold.kernel.frontend.traced import Traced, folded
 
 # As PyTorch ops, a fold makes temporaries as large as what it lifts at once.
@@ -16,13 +25,15 @@ _BLOCK_ELEMENTS = {"cpu": 1 << 19}
 _ACCELERATOR_BLOCK_ELEMENTS = 1 << 26
 
 
-def fold_state(fold: Fold, dims: Dims, *inputs: Tensor) -> State:
+def fold_state(fold: TypedFold, dims: Dims, *inputs: Tensor) -> State:
     """The state of `fold` over `dims`, which are kept with size 1. Later inputs broadcast to the first."""
     x = inputs[0]
     if isinstance(x, Traced):
         return folded(fold, dims, cast(tuple[Traced, ...], inputs))
     if x.numel() == 0 and not (x.requires_grad and torch.is_grad_enabled()):  # ranks must record alike
         return fold.empty(kept_shape(x.shape, dims), x.device)
+    if dims and uses_library(*inputs) and type(fold).lift_by_library is not TypedFold.lift_by_library:
+        return fold.lift_by_library(dims, *inputs)
     limit = _BLOCK_ELEMENTS.get(x.device.type, _ACCELERATOR_BLOCK_ELEMENTS)
     if x.numel() <= limit:
         return fold.lift(TensorBlock(dims), *inputs)

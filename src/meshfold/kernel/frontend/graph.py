@@ -7,7 +7,7 @@ import torch
 
 from meshfold.kernel.frontend.traced import widened, window
 from meshfold.kernel.ir.kinds import Kind
-from meshfold.kernel.ir.nodes import SEED, Node, Shape, node, register_dtype
+from meshfold.kernel.ir.nodes import Node, Shape, node, register_dtype
 
 
 class Input(NamedTuple):
@@ -35,7 +35,3 @@ class Graph:
     def continued(self) -> "Graph":
         """A graph without outputs, in which this one's nodes are valid too."""
         return Graph(list(self.inputs), list(self.numbers))
-
-    @property
-    def is_random(self) -> bool:
-        return any(number is SEED for number in self.numbers)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from meshfold.kernel.frontend.traced import pointwise, traced, window
 from meshfold.kernel.ir.kinds import Kind, Primitive
-from meshfold.kernel.ir.nodes import SEED, Node, UnsupportedOpError, node, register_dtype
+from meshfold.kernel.ir.nodes import Node, UnsupportedOpError, node, register_dtype
 from meshfold.kernel.ir.strides import row_major
 
 
 class Recorder(Protocol):
     draws: int  # each has a stream of its own
 
-    def number(self, value: float, dtype: torch.dtype) -> Node: ...
+    def seed(self) -> Node: ...
 
 
 def _uniform(recorder: Recorder, shape: Any, dtype: torch.dtype, generator: object = None) -> Tensor:
@@ -25,7 +25,7 @@ def _uniform(recorder: Recorder, shape: Any, dtype: torch.dtype, generator: obje
         raise UnsupportedOpError("fuse draws only floating-point numbers, and only from the default generator")
     index = window(node(Kind.ARANGE, torch.int64), shape, row_major(tuple(shape)))
     stream, recorder.draws = node(Kind.CONST, torch.int64, attr=recorder.draws), recorder.draws + 1
-    bits = traced(pointwise(Primitive.PHILOX, torch.int64, index, stream, recorder.number(SEED, torch.int64)))
+    bits = traced(pointwise(Primitive.PHILOX, torch.int64, index, stream, recorder.seed()))
     step = torch.finfo(dtype).eps / 2
     return (bits & round(1 / step) - 1).to(register_dtype(dtype)) * step
 

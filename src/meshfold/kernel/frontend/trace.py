@@ -28,6 +28,8 @@ from meshfold.kernel.ir.nodes import Node, UnsupportedOpError, node
 
 Describe = Callable[[Tensor], Input | None]
 
+SEED = torch.empty((), dtype=torch.int64, device="meta")  # among the captured tensors, it stands for each call's own
+
 _TAKES_SHAPE_AT = {"full": 0, "zeros": 0, "ones": 0, "new_full": 1, "new_zeros": 1, "new_ones": 1}
 
 
@@ -79,11 +81,14 @@ class Tracer(dispatch.EagerMode):
             raise UnsupportedDtypeError("there are no kernels for complex numbers")
         return self.graph.add_number(value, dtype) if self.graph else node(Kind.CONST, dtype, attr=value)
 
+    def seed(self) -> Node:
+        return self.adopt(SEED).node
+
     def refuse(self, condition: Node, message: str) -> None:
         self.refusals.append((condition, message))
 
     def add_input(self, x: Tensor) -> Traced:
-        layout = self._describe(x)
+        layout = Input((), (), x.dtype) if x is SEED else self._describe(x)
         if not (layout and self.graph) or (x.is_complex() and x.requires_grad and self.recorded):
             raise UnsupportedDtypeError(
                 f"this target has no kernels for a {type(x).__name__} of {x.dtype} on {x.device}"

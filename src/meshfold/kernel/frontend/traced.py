@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from meshfold._torch.dispatch import StoragelessTensor
-from meshfold.folds import Dims, Fold, State, kept_shape
+from meshfold.folds import Dims, State, TypedFold, kept_shape
 from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.nodes import (
     STORABLE,
@@ -119,7 +119,7 @@ def parts_of(state: Node) -> list[Node]:
     return [node(Kind.PART, dtype, state, attr=index, shape=state.shape) for index, dtype in enumerate(dtypes)]
 
 
-def folded(fold: Fold, dims: Dims, inputs: Sequence[Traced]) -> State:
+def folded(fold: TypedFold, dims: Dims, inputs: Sequence[Traced]) -> State:
     domain = broadcast([x.node.shape for x in inputs])
     shape = kept_shape(domain, dims)
     args = (expanded(x.node, domain) for x in inputs)

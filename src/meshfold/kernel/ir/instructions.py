@@ -27,6 +27,7 @@ class Effect(Symbol):
     ASSIGN, STORE, PREFETCH = "assign", "store", "prefetch"
     # Only on a GPU
     BARRIER, SYNCHRONIZE_GRID, MULTIPLY_TILE = "__syncthreads", "synchronize_grid", "multiply_tile"
+    COPY_NOW = "copy_now"
     COPY_ASYNC, COMMIT_COPIES, WAIT_FOR_COPIES = "copy_async", "commit_copies", "wait_for_copies"
 
 
@@ -143,7 +144,10 @@ def _on_indices(op: Operation) -> Callable[["Builder", Operand, Operand], Operan
             return folded(a, b)
         if (is_mul and 0 in (a, b)) or (is_mod and b == 1):
             return 0
-        return a if b == right else b if a == left else builder.pure(op, torch.int64, a, b)
+        if b == right or a == left:
+            return a if b == right else b
+        is_wide = any(isinstance(x, Value) and x.dtype == torch.int64 for x in (a, b))
+        return builder.pure(op, torch.int64 if is_wide else builder.index_dtype, a, b)
 
     return emit
 
@@ -151,8 +155,8 @@ def _on_indices(op: Operation) -> Callable[["Builder", Operand, Operand], Operan
 class Builder:
     """Emits each pure instruction once, in the outermost open scope that has its operands."""
 
-    def __init__(self) -> None:
-        self.scopes = [Scope(0)]
+    def __init__(self, index_dtype: torch.dtype = torch.int64) -> None:
+        self.scopes, self.index_dtype = [Scope(0)], index_dtype
         self._names = 0
 
     @property
@@ -185,7 +189,7 @@ class Builder:
         self.scope.instructions.append(Let(target, op, args, mutable=mutable))
         return target
 
-    # Arithmetic on indices, which are 64 bits wide.
+    # Arithmetic on indices. It is as wide as `index_dtype`, or as a stride that takes part.
     add, sub, mul = _on_indices(Primitive.ADD), _on_indices(Primitive.SUB), _on_indices(Primitive.MUL)
     div, mod, ceil_div = _on_indices(Primitive.DIV), _on_indices(Opcode.MOD), _on_indices(Opcode.CEIL_DIV)
     min, max, bit_or = _on_indices(Primitive.MIN), _on_indices(Primitive.MAX), _on_indices(Primitive.OR)
@@ -199,7 +203,7 @@ class Builder:
 
     def do(self, op: Effect, *args: Operand, attr: torch.dtype | None = None) -> None:
         self.scope.instructions.append(Do(op, args, attr))
-        for scope in self.scopes if op in (Effect.ASSIGN, Effect.STORE) else ():
+        for scope in self.scopes if op in (Effect.ASSIGN, Effect.STORE, Effect.COPY_NOW, Effect.COPY_ASYNC) else ():
             scope.written.add(args[0])
 
     @contextmanager
@@ -212,7 +216,7 @@ class Builder:
     @contextmanager
     def loop(self, name: str, start: Operand, stop: Operand, parallel: bool = False) -> Iterator[Value]:
         with self._nested() as scope:
-            index = self.value(f"{name}_", torch.int64)
+            index = self.value(f"{name}_", self.index_dtype)
             yield index
         self.scope.instructions.append(For(index, start, stop, parallel, scope.instructions))
 

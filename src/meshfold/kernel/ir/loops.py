@@ -35,6 +35,9 @@ class Dim:
     origin: "int | Split | Merge" = field(repr=False)
     fate: "Split | Merge | None" = field(default=None, repr=False)
     mode: Mode = Mode.SERIAL
+    # Of an axis, where the scheduler chose its form by the length: the most that this can be, and whether it is that.
+    limit: int | None = None
+    reaches_limit: bool = False
 
     def loops(self) -> set["Dim"]:
         """The loops whose indices make up this dim's index."""
@@ -73,7 +76,7 @@ def fixed_extent(dim: Dim) -> int | None:
         outer, inner = fixed_extent(origin.outer), fixed_extent(origin.inner)
         return outer * inner if outer and inner else None
     if not isinstance(origin, Split):
-        return None
+        return dim.limit
     if origin.most_parts:
         return origin.most_parts if dim is origin.outer else None
     if dim is origin.inner:

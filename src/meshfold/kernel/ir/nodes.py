@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from meshfold.folds import Dims, Fold
+from meshfold.folds import Dims, TypedFold
 from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.loops import Dim
 
@@ -23,13 +23,6 @@ STORABLE = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
-
-
-class _Seed(int):
-    """Among a graph's numbers, this stands for the seed of each call."""
-
-
-SEED = _Seed()
 
 
 class UnsupportedOpError(NotImplementedError):
@@ -48,7 +41,7 @@ class Sources(NamedTuple):
 
 
 class FoldOver(NamedTuple):
-    fold: Fold
+    fold: TypedFold
     dims: Dims
 
 
@@ -67,12 +60,13 @@ class Slot:
     dtype: torch.dtype
     private: tuple[Dim, ...] = ()
     shared: bool = False
+    stored_as: torch.dtype | None = None  # if it holds a tensor's elements as they lie in memory
 
     def read(self) -> "Node":
         return node(Kind.READ, self.dtype, attr=self)
 
 
-Attribute = float | torch.dtype | Place | Sources | FoldOver | Fold | Address | Primitive | Slot | None
+Attribute = float | torch.dtype | Place | Sources | FoldOver | TypedFold | Address | Primitive | Slot | None
 
 
 class _AttributeAs(Generic[Expected]):
@@ -100,7 +94,7 @@ class Node:
     place = _AttributeAs(Place)
     sources = _AttributeAs(Sources)
     over = _AttributeAs(FoldOver)
-    fold = _AttributeAs[Fold](Fold)
+    fold = _AttributeAs[TypedFold](TypedFold)
     address = _AttributeAs(Address)
     combiner = _AttributeAs(Primitive)
     slot = _AttributeAs(Slot)

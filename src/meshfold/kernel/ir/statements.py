@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from meshfold.folds import Fold
+from meshfold.folds import TypedFold
 from meshfold.kernel.ir.loops import Dim
 from meshfold.kernel.ir.nodes import Node, Slot
 
@@ -58,6 +58,26 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Fetch:
+    """A GPU thread copies a load of its own into a slot, undecoded. Into shared memory, it only starts to."""
+
+    slot: Slot
+    value: Node
+
+
+@dataclass(frozen=True)
+class Commit:
+    """The fetches that were started since the last commit form a batch."""
+
+
+@dataclass(frozen=True)
+class Await:
+    """Wait for all batches, or with a loop that committed one in each step, for those up to this step's."""
+
+    dim: Dim | None = None
+
+
+@dataclass(frozen=True)
 class Multiply:
     """A warp adds the product of two tiles to a slot."""
 
@@ -74,13 +94,13 @@ class Combine:
     `owner` is then set on one thread that has the result. With `everywhere`, all threads get it.
     """
 
-    folds: tuple[Fold, ...]
+    folds: tuple[TypedFold, ...]
     states: tuple[Slot, ...]
     owner: Slot
     everywhere: bool
 
 
-Statement = Loop | Declare | Update | Reduce | Write | Share | Multiply | Combine
+Statement = Loop | Declare | Update | Reduce | Write | Share | Fetch | Commit | Await | Multiply | Combine
 Body = tuple[Statement, ...]
 
 

@@ -9,7 +9,7 @@ from meshfold.kernel.ir.instructions import Allocate, Builder, Effect, Opcode, O
 from meshfold.kernel.ir.kinds import ACCESSES, Kind, Primitive
 from meshfold.kernel.ir.loops import Dim, Mode, fixed_extent
 from meshfold.kernel.ir.nodes import Node, Slot, walk
-from meshfold.kernel.ir.statements import Body, Declare, Loop, Reduce, Statement, Update, Write, contains
+from meshfold.kernel.ir.statements import Body, Declare, Fetch, Loop, Reduce, Statement, Update, Write, contains
 from meshfold.kernel.passes.iteration import Point
 from meshfold.kernel.passes.schedule import Loops
 
@@ -24,9 +24,9 @@ def _neutral(kind: Primitive, dtype: torch.dtype) -> float:
 
 
 class Lowering:
-    def __init__(self, loops: Loops) -> None:
+    def __init__(self, loops: Loops, index_dtype: torch.dtype = torch.int64) -> None:
         self.loops, self.stage = loops, loops.stage
-        self.build = Builder()
+        self.build = Builder(index_dtype)
         self.vector, self.vector_axis = loops.vector, loops.vector_axis()
         self.lanes = (self.vector and fixed_extent(self.vector)) or 1
         self.storage: dict[Slot, Value] = {}
@@ -34,7 +34,7 @@ class Lowering:
         # The order of `integers` and `reals` is the one in which `Launch` lists their values.
         self.integers: list[Value] = []
         self.reals: list[Value] = []
-        self.extents = [self._parameter(f"size{axis}") for axis in range(len(self.stage.reduced))]
+        sizes = [self._parameter(f"size{axis}", index_dtype) for axis in range(len(self.stage.reduced))]
         self.strides = [
             [
                 self._parameter(f"stride{n}_{axis}") if known is None else known
@@ -47,7 +47,9 @@ class Lowering:
             for n, access in enumerate(self.stage.accesses)
         ]
         self.scalars = [self._parameter(f"number{n}", dtype) for n, dtype in enumerate(self.stage.scalars)]
-        self.root = Point(self.build, loops, self.extents)
+        extents = [(axis.reaches_limit and axis.limit) or size for axis, size in zip(loops.axes, sizes, strict=True)]
+        whole = [each for each in loops.splits if loops.whole_vectors and each.inner is self.vector]
+        self.root = Point(self.build, loops, extents, complete=frozenset(whole))
 
     def program(self, element_bytes: int) -> Program:
         """`element_bytes` is the width of the lanes on which most work is done."""
@@ -73,7 +75,8 @@ class Lowering:
     def statement(self, statement: Statement, point: Point) -> None:
         match statement:
             case Loop(dim, body, serial):
-                point.loop(dim, lambda inner: self.body(body, inner), serial, peel=contains(body, (Reduce, Write)))
+                is_hot = contains(body, (Reduce, Write, Fetch))
+                point.loop(dim, lambda inner: self.body(body, inner), serial, peel=is_hot)
             case Declare(slots):
                 for slot in slots:
                     self.declare(slot, point)
@@ -88,7 +91,12 @@ class Lowering:
                     self._write_tensors(statement, point)
 
     def _write_tensors(self, write: Write, point: Point) -> None:
-        for access, value in zip(write.accesses, self.evaluate(write.values, point), strict=True):
+        # A store rounds by itself.
+        values = [
+            each.args[0] if each.op is Primitive.ROUND and each.narrow_dtype == self.stage.accesses[n].dtype else each
+            for n, each in zip(write.accesses, write.values, strict=True)
+        ]
+        for access, value in zip(write.accesses, self.evaluate(values, point), strict=True):
             lanes = self._lane_layout(access, point)
             value = self.spread(value) if lanes else value
             self.build.do(Effect.STORE, self.bases[access], self.offset(access, point), value, *lanes)
@@ -146,13 +154,13 @@ class Lowering:
         return self.vector in slot.private
 
     def _in_memory(self, slot: Slot) -> bool:
-        return slot.shared or any(dim is not self.vector for dim in slot.private)
+        return slot.shared or slot.stored_as is not None or any(dim is not self.vector for dim in slot.private)
 
     def declare(self, slot: Slot, point: Point) -> None:
         if not self._in_memory(slot):
             self.storage[slot] = self.variable(0, slot.dtype, self._is_vector(slot))
             return
-        self.storage[slot] = self.build.value("states", slot.dtype)
+        self.storage[slot] = self.build.value("states", slot.stored_as or slot.dtype)
         self.build.scope.instructions.append(Allocate(self.storage[slot], self.slot_size(slot)))
 
     def slot_size(self, slot: Slot) -> Operand:
@@ -206,9 +214,14 @@ class Lowering:
     # Tiles
 
     def _reduce(self, statement: Reduce, point: Point) -> None:
-        """Each unrolled copy of the body has its own accumulators, so that the copies do not wait for each other."""
-        across_lanes = self.vector in statement.tile
-        copies = math.prod(fixed_extent(dim) or 1 for dim in statement.tile if dim.mode is Mode.UNROLL)
+        """Each unrolled copy of the body has its own accumulators, so that the copies do not wait for each other.
+
+        A GPU has other threads to run meanwhile, and few registers: there, one number accumulates all.
+        """
+        across_lanes, on_gpu = self.vector in statement.tile, self.loops.on_gpu
+        unrolled = [dim for dim in statement.tile if dim.mode is Mode.UNROLL and not on_gpu]
+        copies = math.prod(fixed_extent(dim) or 1 for dim in unrolled)
+        keeps_lanes = bool(self.vector) and not (on_gpu and across_lanes)
         results = list(zip(statement.slots, statement.values, strict=True))
         counters = {slot: self.variable(0, torch.int64, False) for slot, each in results if each.op is Kind.COUNT}
         reductions = [(slot, each.combiner, each.args[0]) for slot, each in results if each.op is Kind.REDUCE]
@@ -218,7 +231,7 @@ class Lowering:
         if not reductions and not counters:
             return
         accumulators = {
-            slot: [self.variable(_neutral(kind, slot.dtype), slot.dtype, bool(self.vector)) for _ in range(copies)]
+            slot: [self.variable(_neutral(kind, slot.dtype), slot.dtype, keeps_lanes) for _ in range(copies)]
             for slot, kind, _ in reductions
         }
         emitted = 0
@@ -234,6 +247,8 @@ class Lowering:
                     neutral = self.spread(self.build.pure(Opcode.CONST, slot.dtype, attr=_neutral(kind, slot.dtype)))
                     in_range = self.build.pure(Opcode.LANES_BELOW, torch.bool, live, vector=True)
                     value = self.build.pure(Primitive.SELECT, slot.dtype, in_range, value, neutral)
+                if across_lanes and not keeps_lanes:
+                    value = self.build.pure(Opcode.ACROSS_LANES, slot.dtype, value, attr=kind, vector=False)
                 self._combine(accumulators[slot][emitted % copies], kind, value)
             for counter in counters.values():
                 self._combine(counter, Primitive.ADD, live)
@@ -249,7 +264,7 @@ class Lowering:
                 self._combine(total, kind, other)
             self.storage[slot] = (
                 self.build.pure(Opcode.ACROSS_LANES, slot.dtype, total, attr=kind, vector=False)
-                if across_lanes
+                if across_lanes and keeps_lanes
                 else total
             )
 

@@ -9,7 +9,7 @@ import torch
 
 from meshfold.kernel.ir.instructions import Builder, Opcode, Operand, Value
 from meshfold.kernel.ir.kinds import Primitive
-from meshfold.kernel.ir.loops import Dim, Merge, Mode, Split, fixed_extent
+from meshfold.kernel.ir.loops import THREADS, Dim, Merge, Mode, Split, fixed_extent
 from meshfold.kernel.passes.schedule import Loops
 
 
@@ -27,6 +27,7 @@ class Point:
     known: Mapping[Dim, Operand] = field(default_factory=dict)
     complete: frozenset[Split] = frozenset()  # splits whose inner part runs its full length here
     unchecked: tuple[Value, ...] = ()  # on a GPU, conditions for being in range that no branch has tested yet
+    pinned: frozenset[Operand] = frozenset()  # indices that exist only under a branch which has tested them
     scalar: bool = False  # the vector's loop is open at one lane
 
     def index(self, dim: Dim) -> Operand:
@@ -94,6 +95,13 @@ class Point:
             for copy in range(stop):
                 self._enter(dim, copy, body)
             return None
+        if dim.mode is Mode.UNROLL and self.loops.on_gpu:  # only constant indices keep a buffer in registers
+            for copy in range(fixed_extent(dim) or 0):
+                if self._is_tested_inside(dim):
+                    self._enter(dim, copy, body)
+                else:
+                    self.visit([(dim, copy)], body, self.scalar)
+            return None
         if peel and (split := self._peelable(dim)):
             start = self.build.div(self.extent(split.whole), split.factor)
             with self.build.loop(dim.name, 0, start) as index:
@@ -101,15 +109,22 @@ class Point:
         with self.build.loop(dim.name, start, stop, dim.mode is Mode.PARALLEL and not serial) as index:
             return self._enter(dim, index, body)
 
+    def _is_tested_inside(self, dim: Dim) -> bool:
+        """A step that is out of range leaves no thread in range."""
+        split = dim.origin
+        if not isinstance(split, Split) or dim is not split.outer:
+            return False
+        return split.inner.mode in THREADS and self.loops.is_nested(split)
+
     def _peelable(self, dim: Dim) -> Split | None:
         split = dim.origin
         if dim.mode is not Mode.SERIAL or not isinstance(split, Split) or dim is not split.outer or split.most_parts:
             return None
-        fixed = all(each.mode in (Mode.UNROLL, Mode.VECTOR) for each in split.inner.loops())
+        fixed = all(each.mode in (Mode.UNROLL, Mode.VECTOR, *THREADS) for each in split.inner.loops())
         return split if fixed and self.loops.is_nested(split) else None
 
     def hardware(self, mode: Mode) -> Value:
-        return self.build.pure(Opcode.HARDWARE, torch.int64, attr=mode)
+        return self.build.pure(Opcode.HARDWARE, self.build.index_dtype, attr=mode)
 
     def uniform_loop(self, dim: Dim, body: Callable[["Point"], None]) -> None:
         """Emit `body` inside a loop that all GPU threads run alike, in range or not."""
@@ -140,8 +155,9 @@ class Point:
             return
         with self.build.when(reduce(partial(self.build.pure, Primitive.AND, torch.bool), self.unchecked)):
             # Pinned under the guard, so that no load that uses them is hoisted out.
-            known = {dim: self.build.pinned(Opcode.COPY, torch.int64, x, vector=False) for dim, x in self.known.items()}
-            yield replace(self, known=known, unchecked=())
+            pin = partial(self.build.pinned, Opcode.COPY, self.build.index_dtype, vector=False)
+            known = {dim: x if x in self.pinned else pin(x) for dim, x in self.known.items()}
+            yield replace(self, known=known, unchecked=(), pinned=frozenset(known.values()))
 
     def _at(self, dim: Dim, index: Operand) -> "Point":
         point, extent = replace(self, known={**self.known, dim: index}), self.extent(dim)

@@ -8,15 +8,18 @@ from dataclasses import replace
 
 import torch
 
-from meshfold.folds import Fold
+from meshfold.folds import TypedFold
 from meshfold.kernel.frontend import fold_code
 from meshfold.kernel.ir.kinds import TILE_REDUCTIONS, Kind
 from meshfold.kernel.ir.loops import BLOCKS, THREADS, Dim, Mode
 from meshfold.kernel.ir.nodes import Node, Slot, in_rounds, rewrite, walk
 from meshfold.kernel.ir.statements import (
+    Await,
     Body,
     Combine,
+    Commit,
     Declare,
+    Fetch,
     Loop,
     Multiply,
     Reduce,
@@ -39,7 +42,7 @@ def _own(dims: Sequence[Dim]) -> tuple[Dim, ...]:
 class _Round:
     """Folds that need nothing of each other, and so share their passes over the data and their synchronisation."""
 
-    def __init__(self, loops: Loops, folds: Sequence[Fold], inputs: Sequence[Sequence[Node]]) -> None:
+    def __init__(self, loops: Loops, folds: Sequence[TypedFold], inputs: Sequence[Sequence[Node]]) -> None:
         self.loops, self.folds, self.inputs = loops, tuple(folds), inputs
         self.tile = tuple(dim for dim in loops.tile if dim.reduced)
         self.kept = [dim for dim in (*loops.merging, *loops.tile) if not dim.reduced]
@@ -119,6 +122,31 @@ def _reading(body: Body, value: Node, slot: Slot) -> Body:
     return tuple(map(changed, body))
 
 
+def _fetched_as(producer: Producer, loops: Loops, inner: Sequence[Dim]) -> torch.dtype | None:
+    """The dtype in memory, if the producer is a load that each GPU thread can best copy for itself."""
+    if not (loops.on_gpu and producer.value.op is Kind.LOAD) or loops.matrix:
+        return None
+    unopened = loops.order[loops.order.index(producer.loop) + 1 if producer.loop else 0 :]
+    if producer.shared and any(dim.mode in THREADS and dim not in inner for dim in unopened):
+        return None
+    dtype, strides = loops.stage.accesses[producer.value.index]
+    fastest = loops.vector or next((dim for dim in loops.order if dim.mode is Mode.THREAD_X), None)
+    is_coalesced = fastest is not None and [strides[axis] for axis in fastest.axes()] == [1]
+    if loops.vector:
+        return dtype if loops.whole_vectors and is_coalesced else None
+    return dtype if is_coalesced or not producer.shared else None
+
+
+def _overlapped(fetch: Fetch, loops: Sequence[Dim], body: Body, reading: Body) -> Body:
+    """All copies start at once. If it can, the first pass then starts on each step as soon as that has arrived."""
+    place = next(n for n, (old, new) in enumerate(zip(body, reading, strict=True)) if old != new)
+    first = reading[place]
+    if not (loops and isinstance(first, Loop) and first.dim is loops[0] and first.dim.mode is Mode.SERIAL):
+        return *inside(loops, fetch), Commit(), Await(), *reading
+    copying = Loop(first.dim, (*inside(loops[1:], fetch), Commit()))
+    return copying, *reading[:place], replace(first, body=(Await(first.dim), *first.body)), *reading[place + 1 :]
+
+
 def _with_producer(body: Body, producer: Producer, loops: Loops, is_there: bool) -> Body:
     """Wherever the producer's loop uses its value, compute that first, and read it from a slot."""
     if not is_there:
@@ -131,9 +159,15 @@ def _with_producer(body: Body, producer: Producer, loops: Loops, is_there: bool)
     deciding = loops.deciding(producer.value)
     inner = [dim for dim in deciding if not producer.loop or loops.order.index(dim) > loops.order.index(producer.loop)]
     by_block = tuple(dim for dim in deciding if dim.mode in THREADS or (dim in inner and dim.mode not in BLOCKS))
-    slot = Slot(producer.value.dtype, by_block if producer.shared else _own(inner), producer.shared)
+    if stored_as := _fetched_as(producer, loops, inner):  # no two threads share a place, so none waits for another
+        by_block = tuple(dim for dim in loops.order if dim.mode in THREADS or dim in by_block)
+    slot = Slot(producer.value.dtype, by_block if producer.shared else _own(inner), producer.shared, stored_as)
     if (reading := _reading(body, producer.value, slot)) == body:
         return body
+    if stored_as and producer.shared:
+        return Declare((slot,)), *_overlapped(Fetch(slot, producer.value), inner, body, reading)
+    if stored_as:
+        return Declare((slot,)), *inside(inner, Fetch(slot, producer.value)), *reading
     if producer.shared:
         return Share(slot, producer.value), *reading
     return Declare((slot,)), *inside(inner, Update((slot,), (producer.value,))), *reading

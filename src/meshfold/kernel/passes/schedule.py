@@ -151,9 +151,12 @@ class Schedule:
 
 
 class Loops:
-    """A finished schedule, as the later passes read it. Making one checks it."""
+    """A finished schedule, as the later passes read it. Making one checks it.
 
-    def __init__(self, schedule: Schedule) -> None:
+    With `whole_vectors`, the target promises that every vector is complete and aligned.
+    """
+
+    def __init__(self, schedule: Schedule, whole_vectors: bool = False) -> None:
         self.stage, self.on_gpu, self.axes, self.order = (
             schedule._stage,
             schedule._on_gpu,
@@ -165,6 +168,7 @@ class Loops:
         self.broadcasts = schedule._broadcasts
         self._nested: dict[Split, bool] = {}
         self.vector = self.order[-1] if self.order[-1].mode is Mode.VECTOR else None
+        self.whole_vectors = whole_vectors and self.vector is not None
 
         # The loops that all folds of the stage share, those that merge tiles, and those of one tile.
         inner = (n for n, dim in enumerate(self.order) if dim.reduced or dim.mode in (Mode.VECTOR, Mode.GROUP))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from meshfold.kernel.ir.instructions import Program
-from meshfold.kernel.ir.nodes import SEED
 from meshfold.kernel.ir.statements import Body
 from meshfold.kernel.passes.schedule import Loops, Schedule
 from meshfold.kernel.passes.segment import Buffer
@@ -30,7 +29,7 @@ class Kernel(NamedTuple):
 
 
 class Launch(ABC):
-    """A compiled stage, with all its arguments but the tensors and the seed."""
+    """A compiled stage, with all its arguments but the tensors."""
 
     def __init__(self, kernel: Kernel, binding: Binding) -> None:
         accesses = list(zip(kernel.loops.stage.accesses, binding.addresses, strict=True))
@@ -40,8 +39,7 @@ class Launch(ABC):
         integers += [address.offset for address in binding.addresses if address.buffer is None]
         integers += [number for number in binding.scalars if isinstance(number, int)]
         reals = [number for number in binding.scalars if isinstance(number, float)]
-        self._seeds = {n for n, number in enumerate(integers) if number is SEED}
-        self._integers = (ctypes.c_int64 * len(integers))(*integers)
+        self.integers = (ctypes.c_int64 * len(integers))(*integers)
         self.reals = (ctypes.c_double * len(reals))(*reals)
         self._places = [
             (address.buffer, address.offset * access.dtype.itemsize)
@@ -52,13 +50,8 @@ class Launch(ABC):
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return [tensors[buffer].data_ptr() + offset for buffer, offset in self._places]
 
-    def integers(self, seed: int) -> "ctypes.Array[ctypes.c_int64]":
-        if not self._seeds:
-            return self._integers
-        return type(self._integers)(*(seed if n in self._seeds else each for n, each in enumerate(self._integers)))
-
     @abstractmethod
-    def __call__(self, tensors: Sequence[Tensor], seed: int) -> None: ...
+    def __call__(self, tensors: Sequence[Tensor]) -> None: ...
 
 
 class Target(ABC):
@@ -66,7 +59,7 @@ class Target(ABC):
     on_gpu = False  # whether loops can be bound to threads and blocks
 
     @abstractmethod
-    def generate(self, stage: Stage, sizes: tuple[int, ...], schedule: Schedule | None) -> Kernel:
+    def generate(self, stage: Stage, binding: Binding, schedule: Schedule | None) -> Kernel:
         """Without a schedule, the target chooses one."""
 
     @abstractmethod

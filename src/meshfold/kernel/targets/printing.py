@@ -110,6 +110,8 @@ def pointer_type(buffer: Value, program: Program) -> str:
 
 
 class Printer(ABC):
+    name = staticmethod(name)
+
     @abstractmethod
     def let(self, let: Let) -> Iterator[str]: ...
 
@@ -117,12 +119,12 @@ class Printer(ABC):
     def allocate(self, allocation: Allocate) -> Iterator[str]: ...
 
     def effect(self, effect: Do) -> Iterator[str]:
-        args = [name(arg) for arg in effect.args]
+        args = [self.name(arg) for arg in effect.args]
         yield f"{args[0]} = {args[1]};" if effect.op is Effect.ASSIGN else f"{call(effect.op, args)};"
 
     def loop(self, loop: For, start: str | None = None, stop: str | None = None) -> Iterator[str]:
-        index = loop.index.name
-        yield f"for (i64 {index} = {start or name(loop.start)}; {index} < {stop or name(loop.stop)}; ++{index}) {{"
+        index, start, stop = loop.index.name, start or self.name(loop.start), stop or self.name(loop.stop)
+        yield f"for ({TYPES[loop.index.dtype]} {index} = {start}; {index} < {stop}; ++{index}) {{"
         yield from self.block(loop.body)
         yield "}"
 

@@ -12,7 +12,7 @@ using f64 = double;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
-INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+template <class A, class B> INLINE auto ceil_div(A a, B b) { return (a + b - 1) / b; }
 
 // Never traps: a zero divisor is reported by the caller, and masked lanes hold zeros.
 template <class T> INLINE T quotient(T a, T b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }

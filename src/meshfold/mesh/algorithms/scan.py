@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from meshfold.mesh.comm.communicator import mechanism
+from meshfold.mesh.constants import constant
 from meshfold.mesh.plan.context import RankContext
 
 
@@ -29,8 +30,7 @@ def totals_in_order(
     starts = {rank * slots + n: run.start for rank, held in enumerate(shards) for n, run in enumerate(held.runs)}
     order = sorted(starts, key=starts.__getitem__, reverse=reverse)
     places = {slot: place for place, slot in enumerate(order)}
-    index = torch.tensor(order, dtype=torch.int64, device=padded.device)
-    ordered = everyone.movedim(0, dim).flatten(dim, dim + 1).index_select(dim, index)
+    ordered = everyone.movedim(0, dim).flatten(dim, dim + 1).index_select(dim, constant(order, padded.device))
     return ordered, [places.get(group.rank * slots + n, 0) for n in range(len(totals))]
 
 

@@ -51,10 +51,11 @@ def _searching(keys: Tensor, found: Tensor, shift: int, bits: int) -> Tensor:
     return starts.diff(dim=-1, append=end.unsqueeze(-1))
 
 
-def cheapest_rounds(ranks: int, places: int, width: int, length: int) -> tuple[int, int]:
+def cheapest_rounds(group: Group, places: int, width: int, length: int) -> tuple[int, int]:
     """What it costs to find some places among keys of `width` bits, and how many bits a round should count."""
     count_bytes = places * integer_holding(length).itemsize
-    return min((width // bits * merge_cost(count_bytes << bits, ranks), bits) for bits in (8, 4, 2))
+    costs = {bits: merge_cost(count_bytes << bits, group.size, group.comm.prices) for bits in (8, 4, 2)}
+    return min((width // bits * cost, bits) for bits, cost in costs.items())
 
 
 @mechanism("selection")
@@ -65,7 +66,7 @@ def select(group: Group, keys: Tensor, places: Tensor, length: int, presorted: b
     """
     histogram: Histogram = partial(_searching if presorted else _counting, keys)
     width, count_dtype = 8 * keys.element_size(), integer_holding(length)
-    (_, bits), found = cheapest_rounds(group.size, places.numel(), width, length), torch.zeros_like(places)
+    (_, bits), found = cheapest_rounds(group, places.numel(), width, length), torch.zeros_like(places)
     for shift in range(width - bits, -1, -bits):
         (counts,) = group.sum(histogram(found, shift, bits).to(count_dtype))
         ends = counts.cumsum(-1)

@@ -9,7 +9,6 @@ from torch.distributed.tensor import Replicate, Shard
 
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.reshard import move, steps
-from meshfold.mesh.comm.wire import COLLECTIVE_BYTES
 from meshfold.mesh.layout import Layout
 
 
@@ -30,7 +29,8 @@ class WholeRows:
         return [sharded(0), sharded(1)] if back else [sharded(1), sharded(0)]
 
     def cost(self, dtype: torch.dtype, back: bool = False) -> int:
-        return sum(COLLECTIVE_BYTES + step.received for step in steps(*self._layouts(dtype, back)) if step.received)
+        price = self.group.comm.prices.of_move
+        return sum(price(step.received) for step in steps(*self._layouts(dtype, back)) if step.received)
 
     def _moved(self, tensors: Sequence[Tensor], back: bool) -> list[Tensor]:
         source, target = self._layouts(tensors[0].dtype, back)

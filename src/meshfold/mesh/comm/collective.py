@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch
-from meshfold.folds import Fold, Owned, State, Sum
+from meshfold.folds import Owned, State, Sum, TypedFold
 from meshfold.mesh.comm import wire
 from meshfold.mesh.comm.communicator import Communicator, Coordinate
 from meshfold.mesh.comm.lockstep import Tether
@@ -30,6 +30,7 @@ class Group(NamedTuple):
     comm: Communicator
     mesh_dims: tuple[int, ...]
     tether: Tether | None = None
+    merge_along: Callable[[Sequence[Folded], Communicator, int], Sequence[Folded]] = merge_across
 
     @property
     def size(self) -> int:
@@ -61,7 +62,7 @@ class Group(NamedTuple):
     def merge(self, folded: Sequence[Folded]) -> list[State]:
         """In one collective for each mesh dim. Autograd does not see this."""
         for mesh_dim in self.mesh_dims:
-            folded = merge_across(folded, self.comm, mesh_dim)
+            folded = self.merge_along(folded, self.comm, mesh_dim)
         return [state for _, state in folded]
 
     def _run(self, collective: type[dispatch.AutogradFunction], *tensors: Tensor, **fixed: Any) -> Sequence[Tensor]:
@@ -119,7 +120,9 @@ class _Carried(dispatch.AutogradFunction):
 
 class _Merged(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, group: Group, kind: Callable[[torch.dtype], Fold], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, group: Group, kind: Callable[[torch.dtype], TypedFold], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.group = group
         return tuple(state[0] for state in group.merge([(kind(x.dtype), (x,)) for x in tensors]))
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import Partial
 
 from meshfold._torch import collectives
+from meshfold.folds import is_accelerator
+from meshfold.mesh.comm.prices import BETWEEN_HOSTS, HOST, WITHIN_A_HOST, Prices
 
 Coordinate = tuple[int, ...]
 Arguments = ParamSpec("Arguments")
@@ -39,6 +41,13 @@ class Communicator:
     groups: tuple[str, ...] = ()  # the name of this rank's process group along each mesh dim
     device_type: str = "cpu"
     dim_names: tuple[str, ...] | None = None
+    spans_hosts: bool = False  # if its ranks have accelerators
+
+    @property
+    def prices(self) -> Prices:
+        if not is_accelerator(self.device_type):
+            return HOST
+        return BETWEEN_HOSTS if self.spans_hosts else WITHIN_A_HOST
 
     def world(self) -> list[Coordinate] | None:
         """The coordinate of each rank of the default process group, if that group can stand in for the grid."""

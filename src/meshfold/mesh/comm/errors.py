@@ -30,8 +30,11 @@ class BadValues:
         self._untold: set[int] = set()
 
     def note(self, values: Tensor, bad: Tensor, mesh_dims: set[int], make_error: Callable[[int], Exception]) -> None:
-        flagged = torch.where(bad, values.long().clamp(min=_NONE + 1), _NONE)
-        self._worst.append(flagged.amax() if flagged.numel() else flagged.new_full((), _NONE))
+        if values.is_cpu and not dispatch.is_recording():
+            flagged = torch.where(bad, values.long().clamp(min=_NONE + 1), _NONE)
+            self._worst.append(flagged.amax() if flagged.numel() else flagged.new_full((), _NONE))
+        else:  # the host will not see the value
+            self._worst.append(bad.any())
         self._errors.append(make_error)
         self._untold |= mesh_dims
 
@@ -48,8 +51,8 @@ class BadValues:
         for mesh_dim in sorted(self._untold):
             self.merge_with([], comm, mesh_dim)
         for worst, make_error in zip(self._worst, self._errors, strict=True):
-            if not worst.is_cpu or dispatch.is_recording():
-                dispatch.assert_on_device(worst == _NONE, "meshfold: an index, label or probability is out of bounds")
+            if worst.dtype == torch.bool:
+                dispatch.assert_on_device(~worst, "meshfold: an index, label or probability is out of bounds")
             elif (value := int(worst)) != _NONE:
                 raise make_error(value)
 

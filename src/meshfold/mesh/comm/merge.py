@@ -1,29 +1,35 @@
 """Merge the states of folds across the ranks of one mesh dim.
 
 States are gathered and merged in rank order rather than all-reduced. That serves any fold, keeps NaN,
-and gives every rank the same bits on every run.
+and gives every rank the same bits on every run. On an accelerator, plain sums are all-reduced after all: that
+takes one launch and the fewest bytes.
 """
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import Partial
 
-from meshfold.folds import Fold, State, merge_stacked
+from meshfold.folds import State, Sum, TypedFold, merge_stacked
 from meshfold.mesh.comm import wire
 from meshfold.mesh.comm.communicator import Communicator, mechanism
+from meshfold.mesh.comm.prices import Prices
 
-Folded = tuple[Fold, State]
+Folded = tuple[TypedFold, State]
 
 
-def _costs(state_bytes: int, ranks: int) -> tuple[int, int]:
-    at_once = wire.COLLECTIVE_BYTES + state_bytes * (ranks - 1)
-    in_two_stages = 2 * (wire.COLLECTIVE_BYTES + state_bytes * (ranks - 1) // ranks)
+_LAUNCHES_TO_DEAL = 4
+
+
+def _costs(state_bytes: int, ranks: int, prices: Prices) -> tuple[int, int]:
+    at_once = prices.collective + state_bytes * (ranks - 1)
+    in_two_stages = 2 * (prices.collective + state_bytes * (ranks - 1) // ranks) + prices.launch * _LAUNCHES_TO_DEAL
     return at_once, in_two_stages
 
 
-def merge_cost(state_bytes: int, ranks: int) -> int:
-    return min(_costs(state_bytes, ranks))
+def merge_cost(state_bytes: int, ranks: int, prices: Prices) -> int:
+    return min(_costs(state_bytes, ranks, prices))
 
 
 def _parts(folded: Sequence[Folded]) -> list[Tensor]:
@@ -39,11 +45,19 @@ def _merge_received(parts: Sequence[Tensor], like: Sequence[Folded]) -> list[Ten
     return [part for fold, stacked in _regroup(parts, like) for part in merge_stacked(fold, stacked)]
 
 
-def _dealt(fold: Fold, part: Tensor, ranks: int) -> Tensor:
+def _dealt(fold: TypedFold, part: Tensor, ranks: int) -> Tensor:
     """The rows of a state as one equal pile for each rank, padded at the end."""
     rows = part.unsqueeze(0).flatten(0, part.ndim - fold.list_dims)
-    padding = rows.new_zeros((-len(rows) % ranks, *rows.shape[1:]))
-    return torch.cat([rows, padding]).view(ranks, -(-len(rows) // ranks), *rows.shape[1:])
+    if len(rows) % ranks:
+        rows = torch.cat([rows, rows.new_zeros((-len(rows) % ranks, *rows.shape[1:]))])
+    return rows.reshape(ranks, len(rows) // ranks, *rows.shape[1:])
+
+
+def _are_plain_sums(folded: Sequence[Folded]) -> bool:
+    """Of one dtype, which the backend can add without rounding to 16 bits."""
+    parts = _parts(folded)
+    is_wide = parts[0].dtype in (torch.float32, torch.float64, torch.int32, torch.int64) and parts[0].numel() > 0
+    return is_wide and all(type(fold) is Sum for fold, _ in folded) and len({part.dtype for part in parts}) == 1
 
 
 def merge_across(folded: Sequence[Folded], comm: Communicator, mesh_dim: int) -> list[Folded]:
@@ -54,7 +68,11 @@ def merge_across(folded: Sequence[Folded], comm: Communicator, mesh_dim: int) ->
 def _merged(folded: Sequence[Folded], comm: Communicator, mesh_dim: int) -> list[Folded]:
     """One collective for all of `folded`; or two, where each rank merges some rows, if that receives much less."""
     parts, ranks = _parts(folded), comm.shape[mesh_dim]
-    at_once, in_two_stages = _costs(sum(part.numel() * part.element_size() for part in parts), ranks)
+    if comm.prices.is_accelerator and _are_plain_sums(folded):
+        flat = wire.side_by_side([part.reshape(-1) for part in parts])
+        totals = comm.reduce(Partial(), flat.contiguous(), mesh_dim).split([part.numel() for part in parts])
+        return _regroup([total.view(part.shape) for total, part in zip(totals, parts, strict=True)], folded)
+    at_once, in_two_stages = _costs(sum(part.numel() * part.element_size() for part in parts), ranks, comm.prices)
     if at_once <= in_two_stages:
         return _regroup(_merge_received(wire.gather_from_all(parts, comm, mesh_dim), folded), folded)
     piles = [_dealt(fold, part, ranks) for fold, state in folded for part in state]

@@ -87,6 +87,8 @@ def _settle(local: Tensor, step: Settle, comm: Communicator) -> Tensor:
         return comm.reduce(placement, local, step.mesh_dim)
     if ranks == 1:
         return local
+    if placement.reduce_op == "sum" and local.is_floating_point() and comm.prices.is_accelerator:
+        return comm.reduce(placement, local, step.mesh_dim)  # in its own width, as DTensor's would travel
     wide = local.resolve_conj().to(compute_dtype(local.dtype))
     if placement.reduce_op in ("max", "min"):  # an all-reduce would drop NaN
         ((_, (extreme,)),) = merge_across(
@@ -112,11 +114,15 @@ def _joined(pieces: list[Tensor], shares: list[IndexSet], dim: int, cut: Cut) ->
 def _redealt(local: Tensor, dim: int, old: list[IndexSet], new: list[IndexSet], comm: Communicator, cut: Cut) -> Tensor:
     """Go from one division of a dim to another among the same ranks, sending only what changes hands."""
     rank = comm.coordinate[cut.mesh_dim]
-    held_indices, wanted = old[rank].indices(local.device), new[rank].indices(local.device)
-    sent = [local.index_select(dim, share.to_local(held_indices)[1].nonzero().flatten()) for share in new]
-    places = [share.to_local(wanted)[1].nonzero().flatten() for share in old]
-    received = wire.exchange(sent, [resized(local, dim, len(each)) for each in places], comm, cut.mesh_dim)
-    return torch.cat(received, dim).index_select(dim, torch.cat(places).argsort())
+    leaving, coming = [old[rank] & share for share in new], [new[rank] & share for share in old]
+    sent = [local.index_select(dim, old[rank].to_local(each.indices(local.device))[0]) for each in leaving]
+    received = wire.exchange(sent, [resized(local, dim, each.size) for each in coming], comm, cut.mesh_dim)
+    return torch.cat(received, dim).index_select(dim, torch.cat([x.indices(local.device) for x in coming]).argsort())
+
+
+def _divides(cut: Cut, length: int) -> bool:
+    """Into equal runs, which one copy can pack, however many ranks there are."""
+    return cut.split_factor == 1 and length % cut.ranks == 0
 
 
 def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], comm: Communicator) -> Tensor:
@@ -133,6 +139,9 @@ def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], comm: Communicato
     shares = [cut.share(length, rank) for rank in range(cut.ranks)]
     if step.made and step.made[0] == dim:
         return _redealt(local, dim, shares, [step.made[1].share(length, rank) for rank in range(cut.ranks)], comm, cut)
+    if step.made and _divides(cut, length) and _divides(step.made[1], local.shape[across := step.made[0]]):
+        piles = local.unflatten(across, (cut.ranks, local.shape[across] // cut.ranks)).movedim(across, 0)
+        return wire.transpose([piles], comm, cut.mesh_dim)[0].movedim(0, dim).flatten(dim, dim + 1)
     if step.made:
         sent = [part(rank) for rank in range(cut.ranks)]
         shapes = [resized(sent[comm.coordinate[cut.mesh_dim]], dim, share.size) for share in shares]

@@ -10,8 +10,6 @@ from torch import Tensor
 from meshfold.kernel.targets.memory import joined
 from meshfold.mesh.comm.communicator import Communicator
 
-COLLECTIVE_BYTES = 1 << 18  # the fixed cost of one collective, as bytes that could be moved in that time
-
 Parcels = Sequence[Sequence[Tensor]]  # for each rank, its rows in one or more pieces
 
 
@@ -21,9 +19,16 @@ def _as_bytes(x: Tensor) -> Tensor:
 
 
 def _from_bytes(data: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    if not data.is_contiguous() or data.storage_offset() % dtype.itemsize:
-        data = data.clone(memory_format=torch.contiguous_format)
-    return data.view(-1).view(dtype).view(shape) if data.numel() else data.new_empty(shape, dtype=dtype)
+    """A view if the bytes are aligned, with gaps between the rows of `data` if that has any."""
+    if not data.numel():
+        return data.new_empty(shape, dtype=dtype)
+    if any(each % dtype.itemsize for each in (data.storage_offset(), *data.stride()[:-1])):
+        data = data.clone(memory_format=torch.contiguous_format).view(-1)
+    return data.view(dtype).view(shape)
+
+
+def side_by_side(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
 
 
 def _unpack(rows: Tensor, like: Sequence[Tensor], skip: int) -> list[Tensor]:
@@ -35,7 +40,7 @@ def _unpack(rows: Tensor, like: Sequence[Tensor], skip: int) -> list[Tensor]:
 
 def gather_from_all(tensors: Sequence[Tensor], comm: Communicator, mesh_dim: int) -> list[Tensor]:
     """Each tensor as all ranks have it, stacked. Shapes must agree among the ranks."""
-    data, ranks = torch.cat([_as_bytes(x) for x in tensors]), comm.shape[mesh_dim]
+    data, ranks = side_by_side([_as_bytes(x) for x in tensors]), comm.shape[mesh_dim]
     received = comm.all_gather(data, mesh_dim) if len(data) else data
     return _unpack(received.view(ranks, len(data)), tensors, skip=0)
 
@@ -43,7 +48,7 @@ def gather_from_all(tensors: Sequence[Tensor], comm: Communicator, mesh_dim: int
 def transpose(tensors: Sequence[Tensor], comm: Communicator, mesh_dim: int) -> list[Tensor]:
     """Rank i gets row i of each tensor from all ranks, stacked. Shapes must agree among the ranks."""
     ranks = comm.shape[mesh_dim]
-    rows = torch.cat([_as_bytes(x).view(ranks, x[0].numel() * x.element_size()) for x in tensors], dim=1)
+    rows = side_by_side([_as_bytes(x).view(ranks, x[0].numel() * x.element_size()) for x in tensors])
     lengths = [rows.shape[1]] * ranks
     return _unpack(comm.all_to_all(rows.view(-1), lengths, lengths, mesh_dim).view(rows.shape), tensors, skip=1)
 

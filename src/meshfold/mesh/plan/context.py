@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold.folds import Fold, State
+from meshfold.folds import State, TypedFold
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.communicator import Communicator
 from meshfold.mesh.comm.errors import BadValues, Result, fail_together
@@ -53,7 +53,9 @@ class RankContext:
     def group(self, labels: Collection[str] | None = None) -> Group:
         """The ranks that split `labels`, or any folded dim."""
         mesh_dims = tuple(m for m in self.plan.merged if labels is None or self.plan.splits[m] in labels)
-        return Group(self.comm, mesh_dims, self.tether)
+        return Group(
+            self.comm, mesh_dims, self.tether, self._bad_values.merge_with if self._bad_values else merge_across
+        )
 
     def group_splitting(self, label: str) -> Group:
         """The ranks that split `label`, whether it is folded or not."""
@@ -68,12 +70,9 @@ class RankContext:
 
     def merge_all(self, folded: Sequence[Folded], labels: Collection[str] | None = None) -> list[State]:
         """Merge across `group(labels)`, in one collective for each mesh dim. Autograd does not see this."""
-        merge = self._bad_values.merge_with if self._bad_values else merge_across
-        for mesh_dim in self.group(labels).mesh_dims:
-            folded = merge(folded, self.comm, mesh_dim)
-        return [state for _, state in folded]
+        return self.group(labels).merge(folded)
 
-    def merge(self, fold: Fold, state: State) -> State:
+    def merge(self, fold: TypedFold, state: State) -> State:
         return self.merge_all([(fold, state)])[0]
 
     def total(self, x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from meshfold._torch import dtensor
 from meshfold.folds import is_low_precision, may_defer_sum
 from meshfold.mesh.comm import reshard
 from meshfold.mesh.comm.merge import merge_cost
-from meshfold.mesh.comm.wire import COLLECTIVE_BYTES
+from meshfold.mesh.comm.prices import HOST, Prices
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.rule import BoundRule, Labels
 
@@ -59,6 +59,7 @@ class Plan:
     rule: BoundRule
     sources: tuple[Layout, ...]
     roles: tuple[Role, ...]
+    prices: Prices = HOST
 
     @property
     def mesh_shape(self) -> tuple[int, ...]:
@@ -128,7 +129,7 @@ class Plan:
         source = self.sources[operand]
         elsewhere = _partial_where(mesh_dim in self.splits for mesh_dim in range(len(self.roles)))
         computed = self._layout(self.rule.inputs[operand], source.shape, source.dtype, elsewhere)
-        rest = computed.settled() if is_low_precision(source.dtype) else computed
+        rest = computed.settled() if is_low_precision(source.dtype) and not self.prices.is_accelerator else computed
 
         def returned(old: Placement, new: Placement) -> Placement:
             if dtensor.sharding(old):
@@ -153,11 +154,15 @@ class Plan:
             yield from ((operand, step) for step in reshard.steps(*layouts) if step.received)
 
     @cached_property
+    def merging_cost(self) -> int:
+        return sum(merge_cost(self.state_bytes, self.mesh_shape[mesh_dim], self.prices) for mesh_dim in self.merged)
+
+    @cached_property
     def cost(self) -> int:
         # A move counts as two collectives, since its gradient must come back.
-        moving = sum(2 * COLLECTIVE_BYTES + step.received for _, step in self.moves())
-        moving += COLLECTIVE_BYTES * len(self.rule.rule.exchanged.intersection(self.splits.values()))
-        return moving + sum(merge_cost(self.state_bytes, self.mesh_shape[mesh_dim]) for mesh_dim in self.merged)
+        moving = sum(self.prices.collective + self.prices.of_move(step.received) for _, step in self.moves())
+        moving += self.prices.collective * len(self.rule.rule.exchanged.intersection(self.splits.values()))
+        return moving + self.merging_cost
 
     def gathers(self) -> Iterator[Gather]:
         ranks = math.prod(self.mesh_shape)
@@ -191,13 +196,13 @@ class Plan:
         return (Gather(0, mesh_dims[0], self.sources[0].nbytes, reason),) if reason and notable else ()
 
 
-def _may_stay_pending(source: Layout, mesh_dim: int) -> bool:
+def _may_stay_pending(source: Layout, mesh_dim: int, prices: Prices) -> bool:
     placement = source.placements[mesh_dim]
     is_sum = type(placement) is Partial and placement in (Partial("sum"), Partial("avg"))
-    return is_sum and may_defer_sum(source.dtype)
+    return is_sum and may_defer_sum(source.dtype, prices.is_accelerator)
 
 
-def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int) -> tuple[list[Role], list[Role]]:
+def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int, prices: Prices) -> tuple[list[Role], list[Role]]:
     """What a mesh dim could do with some operand left as it is, and what it could do after resharding."""
     natural: list[Role] = []
     sharded: list[Labels] = []
@@ -208,9 +213,9 @@ def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int) -> tuple[l
             if (label := labels[sharding[0]]) and label not in rule.rule.whole:
                 factor = 1 if label in rule.rule.ordered else sharding[1]
                 natural.append(Split(rule.rule.becomes.get(label, label), factor))
-        elif operand in rule.rule.linear and _may_stay_pending(source, mesh_dim):
+        elif operand in rule.rule.linear and _may_stay_pending(source, mesh_dim, prices):
             natural.append(Pending((operand,)))
-    if rule.rule.additive and all(_may_stay_pending(source, mesh_dim) for source in sources):
+    if rule.rule.additive and all(_may_stay_pending(source, mesh_dim, prices) for source in sources):
         natural = [Pending(tuple(range(len(sources))))]
     bound = rule.rule.folded | rule.rule.whole
     ranks = sources[0].mesh_shape[mesh_dim]
@@ -231,16 +236,16 @@ class Decision(NamedTuple):
     gathers: tuple[Gather, ...]  # empty if the plan moves an operand only because that is cheaper
 
 
-def decide(rule: BoundRule, sources: Sequence[Layout]) -> Decision:
-    options = [_roles(rule, sources, mesh_dim) for mesh_dim in range(len(sources[0].mesh_shape))]
+def decide(rule: BoundRule, sources: Sequence[Layout], prices: Prices = HOST) -> Decision:
+    options = [_roles(rule, sources, mesh_dim, prices) for mesh_dim in range(len(sources[0].mesh_shape))]
 
     def cheapest(choices: Sequence[Sequence[Role]], price: Callable[[Plan], tuple[int, ...]]) -> Plan:
-        plans = [Plan(rule, tuple(sources), roles) for roles in itertools.product(*map(dict.fromkeys, choices))]
+        plans = [Plan(rule, tuple(sources), roles, prices) for roles in itertools.product(*map(dict.fromkeys, choices))]
         return min(plans, key=price) if len(plans) > 1 else plans[0]
 
     plan = cheapest([natural for natural, _ in options], lambda plan: (any(plan.gathers()), plan.cost))
     unavoidable = any(plan.gathers())
-    if plan.cost > 2 * COLLECTIVE_BYTES:  # below that, no move can win
+    if plan.cost > 2 * prices.collective:  # below that, no move can win
         moved = cheapest([natural + resharded for natural, resharded in options], lambda plan: (plan.cost,))
-        plan = moved if moved.cost + COLLECTIVE_BYTES < plan.cost or unavoidable else plan
+        plan = moved if moved.cost + prices.collective < plan.cost or unavoidable else plan
     return Decision(plan, tuple(plan.gathers()) if unavoidable else ())

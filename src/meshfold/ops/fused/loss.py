@@ -11,18 +11,18 @@ from meshfold.dtensor import calls
 from meshfold.engine.library import FusedOp, Result
 from meshfold.engine.op import Gradients, Operand, Saved, Tensors
 from meshfold.engine.registry import op
-from meshfold.folds import Sum, compute_dtype, state_dtype
+from meshfold.folds import Sum, compute_dtype, reusing, state_dtype
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_name, term
 from meshfold.ops.fused.checks import require, require_floats, require_tensors
 from meshfold.ops.losses.classes import REDUCTIONS, CrossEntropy, LabelCrossEntropy, SoftCrossEntropy
-from meshfold.ops.reduce.base import local_state, widened
+from meshfold.ops.reduce.base import centered, local_state
 
 
 @local_kernel
 def _log_probabilities(x: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
-    return (widened(x) - peak - log_total).to(x.dtype)
+    return reusing(centered(x, peak), "sub", log_total, dtype=x.dtype)
 
 
 class _WithZLoss(CrossEntropy, FusedOp):

@@ -13,6 +13,7 @@ from meshfold.dtensor import calls, pending
 from meshfold.dtensor.boundary import layout_of
 from meshfold.engine.op import Native, Op, Operand, Runs, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import REGISTRY, Recipe, op
+from meshfold.folds import may_defer_sum
 from meshfold.mesh.algorithms.by_index import Delivery
 from meshfold.mesh.algorithms.gradients import with_gradient
 from meshfold.mesh.algorithms.owned import with_spare
@@ -59,7 +60,7 @@ class Embedding(Lookup):
             [[*self.names, "feature"]],
             folded=frozenset({"word"}),
             indexed=frozenset(self.names if self.scales else ()),
-            defers_sum=dtype in (torch.float32, torch.float64),
+            defers_sum=may_defer_sum(dtype, self.operands[0].on_accelerator),
             state_bytes=dtype.itemsize,
         )
         return linear_in_first(rule, self.operands, dtype)
@@ -119,7 +120,7 @@ def _of_sharded_ids(weight: Operand, indices: Operand, padding_idx: int, scale_g
 
 @op(
     "embedding",
-    sends="a sharded vocabulary gives a pending sum, or below float32 a merged one. Ids on the same ranks are routed",
+    sends="a sharded vocabulary gives a pending sum, as a product does. Ids on the same ranks are routed",
     sample="F.OP(index, tall)",
 )
 def _embedding(

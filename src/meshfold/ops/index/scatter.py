@@ -98,7 +98,7 @@ class Put(Indexed):
         if not context.plan.merged:
             return [self._in_own_range(context, x, indices, values)]
         dtype = torch.float32 if is_low_precision(x.dtype) and not x.is_complex() else x.dtype
-        start = torch.where(x.new_tensor(context.group().rank == 0, dtype=torch.bool), x, 0).to(dtype)
+        start = torch.where(x.new_full((), context.group().rank == 0, dtype=torch.bool), x, 0).to(dtype)
         return context.group().sum(self._in_own_range(context, start, indices, [each.to(dtype) for each in values]))
 
 

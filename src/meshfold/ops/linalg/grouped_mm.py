@@ -56,8 +56,8 @@ def _of_own_groups(x: Tensor, matrices: Tensor, ends: Tensor, groups: range) -> 
 
 @op(
     "_grouped_mm",
-    sends="rows and columns cost nothing; groups or the inner dim give a pending sum, or below float32 a merged one",
-    sample="torch.OP(x[:, :4].float().contiguous(), torch.ones(1, 4, 4), torch.tensor([3]).int())",
+    sends="rows and columns cost nothing; groups or the inner dim give a pending sum, as a product does",
+    sample="torch.OP(x[:, :4].float().contiguous(), x.new_ones(1, 4, 4).float(), x.new_full((1,), 3).int())",
     dry_run=on_miniatures(_grouped),
 )
 class GroupedProduct(Product):

@@ -11,11 +11,11 @@ from meshfold._torch import dtensor
 from meshfold.engine.empty_shards import on_nonempty
 from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
 from meshfold.engine.registry import Recipe, op
-from meshfold.folds import compute_dtype, is_low_precision
+from meshfold.folds import compute_dtype, is_low_precision, may_defer_sum
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, Term, parse
 
-PRODUCT = "batch and free dims cost nothing; a contracted dim gives a pending sum, or below float32 a merged one"
+PRODUCT = "batch and free dims cost nothing; a contracted dim gives a pending sum, merged if it is narrow and on a CPU"
 
 
 class Product(Op):
@@ -35,7 +35,7 @@ class Product(Op):
             *self.terms,
             folded=self.summed,
             linear=frozenset(range(len(self.factors)) if is_linear else ()),
-            defers_sum=dtype in (torch.float32, torch.float64),
+            defers_sum=may_defer_sum(dtype, self.factors[0].on_accelerator),
             state_bytes=compute_dtype(dtype).itemsize,
         )
 
@@ -46,7 +46,7 @@ class Product(Op):
         dtype, summed = context.dtypes[0], self.summed.intersection(context.plan.splits.values())
         for name in summed if self.bias else ():
             inputs = (*inputs[:-1], context.group_splitting(name).once(inputs[-1]))
-        if not (summed and is_low_precision(dtype)):
+        if not (context.plan.merged and is_low_precision(dtype)):
             return context.group().sum(*self.multiply(context, inputs))
         with torch.autocast(inputs[0].device.type, enabled=False):
             wide = [x.to(dtype).to(compute_dtype(dtype)) if x.is_floating_point() else x for x in inputs]

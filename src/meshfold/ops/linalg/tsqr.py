@@ -9,6 +9,7 @@ from meshfold.dtensor import calls
 from meshfold.engine.dry_run import IDENTITY_MATRICES
 from meshfold.engine.op import Gradients, Op, Operand, Saved, Tensors
 from meshfold.engine.registry import Recipe, op
+from meshfold.mesh.constants import constant
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule
 from meshfold.ops.linalg.batched import Batched
@@ -30,7 +31,7 @@ def _tall_qr(context: RankContext, x: Tensor, needs_q: bool) -> tuple[Tensor | N
     ranking = [
         row for first, height in zip(firsts, heights, strict=True) for row in (*first, *[n] * (height - len(first)))
     ]
-    order = torch.tensor(ranking, device=x.device).argsort(stable=True)
+    order = constant(ranking, x.device).argsort(stable=True)
     q, r = torch.linalg.qr(stacked[..., order, :], "reduced" if needs_q else "r")
     if not needs_q:
         return None, r

@@ -1,25 +1,28 @@
 """nll_loss and cross_entropy, with classes, batch or both sharded.
 
 Each mesh dim that shards anything costs one collective forward: a few numbers a row for classes, a few in
-all for the batch. The backward sends nothing, and no log-probabilities are ever stored.
+all for the batch. The backward sends nothing, and with sharded classes no log-probabilities are stored.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from meshfold.engine.op import Gradients, Op, Operand, Runs, Saved, Saves, Tensors
 from meshfold.engine.registry import op
-from meshfold.folds import LogSumExp, Owned, State, Sum, Surprise, compute_dtype, state_dtype
+from meshfold.folds import LogSumExp, Owned, State, Sum, Surprise, compute_dtype, reusing, state_dtype, uses_library
 from meshfold.kernel.frontend.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.algorithms.owned import add_owned, read_owned
 from meshfold.mesh.comm.merge import Folded
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.detour import Work
 from meshfold.mesh.plan.rule import Rule, dim_name, dim_names, term
 from meshfold.ops.reduce.base import local_state, state_bytes, widened
 
@@ -76,8 +79,8 @@ class _ClassLoss(Op):
 
     def row_gradient(self, saved: Saved, gradient: Tensor | None) -> Tensor:
         weight = saved.outputs[1].detach()
-        divisor = weight if self.reduction == _MEAN else torch.ones_like(weight)
-        scaled = torch.zeros_like(divisor) if gradient is None else gradient / divisor
+        scaled = torch.zeros_like(weight) if gradient is None else gradient
+        scaled = scaled / weight if self.reduction == _MEAN and gradient is not None else scaled
         return scaled.to(compute_dtype(self.input.dtype))
 
 
@@ -92,7 +95,8 @@ class _LabelLoss(_ClassLoss):
 
     def validate(self, context: RankContext, inputs: Sequence[tuple[Tensor, Layout]]) -> None:
         labels, layout = inputs[1][0].long(), inputs[1][1]
-        bad = ((labels < 0) | (labels >= self.classes)) & (labels != self.ignore_index)
+        bad = labels != self.ignore_index
+        bad = bad & (labels.clamp(0, self.classes - 1) != labels) if self.classes else bad
         context.note_faults(labels, bad, layout, lambda label: IndexError(f"Target {label} is out of bounds."))
 
     def labels(self, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -211,23 +215,84 @@ def _label_gradient(
     return gradient.to(x.dtype)
 
 
+def _label_gradient_by_library(
+    x: Tensor,
+    peak: Tensor,
+    factor: Tensor,
+    column: Tensor,
+    at_column: Tensor,
+    everywhere: Tensor | None,
+    weight: Tensor | None,
+    dim: int,
+) -> Tensor:
+    """`exp(x - peak) * factor - everywhere * weight`, and in one column of each row `at_column` less."""
+
+    def smooth_part(shifted: Tensor, weight: Tensor | None) -> Tensor:
+        result = shifted.exp_().mul_(factor)
+        if everywhere is None:
+            return result
+        return result.sub_(everywhere) if weight is None else result.addcmul_(everywhere, weight, value=-1)
+
+    # PyTorch's own log-probabilities would be rounded to bfloat16 too. But the label's two terms may cancel.
+    gradient = smooth_part(x - (peak.to(x.dtype) if x.dtype == torch.bfloat16 else peak), weight).to(x.dtype)
+    exact = smooth_part(x.gather(dim, column) - peak, None if weight is None else weight.flatten()[column])
+    return gradient.scatter_(dim, column, reusing(exact, "sub", at_column, dtype=x.dtype))
+
+
 class CrossEntropy(_ClassLoss):
+    """On an accelerator, whole rows go to PyTorch's own kernels, and autograd follows those."""
+
     row_outputs = 4  # its peak, the log of its total, its weight, and the sum of its weighted classes
+    by_rows = False
+
+    def __init__(self, *args: Any, smoothing: float) -> None:
+        super().__init__(*args)
+        self.label_smoothing, self.work = smoothing, Work(dim_names([self.dim]), launches=16, passes=2)
+
+    def prepare(self, context: RankContext) -> None:
+        has_whole_rows = dim_name(self.dim) not in context.plan.splits.values()
+        self.by_rows = has_whole_rows and context.plan.prices.is_accelerator and len(context.dtypes) == 1
+
+    @property
+    def has_backward(self) -> bool:
+        return not self.by_rows
+
+    @abstractmethod
+    def of_whole_rows(self, x: Tensor, target: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The loss and the weight of each row."""
+
+    @abstractmethod
+    def folded(self, context: RankContext, x: Tensor, target: Tensor, weight: Tensor | None) -> Tensors: ...
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        if not self.by_rows:
+            return self.folded(context, inputs[0], inputs[1], self.along_classes(inputs[2:]))
+        losses, weights = self.of_whole_rows(*inputs)
+        if self.reduction == _NONE:
+            return [losses]
+        total, weight = context.group().sum(*(each.sum(dtype=state_dtype(losses.dtype)) for each in (losses, weights)))
+        return [total / weight if self.reduction == _MEAN else total]
 
     def finish_rows(
         self, context: RankContext, x: Tensor, losses: Tensor, counted: Tensor, weights: Tensor, *rows: Tensor
     ) -> Tensors:
-        return *self.reduce_rows(context, weights, torch.where(counted, losses, 0)), *rows
+        return *self.reduce_rows(context, weights, losses.masked_fill(~counted, 0)), *rows
 
 
 class LabelCrossEntropy(CrossEntropy, _LabelLoss):
     def __init__(self, *args: Any, smoothing: float) -> None:
-        super().__init__(*args)
+        super().__init__(*args, smoothing=smoothing)
         self.on_label, self.on_each = 1 - smoothing, smoothing / max(self.classes, 1)
 
-    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
-        x, target, *given = inputs
-        (labels, counted), weight = self.labels(target), self.along_classes(given)
+    def of_whole_rows(self, x: Tensor, target: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        # A bad label must fail on all ranks, after the merge, and not here on one.
+        target = target.long()
+        valid, counted = target.clamp(0, self.classes - 1), target != self.ignore_index
+        labels, options = valid.where(counted, target), (None, self.ignore_index, None, "none", self.label_smoothing)
+        return F.cross_entropy(x, labels, weight, *options), counted if weight is None else weight[valid] * counted
+
+    def folded(self, context: RankContext, x: Tensor, target: Tensor, weight: Tensor | None) -> Tensors:
+        labels, counted = self.labels(target)
         if self.on_each:
             fold: LogSumExp = (smoothing := Surprise(x.dtype))
             state = _smoothing_state(x, weight, smoothing, self.dim)
@@ -238,25 +303,29 @@ class LabelCrossEntropy(CrossEntropy, _LabelLoss):
         )
         peak, total = fold.softmax_terms(state)
         log_total = total.log()
-        weights = torch.where(counted, weighted[0][0] if weighted else torch.ones_like(picked), 0)
-        losses, mass = (peak - picked + log_total) * weights * self.on_label, torch.zeros_like(peak)
+        weights = weighted[0][0].masked_fill(~counted, 0) if weighted else counted.to(picked.dtype)
+        losses, mass = peak - picked + log_total, torch.zeros_like(peak)
+        losses = losses * weights if weighted else losses
         if self.on_each:
-            losses, mass = losses + self.on_each * fold.finish(state), state[2].to(peak.dtype)
+            losses, mass = losses * self.on_label + self.on_each * fold.finish(state), state[2].to(peak.dtype)
         return self.finish_rows(context, x, losses, counted, weights, peak, log_total, weights, mass)
 
     def backward(self, context: RankContext, saved: Saved, *gradients: Tensor | None) -> Gradients:
         x, target, *weight = saved.inputs.values()
         peak, weights, mass = (saved.outputs[n].detach() for n in (2, 4, 5))
         labels, counted = self.labels(target)
-        of_row = torch.where(counted, self.row_gradient(saved, gradients[0]), 0)
-        at_label = of_row * weights * self.on_label
+        of_row = self.row_gradient(saved, gradients[0]).masked_fill(~counted, 0)
+        at_label = of_row * weights if weight else of_row
+        at_label = at_label * self.on_label if self.on_each else at_label
         everywhere = of_row * self.on_each if self.on_each else None
         slope = at_label if everywhere is None else at_label + everywhere * mass
         slope = slope if gradients[3] is None else slope + gradients[3]
         local, owned = context.held(self.dim).to_local(labels)
-        label = torch.where(owned, local, -1)
-        weight_view = self.along_classes(weight)
-        return [_label_gradient(x, peak, saved.outputs[3], slope, label, at_label, everywhere, weight_view, self.dim)]
+        log_total, rest = saved.outputs[3], (everywhere, self.along_classes(weight), self.dim)
+        if x.numel() and uses_library(x, slope, log_total, *weight):
+            factor, peak = slope / log_total.exp(), peak.view(local.shape)
+            return [_label_gradient_by_library(x, peak, factor, local, at_label * owned, *rest)]
+        return [_label_gradient(x, peak, log_total, slope, torch.where(owned, local, -1), at_label, *rest)]
 
 
 def _smoothed(target: Tensor, weight: Tensor | None, smoothing: Smoothing) -> Tensor:
@@ -291,13 +360,16 @@ class SoftCrossEntropy(CrossEntropy):
     soft = True
 
     def __init__(self, *args: Any, smoothing: float) -> None:
-        super().__init__(*args)
+        super().__init__(*args, smoothing=smoothing)
         self.smoothing = (1 - smoothing, smoothing / max(self.classes, 1)) if smoothing else None
 
-    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
-        x, target, *weight = inputs
-        fold = Surprise(reduce(torch.promote_types, (each.dtype for each in inputs)))
-        state = _soft_state(x, target, self.along_classes(weight), self.smoothing, fold, self.dim)
+    def of_whole_rows(self, x: Tensor, target: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        losses = F.cross_entropy(x, target, weight, reduction="none", label_smoothing=self.label_smoothing)
+        return losses, torch.ones_like(losses)
+
+    def folded(self, context: RankContext, x: Tensor, target: Tensor, weight: Tensor | None) -> Tensors:
+        fold = Surprise(reduce(torch.promote_types, (each.dtype for each in self.operands)))
+        state = _soft_state(x, target, weight, self.smoothing, fold, self.dim)
         (state,) = self.merge_classes(context, [(fold, state)])
         peak, total = fold.softmax_terms(state)
         losses, weights, mass = fold.finish(state), torch.ones_like(peak), state[2].to(peak.dtype)

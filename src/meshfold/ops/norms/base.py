@@ -2,40 +2,50 @@
 
 import math
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, pairwise, takewhile
 
 import torch
 from torch import Tensor
 
 from meshfold.engine.op import Gradients, Op, Operand, Runs, Saved, Saves, Tensors
-from meshfold.folds import Dims, State, Sum, Welford, compute_dtype
+from meshfold.folds import Dims, State, Sum, Welford, compute_dtype, kept_shape, reusing, state_dtype, uses_library
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, Term, dim_name, dim_names, term
-from meshfold.ops.reduce.base import local_state, state_bytes, widened
+from meshfold.ops.reduce.base import centered, local_state, state_bytes, widened
+from meshfold.ops.reduce.vector_norms import norm_state
 
 
-def _standardized(x: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
-    return (widened(x) if mean is None else widened(x) - mean) * rstd
-
-
-def _weighted(gradient: Tensor, weight: Tensor | None) -> Tensor:
-    return widened(gradient) if weight is None else widened(gradient) * weight
+def _scaled(x: Tensor, mean: Tensor | None, factor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`(x - mean) * factor`, as a new tensor."""
+    if mean is not None:
+        return reusing(centered(x, mean), "mul", factor, dtype=dtype)
+    product = (x if factor.ndim else widened(x)) * factor
+    return product.to(dtype or product.dtype)
 
 
 @local_kernel
 def normalized(
     x: Tensor, mean: Tensor | None, rstd: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    y = _standardized(x, mean, rstd)
-    y = y if weight is None else y * weight
-    return (y if bias is None else y + bias).to(dtype)
+    if weight is None and bias is None:
+        return _scaled(x, mean, rstd, dtype)
+    y = _scaled(x, mean, rstd)
+    if weight is not None:
+        y = reusing(y, "mul", weight, dtype=dtype if bias is None else None)
+    return y if bias is None else reusing(y, "add", bias, dtype=dtype)
 
 
-@local_kernel
-def _sum_of_squares(x: Tensor, dims: Dims) -> State:
-    return fold_state(Sum(x.dtype), dims, widened(x).square())
+def _sums_by_batch_norm(x: Tensor, gradient: Tensor, mean: Tensor | None, rstd: Tensor, dims: Dims) -> list[Tensor]:
+    """The gradients of its weight and bias are these very sums, and its kernel reads each tensor once."""
+    before = math.prod(x.shape[dim] for dim in takewhile(dims.__contains__, range(x.ndim)))
+    shape, scale = (before, rstd.numel(), -1), rstd.contiguous().view(-1)
+    center = torch.zeros_like(scale) if mean is None else mean.contiguous().view(-1)
+    sums = torch.ops.aten.native_batch_norm_backward(
+        gradient.reshape(shape), x.reshape(shape), scale, None, None, center, scale, True, 0, [False, True, True]
+    )
+    return [each.view(rstd.shape).to(state_dtype(x.dtype)) for each in sums[1:]]
 
 
 @local_kernel
@@ -43,8 +53,13 @@ def _gradient_sums(
     x: Tensor, gradient: Tensor, mean: Tensor | None, rstd: Tensor, weight: Tensor | None, dims: Dims
 ) -> list[Tensor]:
     """The weighted gradient summed over `dims`: times the standardized input, and by itself."""
-    weighted = _weighted(gradient, weight)
-    terms = weighted * _standardized(x, mean, rstd), weighted
+    kept = [dim for dim in range(x.ndim) if dim not in dims]
+    like_channels = rstd.shape == kept_shape(x.shape, dims) and all(b == a + 1 for a, b in pairwise(kept))
+    if like_channels and x.numel() and uses_library(x, gradient, rstd, *filter(torch.is_tensor, [mean, weight])):
+        weighted = gradient if weight is None else gradient * weight
+        return _sums_by_batch_norm(x, weighted.to(x.dtype), mean, rstd, dims)
+    weighted = gradient if weight is None else widened(gradient) * weight
+    terms = reusing(_scaled(x, mean, rstd), "mul", weighted), weighted
     return [fold_state(Sum(x.dtype), dims, each)[0] for each in terms]
 
 
@@ -58,8 +73,13 @@ def _input_gradient(
     slope: Tensor,
     shift: Tensor | None,
 ) -> Tensor:
-    result = _standardized(x, mean, rstd) * -slope + _weighted(gradient, weight) * rstd  # `x` first, for its layout
-    return (result if shift is None else result - shift).to(x.dtype)
+    """`gradient * weight * rstd - standardized * slope - shift`. It starts from `x`, to get its layout."""
+    if mean is None or shift is None:
+        result = _scaled(x, mean, rstd * -slope)
+    else:
+        result = torch.addcmul(-shift, centered(x, mean), rstd * -slope)
+    factors = (gradient, rstd) if weight is None else (_scaled(gradient, None, rstd), weight)
+    return reusing(result, "addcmul", *factors, dtype=x.dtype)
 
 
 class Normalization(Op):
@@ -109,7 +129,7 @@ class Normalization(Op):
     def moments(self, context: RankContext, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean, and the mean square around it."""
         if not self.centered:
-            ((squares,),) = context.merge_all([(Sum(x.dtype), _sum_of_squares(x, self.dims))], self.names)
+            ((squares,),) = context.merge_all([(total := Sum(x.dtype), norm_state(x, total, 2, self.dims))], self.names)
             return torch.zeros_like(squares), squares / self.count
         fold = Welford(x.dtype)
         (state,) = context.merge_all([(fold, self.pooled_state(context, local_state(x, fold, self.dims)))], self.names)

@@ -12,6 +12,7 @@ from meshfold.engine.op import Gradients, Native, Op, Operand, Saved, Tensors
 from meshfold.engine.registry import op
 from meshfold.folds import State, compute_dtype
 from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.detour import Work
 from meshfold.mesh.plan.rule import Rule, Term, dim_names
 from meshfold.ops.norms.base import Normalization
 
@@ -44,6 +45,7 @@ class LayerNorm(Normalization):
     ) -> None:
         dims = tuple(range(input.ndim - len(normalized_shape), input.ndim))
         super().__init__(input, dims, dims, weight, bias, eps)
+        self.work = Work(self.names, launches=20 if self.centered else 10, passes=10)
 
 
 class RmsNorm(LayerNorm):

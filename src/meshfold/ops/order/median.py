@@ -13,7 +13,7 @@ from torch import Tensor
 from meshfold.engine.dry_run import shrinking
 from meshfold.engine.op import Op, Operand, Tensors
 from meshfold.engine.registry import op
-from meshfold.folds import Best, Extreme, Fold, Owned, integer_holding, kept_shape
+from meshfold.folds import Best, Extreme, Owned, TypedFold, integer_holding, kept_shape
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.local.sort import count_true, key_bits, nan_key, sort_keys
@@ -166,7 +166,7 @@ class Mode(_Selection):
         if x.is_floating_point():
             count = count.masked_fill(key == nan_key(x.dtype), 1)  # no NaN equals another
 
-        fold: Fold = Best(integer, largest=True)
+        fold: TypedFold = Best(integer, largest=True)
         most, smallest = fold.empty((len(rows),), x.device)
         most.scatter_reduce_(0, row := row.long(), count, "amax")
         smallest.scatter_reduce_(0, row[count == most[row]], key[count == most[row]].long(), "amin")

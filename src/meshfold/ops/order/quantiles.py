@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ class Quantile(Op):
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, group = inputs[0], context.group()
-        q = (group.alike(inputs[1]) if inputs[1:] else x.new_tensor(self.q)).reshape(-1)
+        q = (group.alike(inputs[1]) if inputs[1:] else x.new_full((), cast(float, self.q))).reshape(-1)
         if q.is_cpu and not ((q >= 0) & (q <= 1)).all():
             raise RuntimeError("quantile() q values must be in the range [0, 1]")
         kept = [dim for dim in range(x.ndim) if dim not in self.dims]

@@ -17,7 +17,7 @@ from meshfold.local.sort import key_bits, sort_keys, sorted_rows
 from meshfold.mesh.algorithms.route import Route, rank_dtype
 from meshfold.mesh.algorithms.select import cheapest_rounds, select
 from meshfold.mesh.algorithms.whole_rows import WholeRows
-from meshfold.mesh.comm.wire import COLLECTIVE_BYTES
+from meshfold.mesh.constants import constant
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_names, term
 
@@ -56,8 +56,8 @@ class Sort(Op):
         largest = context.plan.inputs[0].local_shape((0,) * len(context.coordinate))  # so that all ranks choose alike
         rows = math.prod(largest[: self.dim] + largest[self.dim + 1 :])
         routed = math.prod(largest) * (dtype.itemsize + _holding(rows * length).itemsize)
-        by_splitters = cheapest_rounds(group.size, rows * (group.size - 1), key_bits(dtype), length)[0]
-        by_splitters += 3 * COLLECTIVE_BYTES + routed * (group.size - 1) // group.size
+        by_splitters = cheapest_rounds(group, rows * (group.size - 1), key_bits(dtype), length)[0]
+        by_splitters += 3 * group.comm.prices.collective + routed * (group.size - 1) // group.size
         whole = WholeRows(group, (rows, length))
         returned = [_holding(length), *[dtype] * (not self.indices_only)]
         by_whole_rows = whole.cost(dtype) + sum(whole.cost(each, back=True) for each in returned)
@@ -66,9 +66,7 @@ class Sort(Op):
     def _cuts(self, context: RankContext, keys: Tensor) -> Tensor:
         """Where this rank's sorted rows divide among the ranks. Equal keys divide by index, which keeps the balance."""
         length, dim = self.input.shape[self.dim], self.dim
-        boundaries = torch.tensor(
-            [*accumulate(held.size for held in context.held_by_group(dim))][:-1], device=keys.device
-        )
+        boundaries = constant(accumulate(held.size for held in context.held_by_group(dim)[:-1]), keys.device)
         places = boundaries.clamp(max=length - 1).expand(len(keys), -1)
         splitters, equal_before = select(context.group(), keys, places, length, presorted=True)
         less = torch.searchsorted(keys, splitters)

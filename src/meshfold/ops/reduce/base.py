@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshfold.engine.op import Dim, Op, Operand, Tensors
-from meshfold.folds import Dims, Fold, State, compute_dtype
+from meshfold.folds import Dims, State, TypedFold, compute_dtype
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
@@ -18,13 +18,23 @@ def widened(x: Tensor) -> Tensor:
     return x.to(compute_dtype(x.dtype))
 
 
-def state_bytes(fold: Fold) -> int:
+def centered(x: Tensor, center: Tensor) -> Tensor:
+    """`x - center`, for a center that is wide already. Promotion spares a wide copy of `x`."""
+    return x - center if center.ndim else widened(x) - center
+
+
+def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, unless that only widens 16-bit floats, which those who read them do without a copy."""
+    return x if x.is_floating_point() and x.itemsize == 2 and dtype == torch.float32 else x.to(dtype)
+
+
+def state_bytes(fold: TypedFold) -> int:
     return sum(dtype.itemsize for _, dtype in fold.identity())
 
 
 @local_kernel
-def local_state(x: Tensor, fold: Fold, dims: Dims) -> State:
-    return fold_state(fold, dims, x.to(fold.dtype))
+def local_state(x: Tensor, fold: TypedFold, dims: Dims) -> State:
+    return fold_state(fold, dims, converted(x, fold.dtype))
 
 
 @local_kernel
@@ -47,7 +57,7 @@ class Reduction(Op):
         self.dims, self.keepdim = input.dims(dim), keepdim
         self.count = math.prod(input.shape[d] for d in self.dims)
 
-    def fold(self, dtype: torch.dtype) -> Fold:
+    def fold(self, dtype: torch.dtype) -> TypedFold:
         raise NotImplementedError
 
     def rule(self, dtype: torch.dtype) -> Rule:

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, Saves, Tensors
 from meshfold.engine.registry import op
-from meshfold.folds import Best, Dims, Extreme, Fold, State, Sum
+from meshfold.folds import Best, Dims, Extreme, State, Sum, TypedFold
 from meshfold.kernel.frontend.folding import fold_state, positions
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.algorithms.owned import add_owned
 from meshfold.mesh.plan.context import RankContext
-from meshfold.ops.reduce.base import Reduction, local_state, widened
+from meshfold.ops.reduce.base import Reduction, local_state
 
 
 def _hits(x: Tensor, extreme: Tensor, nan_hits: bool) -> Tensor:
-    return (widened(x) == extreme) | ((x != x) & (extreme != extreme)) if nan_hits else widened(x) == extreme
+    return (x == extreme) | ((x != x) & (extreme != extreme)) if nan_hits else x == extreme
 
 
 @local_kernel
@@ -26,8 +26,8 @@ def _count_hits(x: Tensor, extreme: Tensor, nan_hits: bool, dims: Dims) -> Tenso
 
 @local_kernel
 def _share_among_hits(x: Tensor, extreme: Tensor, nan_hits: bool, share: Tensor) -> Tensor:
-    hits = _hits(x, extreme, nan_hits)
-    return (torch.where(hits, share, 0) if nan_hits else share * hits).to(x.dtype)
+    hits, share = _hits(x, extreme, nan_hits), share.to(x.dtype)
+    return torch.where(hits, share, 0) if nan_hits else share * hits
 
 
 class ExtremeOp(Reduction):
@@ -39,7 +39,7 @@ class ExtremeOp(Reduction):
         super().__init__(input, dim, keepdim)
         self.largest, self.nan_hits = largest, nan_hits
 
-    def fold(self, dtype: torch.dtype) -> Fold:
+    def fold(self, dtype: torch.dtype) -> TypedFold:
         return Extreme(self.input.dtype, self.largest)
 
     def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
@@ -53,7 +53,7 @@ class BothExtremes(Reduction):
     outputs = 2
     saves = Saves(inputs=(0,), outputs=(0, 1))
 
-    def fold(self, dtype: torch.dtype) -> Fold:
+    def fold(self, dtype: torch.dtype) -> TypedFold:
         return Extreme(self.input.dtype, largest=True)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
@@ -73,7 +73,7 @@ class BothExtremes(Reduction):
 
 
 @local_kernel
-def _local_best(x: Tensor, fold: Fold, dims: Dims) -> State:
+def _local_best(x: Tensor, fold: TypedFold, dims: Dims) -> State:
     return fold_state(fold, dims, x, positions(x, dims))
 
 
@@ -87,14 +87,16 @@ class BestOp(Reduction):
         super().__init__(input, dim, keepdim)
         self.largest = largest
 
-    def fold(self, dtype: torch.dtype) -> Fold:
+    def fold(self, dtype: torch.dtype) -> TypedFold:
         return Best(self.input.dtype, self.largest)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, fold = inputs[0], self.fold(self.input.dtype)
         value, position = _local_best(x, fold, self.dims)
         # Local order is global order on every layout, so only the winner needs translating.
-        if x.numel():
+        if x.numel() and len(self.dims) == 1:
+            position = context.held(self.dims[0]).to_global(position)
+        elif x.numel():
             local, position, stride = position, torch.zeros_like(position), 1
             for dim in reversed(self.dims):
                 position += context.held(dim).to_global(local % x.shape[dim]) * stride

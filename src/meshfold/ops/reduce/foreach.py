@@ -1,48 +1,57 @@
 """Reductions of each tensor in a list, which share one collective. `clip_grad_norm_` is built on these."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dtensor, hook, spellings
 from meshfold.dtensor.boundary import Exit, communicator, is_here, layout_of
 from meshfold.dtensor.pending import settled
 from meshfold.engine.op import Operand
 from meshfold.engine.registry import Recipe, op
-from meshfold.folds import Fold, may_defer_sum
-from meshfold.mesh.comm.merge import merge_across
+from meshfold.folds import compute_dtype, may_defer_sum, uses_library
+from meshfold.mesh.comm.merge import Folded, merge_across
 from meshfold.mesh.layout import Layout
 from meshfold.ops.reduce.base import Reduction
 from meshfold.ops.reduce.extremes import ExtremeOp
-from meshfold.ops.reduce.vector_norms import VectorNorm
+from meshfold.ops.reduce.vector_norms import VectorNorm, state_from_norm
 
 
 def _norm_of(x: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
     return torch.linalg.vector_norm(x, ord, dtype=dtype)  # type: ignore[no-any-return]
 
 
-def _merge_numbers(numbers: list[Tensor], folds: Sequence[Fold], tensors: Sequence[DTensor]) -> None:
-    """Merge each one-number state where its tensor is sharded. Those of one fold travel as one vector."""
-    due: dict[tuple[DeviceMesh, int], dict[Fold, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for n, (x, fold) in enumerate(zip(tensors, folds, strict=True)):
-        for mesh_dim in sorted(layout_of(x).sharding_mesh_dims):
-            due[x.device_mesh, mesh_dim][fold].append(n)
-    for (mesh, mesh_dim), members in due.items():
-        stacked = [(fold, (torch.stack([numbers[n] for n in group]),)) for fold, group in members.items()]
-        for fold, (merged,) in merge_across(stacked, communicator(mesh), mesh_dim):
-            for n, number in zip(members[fold], merged, strict=True):
-                numbers[n] = number
+class _Kind(NamedTuple):
+    """Tensors that have this in common are reduced together, and their numbers travel as one vector."""
+
+    mesh: DeviceMesh
+    mesh_dims: tuple[int, ...]  # that shard them
+    dtype: torch.dtype
+    device: torch.device
 
 
-def _scalar(value: Tensor, mesh: DeviceMesh) -> DTensor:
-    layout = Layout.whole((), value.dtype, mesh.shape)
-    return Exit(mesh, layout, layout).wrap(value.clone())
+def _lifted(op: Reduction, shards: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """One number for each shard. `op` reduces a vector."""
+    fold = op.fold(dtype)
+    if isinstance(op, VectorNorm) and 0 < op.order < math.inf and uses_library(*shards):
+        norms = torch.ops.aten._foreach_norm(shards, op.order, compute_dtype(dtype))
+        return state_from_norm(torch.stack(norms), fold, op.order)
+    return torch.cat([op.lift(x.reshape(-1), dtype)[0] for x in shards])
+
+
+def _merged(numbers: dict[_Kind, Folded]) -> dict[_Kind, Folded]:
+    """In one collective for each mesh dim."""
+    for mesh, mesh_dim in dict.fromkeys((kind.mesh, m) for kind in numbers for m in kind.mesh_dims):
+        due = [kind for kind in numbers if kind.mesh == mesh and mesh_dim in kind.mesh_dims]
+        merged = merge_across([numbers[kind] for kind in due], communicator(mesh), mesh_dim)
+        numbers = numbers | dict(zip(due, merged, strict=True))
+    return numbers
 
 
 def _reduce_each(
@@ -57,18 +66,29 @@ def _reduce_each(
     stays_pending = name == "_foreach_powsum" and all(may_defer_sum(x.dtype) for x in input)
     if stays_pending or (torch.is_grad_enabled() and any(x.requires_grad for x in input)):
         return tuple(single(x, *options, **kwargs) for x in input)
-    tensors = [x for x in input if is_here(x)]
     with hook.unhooked():
-        miniatures = [torch.zeros(min(x.numel(), 1), dtype=x.dtype, device=x.device) for x in tensors]
-        rehearsed = getattr(torch, name)(miniatures, *options, **kwargs)
-        ops = [make_op(Operand(0, tuple(x.shape), x.dtype, False), *options[:1], **kwargs) for x in tensors]
-        work = list(zip(ops, map(settled, tensors), (each.dtype for each in rehearsed), strict=True))
-        numbers = [op.lift(dtensor.local_of(x), dtype)[0].reshape(()) for op, x, dtype in work]
-        _merge_numbers(numbers, [op.fold(dtype) for op, _, dtype in work], tensors)
-        results = (
-            _scalar(op.finish((n,)).to(dtype), x.device_mesh) for (op, x, dtype), n in zip(work, numbers, strict=True)
+        members: dict[_Kind, dict[int, Tensor]] = defaultdict(dict)
+        for n, x in enumerate(input):
+            if is_here(x):
+                mesh_dims = tuple(sorted(layout_of(x).sharding_mesh_dims))
+                members[_Kind(x.device_mesh, mesh_dims, x.dtype, x.device)][n] = dtensor.local_of(settled(x))
+        numbers: dict[_Kind, Folded] = {}
+        dtypes = {}
+        for kind, shards in members.items():
+            sizes = {min(input[n].numel(), 1) for n in shards}
+            miniatures = [torch.empty(size, dtype=kind.dtype, device=kind.device) for size in sizes]
+            rehearsed = getattr(torch, name)(miniatures, *options, **kwargs)
+            dtypes[kind] = dtype = rehearsed[0].dtype
+            op = make_op(Operand(0, (1,), kind.dtype, False), *options[:1], **kwargs)
+            numbers[kind] = op.fold(dtype), (_lifted(op, [*shards.values()], dtype),)
+        results: dict[int, Tensor] = {}
+        for kind, (_, state) in _merged(numbers).items():
+            layout = Layout.whole((), dtypes[kind], kind.mesh.shape)
+            values = op.finish(state).to(layout.dtype).unbind()
+            results.update(zip(members[kind], map(Exit(kind.mesh, layout, layout).wrap, values), strict=True))
+        return type(rehearsed)(
+            results[n] if n in results else single(x, *options, **kwargs) for n, x in enumerate(input)
         )
-        return type(rehearsed)([next(results) if is_here(x) else single(x, *options, **kwargs) for x in input])
 
 
 for _name, _single, _op in (

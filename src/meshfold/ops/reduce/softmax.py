@@ -8,24 +8,25 @@ from torch import Tensor
 
 from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import op
-from meshfold.folds import Dims, Fold, LogSumExp, Sum, compute_dtype
+from meshfold.folds import Dims, LogSumExp, State, Sum, TypedFold, compute_dtype, reusing, uses_library
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.detour import Work
 from meshfold.mesh.plan.rule import Rule, dim_names, term
-from meshfold.ops.reduce.base import Reduction, local_state, state_bytes, widened
+from meshfold.ops.reduce.base import Reduction, centered, converted, local_state, state_bytes, widened
 
 
 @local_kernel
 def _logsumexp_gradient(x: Tensor, result: Tensor, gradient: Tensor) -> Tensor:
-    return (gradient * torch.exp(widened(x) - result).conj()).to(x.dtype)
+    return reusing(reusing(centered(x, result), "exp").conj(), "mul", gradient, dtype=x.dtype)
 
 
 @op("logsumexp", sends="two numbers a row", sample="torch.OP(x, 1)")
 class LogSumExpOp(Reduction):
     saves = Saves(inputs=(0,), outputs=(0,))
 
-    def fold(self, dtype: torch.dtype) -> Fold:
+    def fold(self, dtype: torch.dtype) -> TypedFold:
         return LogSumExp(self.input.dtype if self.input.dtype.is_floating_point else dtype)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
@@ -43,7 +44,7 @@ def _softmax(x: Tensor, peak: Tensor, total: Tensor, dtype: torch.dtype) -> Tens
 
 @local_kernel
 def _log_softmax(x: Tensor, peak: Tensor, total: Tensor, dtype: torch.dtype) -> Tensor:
-    return (widened(x.to(dtype)) - peak - total.log()).to(dtype)
+    return reusing(centered(converted(x, dtype), peak), "sub", total.log(), dtype=dtype)
 
 
 @local_kernel
@@ -54,13 +55,18 @@ def _weighted_total(gradient: Tensor, weights: Tensor | None, dims: Dims) -> Ten
 
 @local_kernel
 def _softmax_gradient(y: Tensor, gradient: Tensor, total: Tensor, log: bool, dtype: torch.dtype) -> Tensor:
-    y, gradient = widened(y), widened(gradient)
-    return (gradient - y.exp() * total if log else y * (gradient - total)).to(dtype)
+    if log:
+        return reusing(reusing(widened(y).exp(), "mul", -total), "add", gradient, dtype=dtype)
+    return reusing(centered(gradient, total), "mul", y, dtype=dtype)
 
 
 def _through_softmax(
     context: RankContext, y: Tensor, gradient: Tensor, dims: Dims, log: bool, dtype: torch.dtype
 ) -> Tensor:
+    if uses_library(y, gradient) and not log:  # the product is rounded, as in PyTorch's own CUDA kernel
+        product = gradient * y
+        total = context.total(_weighted_total(product, None, dims)).to(compute_dtype(y.dtype))
+        return reusing(product, "addcmul", y, total, value=-1, dtype=dtype)
     total = context.total(_weighted_total(gradient, None if log else y, dims))
     return _softmax_gradient(y, gradient, total.to(compute_dtype(y.dtype)), log, dtype)
 
@@ -74,18 +80,32 @@ class Softmax(Op):
         self, kind: str, input: Operand, dim: int, dtype: torch.dtype | bool | None = None, half_to_float: bool = False
     ) -> None:
         self.kind, self.operands, self.input, self.dims = kind, (input,), input, input.dims(dim)
+        self.work = Work(dim_names(self.dims), launches=18, passes=6)
 
     def rule(self, dtype: torch.dtype) -> Rule:
         same = term(self.input.ndim)
         return Rule([same], [same], folded=dim_names(self.dims), state_bytes=state_bytes(LogSumExp(dtype)))
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
-        fold = LogSumExp(context.dtypes[0])
-        peak, total = fold.softmax_terms(context.merge(fold, local_state(inputs[0], fold, self.dims)))
-        if self.kind == "safe":
-            masked = peak == -math.inf
-            peak, total = peak.masked_fill(masked, 0), total.masked_fill(masked, 1)
-        return [(_log_softmax if self.kind == "log" else _softmax)(inputs[0], peak, total, fold.dtype)]
+        (x,), fold = inputs, LogSumExp(context.dtypes[0])
+        if self.kind != "log" and uses_library(x) and x.numel() and self.dims:
+            return [self._rescaled(context, fold, converted(x, fold.dtype))]
+        peak, total = self._terms(context, fold, local_state(x, fold, self.dims))
+        return [(_log_softmax if self.kind == "log" else _softmax)(x, peak, total, fold.dtype)]
+
+    def _terms(self, context: RankContext, fold: LogSumExp, own: State) -> tuple[Tensor, Tensor]:
+        peak, total = fold.softmax_terms(context.merge(fold, own))
+        if self.kind != "safe":
+            return peak, total
+        masked = peak == -math.inf
+        return peak.masked_fill(masked, 0), total.masked_fill(masked, 1)
+
+    def _rescaled(self, context: RankContext, fold: LogSumExp, x: Tensor) -> Tensor:
+        """A shard's own softmax is one kernel, and differs from the true one by a factor for each row."""
+        y, own = fold.local_softmax(x, self.dims)
+        peak, total = self._terms(context, fold, own)
+        share = (own[1] * torch.exp(own[0] - peak) / total).to(peak.dtype)
+        return reusing(y.nan_to_num_(0), "mul", share, dtype=fold.dtype)  # a row that is masked here has no share
 
     def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
         log = self.kind == "log"

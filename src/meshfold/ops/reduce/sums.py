@@ -9,7 +9,7 @@ from torch import Tensor
 from meshfold._torch import dtensor
 from meshfold.engine.op import Dim, Gradients, Operand, Saved, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import op
-from meshfold.folds import Dims, Extreme, Fold, Product, State, Sum, TensorBlock, may_defer_sum
+from meshfold.folds import Dims, Extreme, Product, State, Sum, TensorBlock, TypedFold, may_defer_sum
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
@@ -31,7 +31,7 @@ class _Total(Reduction):
     ) -> None:
         super().__init__(input, dim, keepdim)
 
-    def fold(self, dtype: torch.dtype) -> Fold:
+    def fold(self, dtype: torch.dtype) -> TypedFold:
         return Sum(dtype)
 
 
@@ -57,7 +57,7 @@ class MeanOp(SumOp):
 
 
 @local_kernel
-def _sum_of_numbers(x: Tensor, fold: Fold, dims: Dims) -> State:
+def _sum_of_numbers(x: Tensor, fold: TypedFold, dims: Dims) -> State:
     return fold_state(fold, dims, x.masked_fill(x != x, 0).to(fold.dtype))
 
 
@@ -97,7 +97,7 @@ class NanMean(NanSum):
 class ProductOp(_Total):
     saves = Saves(inputs=(0,), outputs=(0,))
 
-    def fold(self, dtype: torch.dtype) -> Fold:
+    def fold(self, dtype: torch.dtype) -> TypedFold:
         return Product(dtype)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
@@ -109,7 +109,7 @@ class ProductOp(_Total):
 
 
 @local_kernel
-def _truth(x: Tensor, fold: Fold, dims: Dims) -> State:
+def _truth(x: Tensor, fold: TypedFold, dims: Dims) -> State:
     return fold_state(fold, dims, x != 0)
 
 
@@ -120,7 +120,7 @@ class Truth(Reduction):
         if isinstance(dim, list | tuple) and not dim:  # unlike in other reductions, no dims means none
             self.dims = ()
 
-    def fold(self, dtype: torch.dtype) -> Fold:
+    def fold(self, dtype: torch.dtype) -> TypedFold:
         return Extreme(torch.bool, self.any)
 
     def rule(self, dtype: torch.dtype) -> Rule:

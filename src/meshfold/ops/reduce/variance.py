@@ -9,16 +9,19 @@ from torch import Tensor
 from meshfold.engine.dry_run import shrinking
 from meshfold.engine.op import Dim, Gradients, Operand, Runs, Saved, Saves, Tensors
 from meshfold.engine.registry import op
-from meshfold.folds import Fold, Welford, compute_dtype
+from meshfold.folds import TypedFold, Welford, compute_dtype, reusing
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
-from meshfold.ops.reduce.base import Reduction, broadcast_gradient, widened
+from meshfold.mesh.plan.detour import Work
+from meshfold.mesh.plan.rule import dim_names
+from meshfold.ops.reduce.base import Reduction, broadcast_gradient, centered
 
 
 @local_kernel
 def _gradient(x: Tensor, mean: Tensor, slope: Tensor, offset: Tensor | None) -> Tensor:
-    gradient = (widened(x) - mean) * slope
-    return (gradient if offset is None else gradient + offset).to(x.dtype)
+    if offset is None:
+        return reusing(centered(x, mean), "mul", slope, dtype=x.dtype)
+    return reusing(reusing(centered(x, mean), "mul", slope), "add", offset, dtype=x.dtype)
 
 
 class Spread(Reduction):
@@ -41,13 +44,13 @@ class Spread(Reduction):
             unbiased = dim
             dim = None
         super().__init__(input, dim, keepdim)
-        self.root = root
+        self.root, self.work = root, Work(dim_names(self.dims), launches=18, passes=2)
         self.correction = int(unbiased) if correction is None else correction
         self.saves = Saves(inputs=(0,), outputs=(0, 1) if root else (1,))
         # For a shard of one constant row, PyTorch's op leaves a rounding error, which the gradient would divide by.
         self.runs = Runs.WHEN_SPLIT if root and input.needs_gradient else self.runs
 
-    def fold(self, dtype: torch.dtype) -> Fold:
+    def fold(self, dtype: torch.dtype) -> TypedFold:
         return Welford(self.input.dtype)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from meshfold._torch.partial_norm import PartialNorm
-from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, Saves
+from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, Saves, Tensors
 from meshfold.engine.registry import op
-from meshfold.folds import Dims, Extreme, Fold, State, Sum, compute_dtype, may_defer_sum
+from meshfold.folds import Dims, Extreme, State, Sum, TypedFold, compute_dtype, may_defer_sum, reusing, uses_library
 from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
@@ -26,8 +26,16 @@ def _size(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.abs().to(compute_dtype(dtype)) if x.is_complex() else x.to(compute_dtype(dtype)).abs()
 
 
+def state_from_norm(norm: Tensor, fold: TypedFold, order: float) -> Tensor:
+    state = norm.to(fold.identity()[0][1])
+    return state if isinstance(fold, Extreme) or order in (0, 1) else state**order
+
+
 @local_kernel
-def _norm_state(x: Tensor, fold: Fold, order: float, dims: Dims) -> State:
+def norm_state(x: Tensor, fold: TypedFold, order: float, dims: Dims) -> State:
+    if uses_library(x) and x.numel() and dims and (isinstance(fold, Extreme) or not math.isinf(order)):
+        norm = torch.linalg.vector_norm(x, order, dims, keepdim=True, dtype=compute_dtype(fold.dtype))
+        return (state_from_norm(norm, fold, order),)
     size = _size(x, fold.dtype)
     return fold_state(
         fold, dims, size if isinstance(fold, Extreme) else size**order if order else (size != 0).to(size.dtype)
@@ -37,9 +45,9 @@ def _norm_state(x: Tensor, fold: Fold, order: float, dims: Dims) -> State:
 @local_kernel
 def _power_gradient(x: Tensor, order: float, scale: Tensor, slope: Tensor) -> Tensor:
     """`sgn(x) * |x / scale| ** (order - 1) * slope`, which is 0 at 0."""
-    scaled = widened(x) / scale
+    scaled = x / scale if scale.ndim else widened(x) / scale
     if order == 2:
-        return (scaled * slope).to(x.dtype)
+        return reusing(scaled, "mul", slope, dtype=x.dtype)
     power = 1 if order == 1 else torch.where(scaled == 0, 1, scaled.abs()) ** (order - 1)
     return (scaled.sgn() * power * slope).to(x.dtype)
 
@@ -62,7 +70,7 @@ class VectorNorm(Reduction):
         self.order, self.root = ord, root and ord not in (0, 1)
         self.is_extreme = root and math.isinf(ord)
 
-    def fold(self, dtype: torch.dtype) -> Fold:
+    def fold(self, dtype: torch.dtype) -> TypedFold:
         return Extreme(dtype, self.order > 0) if self.is_extreme else Sum(dtype)
 
     def rule(self, dtype: torch.dtype) -> Rule:
@@ -75,7 +83,12 @@ class VectorNorm(Reduction):
         return replace(rule, defers_sum=False)
 
     def lift(self, x: Tensor, dtype: torch.dtype) -> State:
-        return _norm_state(x, self.fold(dtype), self.order, self.dims)
+        return norm_state(x, self.fold(dtype), self.order, self.dims)
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        if self.root and not context.plan.merged and uses_library(*inputs) and inputs[0].numel():
+            return self.native(context.call, inputs)  # the share of a pending norm is the norm of the shard
+        return super().forward(context, *inputs)
 
     def finish(self, state: State) -> Tensor:
         if self.is_extreme:

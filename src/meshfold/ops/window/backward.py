@@ -17,7 +17,7 @@ from meshfold.engine.arguments import tensors_in
 from meshfold.engine.dry_run import on_miniatures
 from meshfold.engine.op import Operand, Runs, Saves, Tensors
 from meshfold.engine.registry import op
-from meshfold.folds import may_defer_sum
+from meshfold.folds import is_accelerator, may_defer_sum
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_names
@@ -82,7 +82,8 @@ def _differentiated(name: str, gradient: Tensor, args: Sequence[Any], mask: Sequ
         passing = {
             m: placement
             for m, placement in enumerate(source.placements)
-            if placement in (Partial(), Partial("avg")) and may_defer_sum(source.dtype)
+            if placement in (Partial(), Partial("avg"))
+            and may_defer_sum(source.dtype, is_accelerator(mesh.device_type))
             if all(each[m].is_replicate() for each in others)
         }
         share = source.placed([Replicate() if m in passing else p for m, p in enumerate(source.placements)])

@@ -18,7 +18,7 @@ from meshfold.ops.window.halo import Axis, Reach, Sizes, Sliding, Windowed, empt
 
 _ALONG = (
     "a halo. Batch, output channels and whole groups cost nothing; split input channels give a pending sum, "
-    "or below float32 a merged one"
+    "as a product does"
 )
 
 
@@ -108,7 +108,8 @@ class Convolution(Windowed):
             linear=frozenset({0} if len(inputs) == 2 and dtype == self.input.dtype else ()),
         )
         if self.groups == 1:
-            return replace(rule, folded=frozenset({inward}), defers_sum=may_defer_sum(dtype), state_bytes=4)
+            defers = may_defer_sum(dtype, self.input.on_accelerator)
+            return replace(rule, folded=frozenset({inward}), defers_sum=defers, state_bytes=4)
         whole = rule.whole | {"member"} | (set() if self.channels else {inward})
         return replace(rule, whole=whole, ordered=frozenset({inward}))
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.distributed.tensor import Placement, Shard
 
 from meshfold.tools import samples
 from meshfold.tools.device_check import hot_ops
-from meshfold.tools.device_check.paths import KERNELS, PYTORCH_OPS, launches_on, taking
+from meshfold.tools.device_check.paths import KERNELS, PYTORCH_OPS, launches_on, never_resharding, taking
 from meshfold.tools.device_check.ranks import SIMULATED_MESHES, ranks_at
 from meshfold.tools.device_check.workers import Record, Seat
 from meshfold.tools.placements import choices
@@ -72,7 +73,7 @@ def sample(device: str, op: str, path: str, dtype: torch.dtype, is_sweep: bool, 
         on_device = on_cpu.to(device)  # this also loads CUDA's linear algebra, which threads cannot do at once
     cases = list(_swept(on_cpu.tensors) if is_sweep else _along_each_dim(on_cpu.tensors, (max(seat.size, 2),)))
     errors, like_the_cpu, before = [], 0, len(launches)
-    with taking(path):
+    with taking(path), nullcontext() if is_sweep else never_resharding():
         for case in cases:
             try:
                 errors.append(_checked(on_device, ranks, case))
@@ -101,7 +102,7 @@ def large(
 
     trial = Trial(exactly, hot.arguments(*shape, dtype, device))
     trial.function, before = hot.function, len(launches)
-    with taking(path, shrink):
+    with taking(path, shrink), never_resharding():
         error = _checked(trial, ranks, ((max(seat.size, 2),), hot.placements()))
     record = {"cases": 1, "error": error, "launches": len(launches) - before}
     if not error <= _LARGEST_ERROR[dtype]:  # a trial alone would let small values, such as a softmax's, be anything

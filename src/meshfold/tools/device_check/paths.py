@@ -3,11 +3,12 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 from unittest import mock
 
+from meshfold.engine import run
 from meshfold.kernel import fused
 
 PYTORCH_OPS, KERNELS = "pytorch ops", "kernels"
@@ -24,6 +25,11 @@ def taking(path: str, shrink: int = sys.maxsize) -> Iterator[None]:
         mock.patch.object(fused, "SMALLEST_FOR_KERNEL", smallest),
     ):
         yield
+
+
+def never_resharding() -> AbstractContextManager[Any]:
+    """Plans that are made inside use the folds, even for a tensor so small that an accelerator would not."""
+    return mock.patch.object(run, "cheaper_detour", lambda plan, *_: plan)
 
 
 @cache

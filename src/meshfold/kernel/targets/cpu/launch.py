@@ -59,12 +59,12 @@ class CpuLaunch(Launch):
         whole_lines = stage.reduced[-1] or not any(stage.reduced)  # a column reduction writes by tiles
         self._streams = large and whole_lines
 
-    def __call__(self, tensors: Sequence[Tensor], seed: int) -> None:
+    def __call__(self, tensors: Sequence[Tensor]) -> None:
         # All threads or one: OpenMP ends and restarts threads when the size of the team changes.
         threads = torch.get_num_threads() if self._threaded else 1
         self._function(
             self._pointers(*self.addresses(tensors)),
-            self.integers(seed),
+            self.integers,
             self.reals,
             threads,
             _launcher(),
@@ -73,10 +73,10 @@ class CpuLaunch(Launch):
 
 
 class Cpu(Target):
-    def generate(self, stage: Stage, sizes: tuple[int, ...], schedule: Schedule | None) -> Kernel:
-        return (
-            _generate(stage, schedule) if schedule else _automatic(stage, vector_bytes(), has_short_rows(stage, sizes))
-        )
+    def generate(self, stage: Stage, binding: Binding, schedule: Schedule | None) -> Kernel:
+        if schedule:
+            return _generate(stage, schedule)
+        return _automatic(stage, vector_bytes(), has_short_rows(stage, binding.extents))
 
     def load(self, kernel: Kernel, binding: Binding, device: torch.device) -> Launch:
         return CpuLaunch(kernel, binding)

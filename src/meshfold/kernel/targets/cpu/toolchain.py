@@ -17,7 +17,7 @@ from meshfold.kernel.targets.cpu import processor
 # No -ffast-math: NaN, infinity and rounding must be PyTorch's. Integers wrap, as they do there.
 FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-w"),
-    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-fno-strict-aliasing"),
     *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
 )
 _SECONDS_ALLOWED = 300

@@ -184,7 +184,7 @@ class Combiner:
         self._grid.barrier()  # an earlier merge may still be reading
         with build.when(self._is_zero(build.mod(team.member, width))):
             self._store(buffers, place, states)
-        with build.loop("level", 0, build.pure(Opcode.CEIL_LOG2, torch.int64, count)) as level:
+        with build.loop("level", 0, build.pure(Opcode.CEIL_LOG2, build.index_dtype, count)) as level:
             self._grid.barrier()
             step = build.shift_left(1, level)
             leads = self._is_zero(build.mod(team.member, build.mul(step, 2 * width)))

@@ -120,10 +120,10 @@ class CudaLaunch(GpuLaunch):
     def allocate(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self._place)
 
-    def __call__(self, tensors: Sequence[Tensor], seed: int) -> None:
+    def start(self, tensors: Sequence[Tensor]) -> None:
         geometry, stream = self.geometry, torch.cuda.current_stream(self._place).cuda_stream
         scratch = self.scratch(stream)  # PyTorch's allocator reuses it only for later work on this stream
-        arguments = self.arguments(tensors, scratch, seed)
+        arguments = self.arguments(tensors, scratch)
         with self._device as driver:
             launch = (self._function, *geometry.grid, *geometry.block, geometry.shared_bytes, driver.CUstream(stream))
             if geometry.persistent:

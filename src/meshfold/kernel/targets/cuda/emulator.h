@@ -20,12 +20,12 @@ constexpr int RESIDENT_BLOCKS = 3;  // unless the launch is cooperative
 
 struct Barrier { int arrived, passed, votes, result; };
 struct Warp { Barrier barrier; unsigned char lanes[WARP][32]; };
-struct Copy { void* to; const void* from; int bytes; };
+struct Copy { void* to; const void* from; int bytes, batch; };
 struct Block;
 struct Thread {
   jmp_buf context;
   Block* block;
-  int number, copies, committed;
+  int number, copies, batches;
   bool finished;
   Copy* pending;
   void* stack;
@@ -176,7 +176,7 @@ template <class To, class From> To bits(From x) { To y; memcpy(&y, &x, sizeof y)
 #define __shared__
 #define __forceinline__ inline
 #define __align__(bytes)
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define shared_memory (*current_shared_memory)
 
 static int __syncthreads_or(int vote) { return emulator::wait_at(emulator::current->block->barrier, emulator::block_size, vote); }
@@ -212,19 +212,36 @@ static unsigned short float_to_half(float x) {
   return (x != x ? 0x7fff : size < 65520 ? finite : 0x7c00) | (signbit(x) ? 0x8000 : 0);
 }
 
+static unsigned short float_to_bfloat(float x) {
+  const unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+static unsigned floats_to_halves(float low, float high) { return float_to_half(low) | unsigned(float_to_half(high)) << 16; }
+static unsigned floats_to_bfloats(float low, float high) { return float_to_bfloat(low) | unsigned(float_to_bfloat(high)) << 16; }
+static float max_or_nan(float a, float b) { return b > a || b != b ? b : a; }
+static float min_or_nan(float a, float b) { return b < a || b != b ? b : a; }
+static float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+static void require_aligned(const void* at, int bytes) {
+  if (reinterpret_cast<unsigned long long>(at) % bytes) emulator::fail("a vector is not aligned");
+}
+
 // A copy happens only when it is waited for.
 template <int bytes> void start_copy(void* to, const void* from) {
   emulator::Thread& thread = *emulator::current;
+  require_aligned(to, bytes), require_aligned(from, bytes);
   if (!thread.pending) thread.pending = static_cast<emulator::Copy*>(malloc(emulator::MOST_COPIES * sizeof(emulator::Copy)));
   if (thread.copies == emulator::MOST_COPIES) memcpy(to, from, bytes);
-  else thread.pending[thread.copies++] = {to, from, bytes};
+  else thread.pending[thread.copies++] = {to, from, bytes, thread.batches};
 }
-static void commit_copies() { emulator::current->committed = emulator::current->copies; }
-static void wait_for_copies() {
+static void commit_copies() { ++emulator::current->batches; }
+template <int batches> void wait_for_all_but() {
   emulator::Thread& thread = *emulator::current;
-  for (int n = 0; n < thread.committed; ++n) memcpy(thread.pending[n].to, thread.pending[n].from, thread.pending[n].bytes);
-  memmove(thread.pending, thread.pending + thread.committed, (thread.copies - thread.committed) * sizeof(emulator::Copy));
-  thread.copies -= thread.committed, thread.committed = 0;
+  int done = 0;
+  for (; done < thread.copies && thread.pending[done].batch < thread.batches - batches; ++done)
+    memcpy(thread.pending[done].to, thread.pending[done].from, thread.pending[done].bytes);
+  memmove(thread.pending, thread.pending + done, (thread.copies -= done) * sizeof(emulator::Copy));
 }
 
 // mma.m16n8k16, with the fragment layout of the PTX manual.

@@ -66,11 +66,11 @@ class EmulatedLaunch(GpuLaunch):
     def allocate(self, size: int, dtype: torch.dtype) -> Tensor:
         return _poisoned(size, dtype)
 
-    def __call__(self, tensors: Sequence[Tensor], seed: int) -> None:
+    def start(self, tensors: Sequence[Tensor]) -> None:
         geometry = self.geometry
         with _one_at_a_time:
             scratch, shape = self.scratch(None), (ctypes.c_uint * 6)(*geometry.grid, *geometry.block)
-            arguments, order = self.arguments(tensors, scratch, seed), self._orders.getrandbits(32)
+            arguments, order = self.arguments(tensors, scratch), self._orders.getrandbits(32)
             failure = self._function(arguments, shape, geometry.shared_bytes, geometry.persistent, order)
         if failure or not all(map(_guards_are_intact, scratch)):
             self._semaphores.clear()

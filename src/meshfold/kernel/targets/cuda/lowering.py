@@ -13,10 +13,23 @@ from meshfold.kernel.ir.instructions import Allocate, Effect, Operand, Value
 from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.loops import BLOCKS, THREADS, Dim, Mode, fixed_extent
 from meshfold.kernel.ir.nodes import Node, Slot, walk
-from meshfold.kernel.ir.statements import Body, Combine, Declare, Loop, Multiply, Share, Statement, contains
+from meshfold.kernel.ir.statements import (
+    Await,
+    Body,
+    Combine,
+    Commit,
+    Declare,
+    Fetch,
+    Loop,
+    Multiply,
+    Share,
+    Statement,
+    contains,
+)
 from meshfold.kernel.passes.indexing import Lowering
 from meshfold.kernel.passes.iteration import Point
 from meshfold.kernel.passes.schedule import Loops, ScheduleError
+from meshfold.kernel.passes.stage import Stage
 from meshfold.kernel.targets.cuda.combining import Combiner
 from meshfold.kernel.targets.cuda.program import GridProgram, Scratch
 
@@ -40,8 +53,8 @@ def _check(loops: Loops) -> None:
 
 
 class GridLowering(Lowering):
-    def __init__(self, loops: Loops, body: Body) -> None:
-        super().__init__(loops)
+    def __init__(self, loops: Loops, body: Body, index_dtype: torch.dtype) -> None:
+        super().__init__(loops, index_dtype)
         self.bound = {dim.mode: dim for dim in loops.order if dim.mode.is_hardware}
         self.shared_bytes: Operand = 0
         self.scratch: list[Scratch] = []
@@ -97,12 +110,29 @@ class GridLowering(Lowering):
         if statements:
             with point.guarded() as inner:
                 for statement in statements:
-                    if isinstance(statement, Multiply):
-                        self._multiply(statement, inner)
-                    else:
-                        self.statement(statement, inner)
+                    self.statement(statement, inner)
+
+    def statement(self, statement: Statement, point: Point) -> None:
+        build = self.build
+        match statement:
+            case Multiply():
+                self._multiply(statement, point)
+            case Fetch(slot, load):
+                target, source = self.storage[slot], self.bases[load.index]
+                places = target, self.slot_place(slot, point)[0], source, self.offset(load.index, point)
+                build.do(Effect.COPY_ASYNC if slot.shared else Effect.COPY_NOW, *places, self.lanes)
+            case Commit():
+                build.do(Effect.COMMIT_COPIES)
+            case Await(dim):
+                later = build.sub(build.sub(point.extent(dim), 1), point.index(dim)) if dim else 0
+                build.do(Effect.WAIT_FOR_COPIES, later)
+            case _:
+                super().statement(statement, point)
 
     def declare(self, slot: Slot, point: Point) -> None:
+        if slot.shared:
+            self.storage[slot] = self.shared(slot, slot.stored_as or slot.dtype, self.slot_size(slot))
+            return
         if unknown := [dim.name for dim in slot.private if fixed_extent(dim) is None]:
             raise ScheduleError(f"each thread keeps a value for each step of {unknown[0]}, so it needs a fixed length")
         size = self.slot_size(slot)
@@ -123,13 +153,8 @@ class GridLowering(Lowering):
         def fill(inner: Point) -> None:
             offset = self.slot_place(slot, inner)[0]
             if is_copy:
-                self.build.do(
-                    Effect.COPY_ASYNC,
-                    buffer,
-                    offset,
-                    self.bases[share.value.index],
-                    self.offset(share.value.index, inner),
-                )
+                source = self.bases[share.value.index], self.offset(share.value.index, inner)
+                self.build.do(Effect.COPY_ASYNC, buffer, offset, *source, 1)
             else:
                 self.build.do(Effect.STORE, buffer, offset, *self.evaluate([share.value], inner))
 
@@ -145,7 +170,7 @@ class GridLowering(Lowering):
                 self.root.visit([(dim, indices[dim]) for dim in self.loops.order if dim in indices], fill)
         if is_copy:
             self.build.do(Effect.COMMIT_COPIES)
-            self.build.do(Effect.WAIT_FOR_COPIES)
+            self.build.do(Effect.WAIT_FOR_COPIES, 0)
         self.barrier()
 
     def _multiply(self, multiply: Multiply, point: Point) -> None:
@@ -172,9 +197,15 @@ class GridLowering(Lowering):
         self.build.do(Effect.MULTIPLY_TILE, *place, *left, *right, attr=multiply.dtype)
 
 
-def lower_for_gpu(loops: Loops, body: Body) -> GridProgram:
+def _has_narrow_data(stage: Stage) -> bool:
+    """Whether all that is as large as the stage itself has at most 16 bits."""
+    widths = [each.dtype.itemsize for each in stage.accesses if each.dtype and 0 not in each.strides]
+    return max(widths, default=0) == 2
+
+
+def lower_for_gpu(loops: Loops, body: Body, narrow_indices: bool) -> GridProgram:
     _check(loops)
-    lowering = GridLowering(loops, body)
+    lowering = GridLowering(loops, body, torch.int32 if narrow_indices else torch.int64)
     lowering.body(body, lowering.root)
     grid, block = (tuple(map(lowering.length, modes)) for modes in (BLOCKS, THREADS))
     return GridProgram(
@@ -184,4 +215,6 @@ def lower_for_gpu(loops: Loops, body: Body) -> GridProgram:
         shared_bytes=lowering.shared_bytes,
         scratch=tuple(lowering.scratch),
         persistent=lowering._combiner.persistent,
+        aligned=loops.whole_vectors,
+        quick_exp=_has_narrow_data(loops.stage),
     )

@@ -28,6 +28,8 @@ class GridProgram(Program):
     shared_bytes: Operand
     scratch: tuple[Scratch, ...]
     persistent: bool  # blocks wait for each other, so all must be resident at once
+    aligned: bool  # it takes for granted that the tensors which it reads in vectors start at a multiple of 16 bytes
+    quick_exp: bool  # the hardware's approximation is far finer than the data
 
 
 class Limits(NamedTuple):

@@ -1,0 +1,120 @@
+"""An accelerator whose memory is the CPU's. It computes real values, and notes what a GPU would object to.
+
+Importing this registers PyTorch's PrivateUse1 backend for good, so it belongs in a process of its own.
+"""
+
+import threading
+import traceback
+from contextlib import contextmanager
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+_setup_privateuseone_for_python_backend("pretend")
+torch.pretend.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
+
+DEVICE, CPU = torch.device("pretend", 0), torch.device("cpu")
+
+# The host must see values to finish these: the result itself, or its shape.
+_WAITING = {"_local_scalar_dense", "equal", "is_nonzero", "_linalg_check_errors", "nonzero", "masked_select"}
+_WAITING |= {"bincount", "_unique2", "unique_dim", "unique_consecutive"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+
+_thread = threading.local()
+
+
+@contextmanager
+def noting():
+    """Gives a set of ("wait" or "mix-up", what, where), for this thread."""
+    _thread.notes = notes = set()
+    try:
+        yield notes
+    finally:
+        del _thread.notes
+
+
+def _note(kind, what):
+    if hasattr(_thread, "notes"):
+        ours = [each for each in traceback.extract_stack() if "/meshfold/" in each.filename]
+        if ours and "/tools/" not in ours[-1].filename:
+            _thread.notes.add((kind, what, f"{ours[-1].filename.rpartition('/meshfold/')[2]}:{ours[-1].lineno}"))
+
+
+def _inspect(name, args, kwargs):
+    on_host = [x for x in tree_leaves((args, kwargs)) if type(x) is torch.Tensor and x.is_cpu]
+    counts_on_device = name == "repeat_interleave" and kwargs.get("output_size") is None
+    if (
+        name in _WAITING
+        or counts_on_device
+        or kwargs.get("device") == CPU
+        or (name == "copy_" and on_host)
+        or (name in _INDEXING and any(x is not None and (x.is_cpu or x.dtype == torch.bool) for x in args[1]))
+    ):
+        _note("wait", name)
+    elif any(x.ndim for x in on_host):
+        _note("mix-up", name)
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        layout = values.shape, values.stride(), values.storage_offset()
+        size = values.untyped_storage().nbytes()
+        made = cls._make_wrapper_subclass(cls, *layout, dtype=values.dtype, device=DEVICE, storage_size=size)
+        made.values_on_host = values
+        return made
+
+    def __repr__(self):
+        return f"OnDevice({self.values_on_host})"
+
+    def data_ptr(self):
+        return self.values_on_host.data_ptr()
+
+    def tolist(self):
+        _note("wait", "tolist")
+        return self.values_on_host.tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        if any(issubclass(each, DTensor) for each in types):
+            return NotImplemented
+        name, kwargs = op._schema.name.partition("::")[2], kwargs or {}
+        _inspect(name, args, kwargs)
+        op = torch.ops.aten.conj_physical.default if name == "_conj" else op  # the wrapper has no lazy bit
+        leaves = kwargs.get("device") is not None and kwargs["device"].type != DEVICE.type
+        plain_args, plain_kwargs = tree_map_only(cls, lambda x: x.values_on_host, (args, kwargs))
+        result = op(*plain_args, **plain_kwargs | ({"device": CPU} if "device" in kwargs and not leaves else {}))
+        given = {id(getattr(x, "values_on_host", x)): x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
+
+        def on_device(values):
+            if id(values) not in given or not (op._schema.is_mutable or name == "wait_tensor"):
+                return cls(values)
+            if ((written := given[id(values)]).shape, written.stride()) != (values.shape, values.stride()):
+                written.data = cls(values)
+            return written
+
+        return result if leaves else tree_map_only(torch.Tensor, on_device, result)
+
+
+def _upload(source, target, non_blocking=False):
+    _note("wait", "upload")
+    target.values_on_host.copy_(getattr(source, "values_on_host", source))
+    return target
+
+
+def _factory(op):
+    return lambda *args, **options: OnDevice(op(*args, **options | {"device": CPU}))
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_copy_from", _upload, "PrivateUse1")
+for _name in (
+    *("empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step", "eye", "eye.m"),
+    *("linspace", "randint", "randint.generator"),
+):
+    _packet, _, _overload = _name.partition(".")
+    _library.impl(_name, _factory(getattr(getattr(torch.ops.aten, _packet), _overload or "default")), "PrivateUse1")
