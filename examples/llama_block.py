@@ -14,7 +14,6 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.experimental import local_map
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 from meshfold import ops
@@ -36,13 +35,13 @@ class Norm(nn.Module):
 
 def attend(q, k, v):
     heads_first = (each.transpose(1, 2) for each in (q, k, v))
-    return F.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2).flatten(2)
+    return F.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
 
 
 class Block(nn.Module):
     def __init__(self, head_width):
         super().__init__()
-        self.head_width, self.attend = head_width, attend
+        self.head_width = head_width
         width, kv_width, hidden = HEADS * head_width, KV_HEADS * head_width, EXPERTS * 2 * head_width
         self.first_norm, self.second_norm, self.q_norm, self.k_norm = map(Norm, (width, width, width, kv_width))
         self.q, self.k, self.v, self.o = (nn.Linear(width, n, bias=False) for n in (width, kv_width, kv_width, width))
@@ -50,15 +49,14 @@ class Block(nn.Module):
         self.down = nn.Linear(hidden, width, bias=False)
 
     def heads(self, x):
-        """There are fewer key and value heads than ranks, so each is repeated for the queries that share it."""
-        x = x.unflatten(2, (-1, self.head_width))
-        return x.repeat_interleave(HEADS // x.shape[2], 2)
+        """There may be fewer key and value heads than ranks."""
+        return x.unflatten(2, (-1, self.head_width))
 
     def attention(self, x):
         angles = torch.arange(x.shape[1])[:, None, None] * torch.logspace(0, -4, self.head_width // 2).repeat(2)
         q, k = self.q_norm(self.q(x)), self.k_norm(self.k(x))  # over all heads, which are sharded
         q, k = (ops.rotary_mul(self.heads(each), angles.cos(), angles.sin()) for each in (q, k))
-        return self.o(self.attend(q, k, self.heads(self.v(x))))
+        return self.o(attend(q, k, self.heads(self.v(x))))
 
     def experts(self, x):
         """Each expert is a slice of the hidden layer, which its gate scales."""
@@ -86,7 +84,6 @@ def parallelize(block, mesh):
     plan |= {name: RowwiseParallel(output_layouts=Shard(1), use_local_output=False) for name in ("o", "down")}
     plan |= {name: SequenceParallel() for name in ("first_norm", "second_norm")}
     plan |= {name: SequenceParallel(sequence_dim=2) for name in ("q_norm", "k_norm")}
-    block.attend = local_map(attend, [Shard(2)], ([Shard(2)],) * 3, device_mesh=mesh)
     return parallelize_module(block, mesh, plan)
 
 
@@ -97,8 +94,6 @@ def gradients(block):
 def main(everyone, options):
     ranks = everyone.size()
     replicas = 2 if ranks >= 4 and ranks % 2 == 0 else 1
-    if HEADS % (ranks // replicas):
-        raise SystemExit(f"{HEADS} heads do not divide among {ranks // replicas} ranks")
     mesh = init_device_mesh("cpu", (replicas, ranks // replicas), mesh_dim_names=("dp", "tp"))
     torch.manual_seed(0)
     head_width, length = (12, 24) if options.tiny else (48, 384)

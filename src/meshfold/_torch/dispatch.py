@@ -20,6 +20,7 @@ Subclass = TypeVar("Subclass", bound="StoragelessTensor")
 LinAlgError: type[Exception] = torch.linalg.LinAlgError
 
 without_dispatch_modes = _disable_current_modes
+without_autocast: Callable[[], AbstractContextManager[None]] = torch._C._DisableAutocast
 
 
 class EagerMode(TorchDispatchMode):

@@ -19,12 +19,13 @@ from meshfold._version import __version__
 from meshfold.cli.options import positive
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
 from meshfold.tools import launch
-from meshfold.tools.bench import gpu_model, local, model, sharded
+from meshfold.tools.bench import attention, gpu_model, local, model, sharded
 from meshfold.tools.bench.race import Row, Settings
 from meshfold.tools.tables import table
 
-_ALONE = local.SUITES | model.SUITES | gpu_model.SUITES
-_SUITES = [*sharded.SUITES, *_ALONE]
+_ALONE = local.SUITES | model.SUITES | gpu_model.SUITES | {"attention-model": attention.modelled}
+_ON_MESH = sharded.SUITES | {"attention": attention.measured}
+_SUITES = [*_ON_MESH, *_ALONE]
 _RESULTS = "MESHFOLD_BENCH_RESULTS"  # the file in which the first rank leaves its rows for the launcher
 
 
@@ -65,7 +66,7 @@ def _as_rank(suites: list[str], settings: Settings, as_json: bool) -> dict[str, 
     dist.init_process_group("gloo" if settings.device == "cpu" else "nccl")
     warnings.simplefilter("ignore", GatherWarning)
     arena = sharded.Arena(init_device_mesh(settings.device, (dist.get_world_size(),)), settings)
-    found = {name: _run(name, sharded.SUITES[name](arena), dist.get_rank() == 0 and not as_json) for name in suites}
+    found = {name: _run(name, _ON_MESH[name](arena), dist.get_rank() == 0 and not as_json) for name in suites}
     dist.destroy_process_group()
     return found
 
@@ -89,7 +90,7 @@ def main(options: argparse.Namespace) -> int:
         options.parser.error("--device cuda needs a GPU")
     options.device = options.device or ("cuda" if torch.cuda.device_count() >= options.ranks else "cpu")
     settings, chosen = Settings(options.device, options.rounds, options.shrink), options.suites or _SUITES
-    on_mesh, found = [name for name in chosen if name in sharded.SUITES], {}
+    on_mesh, found = [name for name in chosen if name in _ON_MESH], {}
     if launch.is_rank():
         found = _as_rank(on_mesh, settings, options.json)
         if os.environ["RANK"] != "0":

@@ -36,7 +36,8 @@ class Crossing:
         self._shapes = [] if on_one_shard else [x.local_shape(planned.comm.coordinate) for x in sources]
         self._name, self._orders = name, [memory_order(x) for x in operands]
         passed = frozenset(m for m, role in enumerate(planned.plan.roles) if isinstance(role, Pending))
-        order = self._orders[0] if op.keeps_channels_last and self._orders[0] in _CHANNELS_LAST else None
+        keeps = op.keeps_memory_order and operands[0].ndim == rehearsed[0].ndim
+        order = self._orders[0] if keeps or (op.keeps_channels_last and self._orders[0] in _CHANNELS_LAST) else None
         self._exits = [Exit(mesh, *each, order, passed) for each in zip(planned.outputs, planned.returned, strict=True)]
         self._differentiable = [x.requires_grad for x in rehearsed]
         in_place = all(old.placements == new.placements for old, new in zip(sources, planned.plan.inputs, strict=True))

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from meshfold.folds import Dims
+from meshfold.mesh.comm.communicator import Communicator
 from meshfold.mesh.layout import Layout
+from meshfold.mesh.plan import detour
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.detour import Work
-from meshfold.mesh.plan.rule import Rule
+from meshfold.mesh.plan.planner import Gather, Plan, decide
+from meshfold.mesh.plan.rule import BoundRule, Rule
 
 Tensors = Sequence[Tensor]
 Gradients = Sequence[Tensor | None]
@@ -72,6 +74,12 @@ class Saved:
     needs_gradient: Sequence[bool]
 
 
+class Choice(NamedTuple):
+    plan: Plan
+    returned: Sequence[Layout]  # in which the user gets the outputs
+    gathers: tuple[Gather, ...]  # to report
+
+
 class Op(ABC):
     """One call's rule, forward and backward. The last two see only this rank's tensors.
 
@@ -88,13 +96,22 @@ class Op(ABC):
     writes: tuple[int, ...] = ()  # operands that the op changes in place
     copied_gradients: tuple[int, ...] = ()  # operands whose gradient is another's very tensor
     keeps_channels_last = False
+    keeps_memory_order = False  # whichever its first operand has
     traceable = True  # by torch.compile; not if its traffic depends on values
     may_fail = False  # True if the data can make it raise, after its last collective
-    work: Work | None = None  # if the planner should weigh its launches on an accelerator against resharding
+    work: detour.Work | None = None  # if the planner should weigh its launches on an accelerator against resharding
 
     @abstractmethod
     def rule(self, dtype: torch.dtype) -> Rule:
         """`dtype` is that of the first output."""
+
+    def plan(
+        self, rule: BoundRule, sources: Sequence[Layout], comm: Communicator, dtypes: Sequence[torch.dtype]
+    ) -> Choice:
+        """What each mesh dim splits. Only an op whose cost its rule cannot tell has to choose for itself."""
+        direct, gathers = decide(rule, sources, comm.prices)
+        plan = detour.cheaper_detour(direct, self.work, dtypes) if self.work else direct
+        return Choice(plan, [direct.output(n, dtype) for n, dtype in enumerate(dtypes)], gathers)
 
     def validate(self, context: RankContext, inputs: Sequence[tuple[Tensor, Layout]]) -> None:  # noqa: B027
         """Note bad values with `context`. The inputs are as the user laid them out."""

@@ -14,8 +14,6 @@ from meshfold.mesh.comm.lockstep import Tether
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan import reports
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.detour import cheaper_detour
-from meshfold.mesh.plan.planner import decide
 
 
 class PlannedOp:
@@ -32,10 +30,9 @@ class PlannedOp:
         # Another operand's gradient would be a share on each rank, beside this one's whole.
         wanted = {n for n, operand in enumerate(op.operands) if operand.needs_gradient}
         rule = replace(rule, linear=frozenset(n for n in rule.linear if wanted <= {n}))
-        direct, found = decide(rule.bind([source.shape for source in sources]), sources, comm.prices)
-        self.plan = cheaper_detour(direct, op.work, dtypes) if op.work else direct
+        self.plan, returned, found = op.plan(rule.bind([source.shape for source in sources]), sources, comm, dtypes)
         self.outputs = [self.plan.output(n, dtype) for n, dtype in enumerate(dtypes)]
-        self.returned = self.outputs if self.plan is direct else [direct.output(*each) for each in enumerate(dtypes)]
+        self.returned = self.outputs if returned == self.outputs else returned
         self._shapes = [layout.local_shape(comm.coordinate) for layout in self.outputs]
 
         context, self._native = self.context(), not self._runs_forward()

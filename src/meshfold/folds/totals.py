@@ -126,7 +126,7 @@ class PartialWelford(Welford):
         return self.lift(TensorBlock(dims), *inputs)
 
 
-def _finite_or_zero(peak: Tensor) -> Tensor:
+def finite_or_zero(peak: Tensor) -> Tensor:
     """The shift for `exp`: subtracting an infinite peak would turn infinities into NaN."""
     return peak.nan_to_num(math.nan, 0, 0) if uses_library(peak) else torch.where(peak.abs() == math.inf, 0, peak)
 
@@ -141,7 +141,7 @@ class LogSumExp(TypedFold):
     def lift(self, block: Block, *inputs: Tensor) -> State:
         x = inputs[0].to(compute_dtype(self.dtype))
         peak = block.max(x.real)
-        return peak, block.sum(torch.exp(x - _finite_or_zero(peak))).to(state_dtype(self.dtype))
+        return peak, block.sum(torch.exp(x - finite_or_zero(peak))).to(state_dtype(self.dtype))
 
     def local_softmax(self, x: Tensor, dims: Dims) -> tuple[Tensor, State]:
         """The softmax of a shard by itself, as `as_rows` lays it out, and the state that can be read off it.
@@ -162,11 +162,11 @@ class LogSumExp(TypedFold):
 
     def merge_by_library(self, stacked: State) -> State:
         peak = stacked[0].amax(0)
-        return peak, (stacked[1] * torch.exp(stacked[0] - _finite_or_zero(peak))).sum(0)
+        return peak, (stacked[1] * torch.exp(stacked[0] - finite_or_zero(peak))).sum(0)
 
     def merge(self, left: State, right: State) -> State:
         peak = torch.maximum(left[0], right[0])
-        shift = _finite_or_zero(peak)
+        shift = finite_or_zero(peak)
         return peak, left[1] * torch.exp(left[0] - shift) + right[1] * torch.exp(right[0] - shift)
 
     def finish(self, state: State) -> Tensor:
@@ -197,24 +197,24 @@ class Surprise(LogSumExp):
             peak,
             total,
             block.sum(weight).to(total.dtype),
-            block.sum(weight * (_finite_or_zero(peak) - x)).to(total.dtype),
+            block.sum(weight * (finite_or_zero(peak) - x)).to(total.dtype),
         )
 
     def lift_by_library(self, dims: Dims, *inputs: Tensor) -> State:
         (x, weight), (peak, total) = inputs, super().lift_by_library(dims, inputs[0])
         weight = weight.expand(x.shape)
-        gaps = (_finite_or_zero(peak) - x).mul_(weight)
+        gaps = (finite_or_zero(peak) - x).mul_(weight)
         return peak, total, *(each.sum(dims, keepdim=True, dtype=peak.dtype).to(total.dtype) for each in (weight, gaps))
 
     def merge_by_library(self, stacked: State) -> State:
         (peaks, _, masses, gaps), (peak, total) = stacked, super().merge_by_library(stacked)
-        moved = _finite_or_zero(peak).to(total.dtype) - _finite_or_zero(peaks)
+        moved = finite_or_zero(peak).to(total.dtype) - finite_or_zero(peaks)
         return peak, total, masses.sum(0), gaps.addcmul(masses, moved).sum(0)
 
     def merge(self, left: State, right: State) -> State:
         peak, total = super().merge(left, right)
-        shift = _finite_or_zero(peak).to(total.dtype)
-        gaps = [gap + mass * (shift - _finite_or_zero(own)) for own, _, mass, gap in (left, right)]
+        shift = finite_or_zero(peak).to(total.dtype)
+        gaps = [gap + mass * (shift - finite_or_zero(own)) for own, _, mass, gap in (left, right)]
         return peak, total, left[2] + right[2], gaps[0] + gaps[1]
 
     def finish(self, state: State) -> Tensor:

@@ -66,4 +66,4 @@ class Meter(Listener):
 
 
 def _stored(values: Any) -> list[Tensor]:
-    return [x for x in dispatch.tree_flatten(values)[0] if type(x) is Tensor and not x.is_meta and not x.is_sparse]
+    return [x for x in dispatch.tree_flatten(values)[0] if type(x) is Tensor and not x.is_sparse]

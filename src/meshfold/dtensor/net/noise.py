@@ -29,19 +29,23 @@ _drawing = threading.RLock()  # ranks that are threads share the default generat
 
 
 @contextmanager
-def _own_stream(generator: torch.Generator, shard: int) -> Iterator[None]:
-    """However much is drawn inside, the generator moves on by one number. The host does not wait for the device."""
+def seeded(generator: torch.Generator, seed: int) -> Iterator[None]:
+    """Afterwards, the generator is as it was."""
     with _drawing:
-        digest = hashlib.blake2b(
-            generator.get_state().numpy().tobytes(), digest_size=7, salt=shard.to_bytes(8)
-        ).digest()
-        torch.rand((), generator=generator, device=generator.device)
         state = generator.get_state()
-        generator.manual_seed(int.from_bytes(digest))
+        generator.manual_seed(seed)
         try:
             yield
         finally:
             generator.set_state(state)
+
+
+def own_seed(generator: torch.Generator, shard: int) -> int:
+    """The generator moves on by one number, on all ranks alike. The host does not wait for the device."""
+    with _drawing:
+        state = generator.get_state().numpy().tobytes()
+        torch.rand((), generator=generator, device=generator.device)
+    return int.from_bytes(hashlib.blake2b(state, digest_size=7, salt=shard.to_bytes(8)).digest())
 
 
 class _Noise(Pointwise):
@@ -63,7 +67,8 @@ class _Noise(Pointwise):
         group = Group(context.comm, tuple(context.plan.splits))
         if dispatch.is_recording() or inputs[0].is_meta:
             return self._for_all_shards(context, group, inputs)
-        with _own_stream(self.generator or dispatch.default_generator(inputs[0].device), group.rank):
+        generator = self.generator or dispatch.default_generator(inputs[0].device)
+        with seeded(generator, own_seed(generator, group.rank)):
             return self.native(context.call, inputs)
 
 

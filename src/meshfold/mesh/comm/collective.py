@@ -50,14 +50,14 @@ class Group(NamedTuple):
             found = [(*each[:m], rank, *each[m + 1 :]) for each in found for rank in range(self.comm.shape[m])]
         return found
 
-    def _tethered(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
+    def tethered(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
         if self.tether is None or not torch.is_grad_enabled():
             return function(*tensors)
         return self.tether.start_at(function(*self.tether.lead_to(tensors)))
 
     def carry(self, move: Move, tensors: Sequence[Tensor], back: bool = False) -> Sequence[Tensor]:
         """`move(tensors, back)`, whose gradient is the move in the other direction."""
-        return self._tethered(partial(_Carried.apply, move, back), *tensors)
+        return self.tethered(partial(_Carried.apply, move, back), *tensors)
 
     def merge(self, folded: Sequence[Folded]) -> list[State]:
         """In one collective for each mesh dim. Autograd does not see this."""
@@ -68,7 +68,7 @@ class Group(NamedTuple):
     def _run(self, collective: type[dispatch.AutogradFunction], *tensors: Tensor, **fixed: Any) -> Sequence[Tensor]:
         if not self.mesh_dims:
             return tensors
-        return self._tethered(partial(collective.apply, self._replace(tether=None), *fixed.values()), *tensors)
+        return self.tethered(partial(collective.apply, self._replace(tether=None), *fixed.values()), *tensors)
 
     def sum(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Own to alike, all in one collective for each mesh dim."""

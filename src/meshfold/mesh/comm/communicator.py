@@ -60,5 +60,10 @@ class Communicator:
         return collectives.all_gather(data, self.shape[mesh_dim], self.groups[mesh_dim])
 
     def all_to_all(self, data: Tensor, received: list[int], sent: list[int], mesh_dim: int | None) -> Tensor:
-        """A `mesh_dim` of None means `world`."""
-        return collectives.all_to_all(data, received, sent, None if mesh_dim is None else self.groups[mesh_dim])
+        return self.start_all_to_all(data, received, sent, mesh_dim)()
+
+    def start_all_to_all(
+        self, data: Tensor, received: list[int], sent: list[int], mesh_dim: int | None
+    ) -> Callable[[], Tensor]:
+        """Gives a function that waits for the result. A `mesh_dim` of None means `world`."""
+        return collectives.start_all_to_all(data, received, sent, None if mesh_dim is None else self.groups[mesh_dim])

@@ -1,7 +1,7 @@
 """Tensors as bytes, so that one collective carries any mix of dtypes on any backend."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 import torch
@@ -62,6 +62,24 @@ def exchange(
     lengths = [math.prod(shape) * dtype.itemsize for shape in shapes]
     received = comm.all_to_all(joined(sent), lengths, [len(data) for data in sent], mesh_dim)
     return [_from_bytes(data, shape, dtype) for data, shape in zip(received.split(lengths), shapes, strict=True)]
+
+
+def start_passing(
+    tensors: Sequence[Tensor],
+    shapes: Sequence[Sequence[int]],
+    to: int,
+    source: int,
+    ranks: int,
+    comm: Communicator,
+    mesh_dim: int | None,
+) -> Callable[[], list[Tensor]]:
+    """Send tensors to one rank, while as many of these shapes come from another. Gives a function that waits."""
+    dtypes, data = [x.dtype for x in tensors], joined([_as_bytes(x) for x in tensors])
+    lengths = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
+    received, sent = [0] * ranks, [0] * ranks
+    received[source], sent[to] = sum(lengths), len(data)
+    arrival = comm.start_all_to_all(data, received, sent, mesh_dim)
+    return lambda: [*map(_from_bytes, arrival().split(lengths), shapes, dtypes)]
 
 
 def send_rows(columns: Sequence[Parcels], received: list[int], comm: Communicator, mesh_dim: int) -> list[Tensor]:

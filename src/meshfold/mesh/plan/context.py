@@ -75,6 +75,10 @@ class RankContext:
     def merge(self, fold: TypedFold, state: State) -> State:
         return self.merge_all([(fold, state)])[0]
 
+    def followed(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
+        """For an autograd function that communicates: it keeps its place among the collectives of any backward."""
+        return self.group().tethered(function, *tensors)
+
     def total(self, x: Tensor) -> Tensor:
         """The sum over the ranks that split the folded dims. A backward may use this: it is differentiable."""
         return self.group().total(x)[0]

@@ -30,6 +30,7 @@ class Split(NamedTuple):
 
     label: str
     split_factor: int
+    also: tuple[str, ...] = ()  # labels that it divides instead, in an operand without that one
 
 
 class Pending(NamedTuple):
@@ -96,12 +97,12 @@ class Plan:
         elsewhere: Sequence[Placement],
         plain: Collection[str] = (),
     ) -> Layout:
-        placements = tuple(
-            dtensor.make_shard(labels.index(role.label), 1 if role.label in plain else role.split_factor)
-            if isinstance(role, Split) and role.label in labels
-            else fallback
-            for role, fallback in zip(self.roles, elsewhere, strict=True)
-        )
+        def placed(role: Role, fallback: Placement) -> Placement:
+            if not (isinstance(role, Split) and (own := [x for x in (role.label, *role.also) if x in labels])):
+                return fallback
+            return dtensor.make_shard(labels.index(own[0]), 1 if own[0] in plain else role.split_factor)
+
+        placements = tuple(map(placed, self.roles, elsewhere))
         as_order = any(source.strided_means_order for source in self.sources)
         return Layout(self.mesh_shape, placements, shape, dtype, as_order)
 

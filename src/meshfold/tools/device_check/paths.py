@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 from unittest import mock
 
-from meshfold.engine import run
 from meshfold.kernel import fused
+from meshfold.mesh.plan import detour
 
 PYTORCH_OPS, KERNELS = "pytorch ops", "kernels"
 
@@ -29,7 +29,7 @@ def taking(path: str, shrink: int = sys.maxsize) -> Iterator[None]:
 
 def never_resharding() -> AbstractContextManager[Any]:
     """Plans that are made inside use the folds, even for a tensor so small that an accelerator would not."""
-    return mock.patch.object(run, "cheaper_detour", lambda plan, *_: plan)
+    return mock.patch.object(detour, "cheaper_detour", lambda plan, *_: plan)
 
 
 @cache

@@ -1,0 +1,1 @@
+"""Attention, as a fold over the keys."""
