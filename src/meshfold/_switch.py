@@ -5,10 +5,11 @@ import pkgutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from meshfold import ops
 from meshfold._torch import compat
-from meshfold.dtensor import keys, sharded_tensor, table
+from meshfold.dtensor import keys, plain, sharded_tensor, table
 from meshfold.mesh.plan import reports
 from meshfold.mesh.plan.planner import NOTABLE_BYTES
 
@@ -16,45 +17,58 @@ for _family in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
     importlib.import_module(_family.name)  # which declares its ops
 
 _switching = threading.Lock()
-_enabled = False
+_options: dict[str, Any] | None = None  # of the last `enable`, while that holds
 
 
-def enable(strict: bool = False, *, gather_limit: int = NOTABLE_BYTES) -> None:
+def enable(
+    strict: bool = False, *, gather_limit: int = NOTABLE_BYTES, replicate_plain: bool = False, check_plain: bool = False
+) -> None:
     """Run ops along sharded dims of DTensors as folds. Call it on every rank; calling it again only sets the options.
 
     An op that has to move a whole operand warns once, or with `strict` raises `GatherError`. With `strict`, so does
     one of DTensor's own ops that gathers or reshards a tensor of more than `gather_limit` bytes.
+
+    With `replicate_plain`, a plain tensor that meets a DTensor counts as replicated, and its gradient is plain.
+    `check_plain` then compares each such tensor among the ranks, which is slow, and raises ValueError if they differ.
     """
-    global _enabled
+    global _options
+    if check_plain and not replicate_plain:
+        raise ValueError("enable needs replicate_plain=True for check_plain")
     if not gather_limit >= 0:
         raise ValueError(f"enable needs gather_limit to be a number of bytes, at least 0; got {gather_limit}")
     with _switching:
-        if not _enabled:
+        if _options is None:
             compat.require()
             table.install()
             sharded_tensor.install()
-        _enabled, reports.strict, reports.limit = True, bool(strict), gather_limit
+        reports.strict, reports.limit = bool(strict), gather_limit
+        plain.set_options(bool(replicate_plain), bool(check_plain))
+        _options = {"strict": strict, "gather_limit": gather_limit}
+        _options |= {"replicate_plain": replicate_plain, "check_plain": check_plain}
 
 
 def disable() -> None:
     """Put DTensor back as it was. Results computed before keep their backward."""
-    global _enabled
+    global _options
     with _switching:
         table.uninstall()
+        plain.set_options(False, False)
         sharded_tensor.uninstall()
         keys.clear_caches()
-        _enabled = reports.strict = False
+        _options, reports.strict = None, False
 
 
 @contextmanager
-def enabled(strict: bool = False, *, gather_limit: int = NOTABLE_BYTES) -> Iterator[None]:
+def enabled(
+    strict: bool = False, *, gather_limit: int = NOTABLE_BYTES, replicate_plain: bool = False, check_plain: bool = False
+) -> Iterator[None]:
     """`enable` for the length of a `with` block, after which the earlier state returns."""
-    was_enabled, was_strict, old_limit = _enabled, reports.strict, reports.limit
-    enable(strict, gather_limit=gather_limit)
+    earlier = _options
+    enable(strict, gather_limit=gather_limit, replicate_plain=replicate_plain, check_plain=check_plain)
     try:
         yield
     finally:
-        if was_enabled:
-            enable(was_strict, gather_limit=old_limit)
-        else:
+        if earlier is None:
             disable()
+        else:
+            enable(**earlier)

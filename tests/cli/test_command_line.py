@@ -103,6 +103,9 @@ def test_demo():
     stock, ours = (line[14:].split() for line in done.stdout.splitlines()[-4:-2])
     assert float(ours[0]) == pytest.approx(float(stock[0]), abs=2e-4)
     assert (stock[2], ours[2]) == ("MB", "kB")
+    alone, *each = re.findall(r"^(?:one process|rank \d) +([\d.]+) .* ([\d.]+) MB +\d+ ms", done.stdout, re.M)
+    assert len(each) == 2 and all(float(loss) == pytest.approx(float(alone[0]), abs=2e-4) for loss, _ in each)
+    assert all(float(memory) < 0.6 * float(alone[1]) for _, memory in each)
 
 
 def test_report(script, tmp_path):

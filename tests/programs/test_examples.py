@@ -12,7 +12,7 @@ from support import on
 import meshfold
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-RANKS = {"train_lm": 2, "generate": 2, "llama_block": 4, "resnet": 2, "table_stats": 3}
+RANKS = {"train_lm": 2, "generate": 2, "llama_block": 4, "resnet": 2, "table_stats": 3, "long_context": 4}
 
 
 @pytest.mark.parametrize("name", RANKS)

@@ -123,11 +123,11 @@ def wrap_as_view(base: DTensor, local: Tensor, spec: Spec) -> DTensor:
 
 
 def version_counter(x: Tensor) -> Tensor | None:
-    """A tensor that shares the version of a plain `x`, but does not keep its data alive."""
+    """A tensor that shares the version of `x`, but does not keep its data alive."""
     if x.is_inference() or dispatch.is_recording():
         return None
     counter = x.detach()
-    counter.data = counter.new_empty(0)
+    counter.data = torch.empty(0, dtype=x.dtype, device=x.device)
     return counter
 
 
@@ -141,15 +141,13 @@ def version(x: Tensor) -> int:
         return 0 if x.is_inference() else int(x._version)
 
 
-def stand_in(result: DTensor) -> Tensor:
-    """To save where only its version matters. Autograd detaches a saved result, which for a DTensor is a whole op."""
-    local = result._local_tensor
-    if type(local) is not Tensor or dispatch.is_recording():
-        return result
+def stand_in(x: Tensor) -> Tensor:
+    """To save where only its version matters. It keeps no data alive, and costs autograd no op on a DTensor."""
+    if type(x._local_tensor if isinstance(x, DTensor) else x) is not Tensor:
+        return x
     with torch._C._DisableTorchDispatch():
-        counter = result.detach()
-        counter.data = local
-    return counter
+        counter = version_counter(x)
+    return x if counter is None else counter
 
 
 def can_reduce_twice(x: DTensor) -> bool:
@@ -188,6 +186,16 @@ def is_whole_along(x: object, dim: int) -> bool:
         if type(each) is not Replicate and (type(each) is not Shard or each.dim == dim):
             return False
     return True
+
+
+def joint_mesh(meshes: Sequence[DeviceMesh]) -> DeviceMesh | None:
+    """The least part of a mesh that holds all of these, if they are parts of one."""
+    root, names = meshes[0]._get_root_mesh(), {name for mesh in meshes for name in mesh.mesh_dim_names or [""]}
+    known = root.mesh_dim_names or ()
+    if not names <= {*known} or any(mesh._get_root_mesh() != root for mesh in meshes):
+        return None
+    with dispatch.without_dispatch_modes():
+        return root[tuple(name for name in known if name in names)]
 
 
 def has_uneven_batch(x: object) -> bool:

@@ -22,6 +22,8 @@ Watch = Callable[[Function, tuple[Any, ...], dict[str, Any], Callable[[], Any]],
 _ABSENT = object()
 _replaced: dict[str, object] = {}
 
+first_handlers: list[Handler] = []  # at most one, which sees each call that is not made of others before the rest do
+
 
 unhooked: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass  # a context in which calls go straight to PyTorch
 
@@ -39,10 +41,16 @@ def is_heard() -> bool:
 
 
 def install(
-    handlers: Mapping[Function, Handler], mixed: Handler, watch: Watch, watched: Sized, methods: Mapping[str, Function]
+    handlers: Mapping[Function, Handler],
+    mixed: Handler,
+    advice: str,
+    watch: Watch,
+    watched: Sized,
+    methods: Mapping[str, Function],
 ) -> None:
     """Send calls to `handlers`, and to `mixed` if DTensor objects to a plain tensor. Both may give NotImplemented.
 
+    If that objection stands, `advice` is added to it.
     While `watched` is not empty, each call is made by `watch(function, args, kwargs, run)`.
     `methods` replace DTensor's own, which `__torch_function__` does not see. Each gets the old one first.
     """
@@ -60,20 +68,26 @@ def install(
             others := tuple(t for t in types if t is not torch.Tensor and not issubclass(t, DTensor))
         ):
             return others[0].__torch_function__(func, others, args, kwargs)  # as if DTensor had no hook
+        # Stay hooked inside Python functions: they may call our ops, as `F.softmin` or a recomputing backward do.
+        # Most of Tensor's own methods are left out, because some call a base method that reports their name again.
+        enters = type(func) is FunctionType and (func.__module__ != "torch._tensor" or func in methods_to_enter)
+        if first_handlers and not enters:  # noqa: SIM102
+            if (result := first_handlers[0](func, args, kwargs or {})) is not NotImplemented:
+                return result
         try:
             if (handler := find(func)) and (result := handler(func, args, kwargs or {})) is not NotImplemented:
                 return result
-            # Stay hooked inside Python functions: they may call our ops, as `F.softmin` or a recomputing backward do.
-            # Most of Tensor's own methods are left out, because some call a base method that reports their name again.
-            if type(func) is FunctionType and (func.__module__ != "torch._tensor" or func in methods_to_enter):  # noqa: SIM102
-                if func not in _POINTWISE or not kwargs or kwargs.get("inplace", True):
-                    return step_into(func, types, args, kwargs or {})
+            if enters and (func not in _POINTWISE or not kwargs or kwargs.get("inplace", True)):
+                return step_into(func, types, args, kwargs or {})
             return pass_on(func, types, args, kwargs) if kwargs else pass_on(func, types, args)
         except RuntimeError as error:
             if propagation.is_view_in_inference_mode(error):
                 with torch.inference_mode(False), torch.no_grad():
                     return torch_function(cls, func, types, args, kwargs, inside_watch)
-            if not propagation.is_mixing(error) or (result := mixed(func, args, kwargs or {})) is NotImplemented:
+            if not propagation.is_mixing(error):
+                raise
+            if (result := mixed(func, args, kwargs or {})) is NotImplemented:
+                error.args = (f"{str(error).removesuffix(advice).rstrip()} {advice}",)
                 raise
             return result
 

@@ -28,6 +28,10 @@ def runs_engine(frame: FrameType) -> bool:
     return frame.f_code.co_name == _ENGINE
 
 
+def calls_module(frame: FrameType) -> bool:
+    return frame.f_code is torch.nn.Module._call_impl.__code__
+
+
 def is_implicit(frames: Sequence[FrameType]) -> bool:
     """Whether one of DTensor's own ops is redistributing an operand."""
     return any(frame.f_code.co_name == redistribute.METHOD for frame in frames)

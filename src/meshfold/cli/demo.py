@@ -1,4 +1,4 @@
-"""Train a small language model on 2 local ranks, with stock DTensor and with meshfold, and compare."""
+"""Train small language models on 2 local ranks: one with its input sharded, and one with its vocabulary."""
 
 import argparse
 import pkgutil
@@ -7,16 +7,17 @@ import statistics
 import sysconfig
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from meshfold._switch import enabled
@@ -24,9 +25,12 @@ from meshfold.cli.options import positive
 from meshfold.mesh.plan.reports import format_bytes
 from meshfold.tools import launch
 from meshfold.tools.meter import Meter
+from meshfold.tools.shards import distribute
+from meshfold.tools.small_decoder import SmallDecoder
 
 _WORDS = 32_001  # odd, so that the shards are uneven
 _INPUT_WORDS, _CONTEXT, _WIDTH, _BATCH = 2048, 2, 16, 384
+_LENGTH = 3001
 
 
 class _Result(NamedTuple):
@@ -74,6 +78,10 @@ def _train(name: str, mesh: DeviceMesh, tokens: Tensor, vocabulary: int, steps: 
         optimizer.step()
         return float(loss.detach().full_tensor())  # type: ignore[attr-defined]
 
+    return _measured(name, step, steps)
+
+
+def _measured(name: str, step: Callable[[], float], steps: int) -> _Result:
     seconds = []
     for number in range(1, steps + 1):
         started = time.perf_counter()
@@ -86,20 +94,51 @@ def _train(name: str, mesh: DeviceMesh, tokens: Tensor, vocabulary: int, steps: 
     return _Result(loss, meter.sent, meter.peak_bytes, statistics.median(seconds))
 
 
+def _train_on_sequences(name: str, tokens: Tensor, steps: int, place: Callable[[Tensor], Tensor]) -> _Result:
+    torch.manual_seed(0)
+    model, batch = SmallDecoder(_INPUT_WORDS, _LENGTH), tokens[None, :_LENGTH].clamp(max=_INPUT_WORDS - 1)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        (loss := model(place(batch))).backward()
+        optimizer.step()
+        return float(loss.detach())
+
+    return _measured(name, step, steps)
+
+
+def _show(results: dict[str, _Result]) -> None:
+    _say(f"\n{'':14}{'final loss':>12}{'bytes sent':>12}{'peak memory':>13}{'step time':>11}")
+    for name, (loss, sent, peak, seconds) in results.items():
+        _say(f"{name:14}{loss:12.4f}{format_bytes(sent):>12}{format_bytes(peak):>13}{seconds * 1e3:8.0f} ms")
+
+
+def _shard_the_input(mesh: DeviceMesh, tokens: Tensor, steps: int) -> None:
+    _say(
+        f"An unchanged transformer learns {_LENGTH:,} tokens of Python's own text, sharded over {mesh.size()} ranks.\n"
+    )
+    alone = _train_on_sequences("one process", tokens, steps, lambda x: x)
+    with enabled(strict=True, replicate_plain=True):
+        own = _train_on_sequences("meshfold", tokens, steps, lambda x: distribute(x, mesh, [Shard(1)]))
+    everyone: list[Any] = [None] * mesh.size()
+    dist.all_gather_object(everyone, own)
+    _show({"one process": alone} | {f"rank {rank}": each for rank, each in enumerate(everyone)})
+
+
 def _compare(steps: int) -> None:
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     tokens, vocabulary = _tokens()
-    _say(f"Predicting the next of {vocabulary:,} words in Python's own text, sharded over {mesh.size()} ranks.\n")
+    _shard_the_input(mesh, tokens, steps)
+    _say(f"\nPredicting the next of {vocabulary:,} words in Python's own text, sharded over {mesh.size()} ranks.\n")
     results = {}
     for name, context in (("stock DTensor", nullcontext()), ("meshfold", enabled(strict=True))):
         with context:
             results[name] = _train(name, mesh, tokens, vocabulary, steps)
-    _say(f"\n{'':14}{'final loss':>12}{'bytes sent':>12}{'peak memory':>13}{'step time':>11}")
-    for name, (loss, sent, peak, seconds) in results.items():
-        _say(f"{name:14}{loss:12.4f}{format_bytes(sent):>12}{format_bytes(peak):>13}{seconds * 1e3:8.0f} ms")
+    _show(results)
     _say(
-        "\nBytes and memory: what rank 0 sent, and its most tensor memory, in one step. Time: the median step, on gloo."
+        "\nBytes and memory: what a rank sent, and its most tensor memory, in one step. Time: the median step, on gloo."
     )
     dist.destroy_process_group()
 

@@ -151,7 +151,7 @@ class _Leave(dispatch.AutogradFunction):
         if len(results) > 1:
             ctx.mark_non_differentiable(*(x for x, own in zip(results, locals_, strict=True) if not own.requires_grad))
         if watched:
-            ctx.save_for_backward(*[dtensor.stand_in(results[each]) if type(each) is int else each for each in watched])
+            ctx.save_for_backward(*[dtensor.stand_in(results[x] if isinstance(x, int) else x) for x in watched])
         return results
 
     @staticmethod

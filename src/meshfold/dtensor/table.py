@@ -1,13 +1,12 @@
 """The hook's table, made from the registry."""
 
+from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 from meshfold._torch import dtensor, hook, redistribute, spellings
-from meshfold.dtensor import calls, in_place, methods, mixing, view_copies
+from meshfold.dtensor import calls, in_place, methods, mixing, plain, view_copies
 from meshfold.dtensor.boundary import layout_in
 from meshfold.dtensor.net import route
-from meshfold.engine.arguments import Args, Kwargs
 from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 from meshfold.mesh.comm.communicator import mechanism
 from meshfold.mesh.plan import reports
@@ -29,10 +28,11 @@ def add(declaration: Declaration) -> None:
             dict.fromkeys(spellings.spellings(f"{declaration.name}_"), partial(in_place.call, declaration))
         )
 
-    def run_if_wanted(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-        return run(function, args, kwargs) if when and when(*args, **kwargs) else NotImplemented
+    _handlers.update(dict.fromkeys(spellings.spellings(declaration.name), _only(when, run) if when else run))
 
-    _handlers.update(dict.fromkeys(spellings.spellings(declaration.name), run_if_wanted if when else run))
+
+def _only(when: Callable[..., bool], run: hook.Handler) -> hook.Handler:
+    return lambda function, args, kwargs: run(function, args, kwargs) if when(*args, **kwargs) else NotImplemented
 
 
 def _check_implicit(op: str, source: dtensor.Spec, target: dtensor.Spec) -> None:
@@ -44,7 +44,7 @@ def _check_implicit(op: str, source: dtensor.Spec, target: dtensor.Spec) -> None
 def install() -> None:
     for declaration in REGISTRY.values():
         add(declaration)
-    hook.install(_handlers, mixing.again, view_copies.watch, view_copies.alive, methods.METHODS)
+    hook.install(_handlers, mixing.again, plain.ADVICE, view_copies.watch, view_copies.alive, methods.METHODS)
     route.install()
     redistribute.install(_check_implicit, mechanism("DTensor's own, with a redistribution"))
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -10,6 +11,9 @@ from contextlib import contextmanager
 from itertools import takewhile
 from types import FrameType
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch.nn import Module
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import groups, stack
@@ -17,17 +21,19 @@ from meshfold.mesh.plan.reports import LIBRARIES, format_bytes
 from meshfold.tools.meter import Listener
 from meshfold.tools.tables import table
 
-_INSTALLED = (*LIBRARIES, "<frozen", sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_PACKAGES, _STANDARD = (*site.getsitepackages(), site.getusersitepackages()), ("<frozen", sysconfig.get_path("stdlib"))
+_INSTALLED = (*LIBRARIES, *_PACKAGES)
 
 
 class _Cause(NamedTuple):
     op: str
     line: str
     implicit: bool = False
+    module: str = ""
 
 
 class Row(NamedTuple):
-    """`implicit` marks a redistribution that one of DTensor's own ops made. `line` is empty in `by_op`."""
+    """`implicit` marks a redistribution by one of DTensor's own ops. `line` and `module` are empty in `by_op`."""
 
     op: str
     line: str
@@ -35,14 +41,23 @@ class Row(NamedTuple):
     collectives: int
     sent: int
     received: int
+    module: str = ""
 
 
-def _line(frames: Sequence[FrameType]) -> str:
-    """The innermost line that is not in an installed package; failing that, not in PyTorch or meshfold."""
-    for skipped in (_INSTALLED, LIBRARIES):
-        if frame := next((each for each in frames if not each.f_code.co_filename.startswith(skipped)), None):
-            return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
+def _line(frames: Sequence[FrameType], in_module: bool) -> str:
+    """The innermost line that is not in PyTorch or meshfold. Outside a module, the user's own are preferred."""
+    for skipped in (_INSTALLED, LIBRARIES)[in_module:]:
+        for frame in frames:
+            path = frame.f_code.co_filename
+            if not (path.startswith(skipped) or (path.startswith(_STANDARD) and not path.startswith(_PACKAGES))):
+                folders = (each + os.sep for each in (*_PACKAGES, os.getcwd()) if path.startswith(each + os.sep))
+                return f"{path.removeprefix(next(folders, ''))}:{frame.f_lineno}"
     return ""
+
+
+def _modules(frames: Sequence[FrameType]) -> list[Module]:
+    """Those that are being called, from the innermost."""
+    return [each.f_locals["self"] for each in frames if stack.calls_module(each)]
 
 
 def library_frames(frames: Sequence[FrameType]) -> list[FrameType]:
@@ -68,7 +83,10 @@ class Traffic:
         grouped: dict[_Cause, list[tuple[int, int, int]]] = {}
         for cause, totals in self._totals.items():
             grouped.setdefault(key(cause), []).append(totals)
-        rows = (Row(*cause, *map(sum, zip(*each, strict=True))) for cause, each in grouped.items())
+        rows = []
+        for cause, each in grouped.items():
+            count, sent, received = map(sum, zip(*each, strict=True))
+            rows.append(Row(cause.op, cause.line, cause.implicit, count, sent, received, cause.module))
         return sorted(rows, key=lambda row: -(row.sent + row.received))
 
     @property
@@ -77,7 +95,7 @@ class Traffic:
 
     @property
     def by_op(self) -> list[Row]:
-        return self._rows(lambda cause: cause._replace(line=""))
+        return self._rows(lambda cause: cause._replace(line="", module=""))
 
     @property
     def sent(self) -> int:
@@ -88,14 +106,18 @@ class Traffic:
         return sum(row.received for row in self.by_op)
 
     def json(self) -> str:
-        by_op = [{name: value for name, value in row._asdict().items() if name != "line"} for row in self.by_op]
+        by_op = [
+            {name: value for name, value in row._asdict().items() if name not in ("line", "module")}
+            for row in self.by_op
+        ]
         by_line = [row._asdict() for row in self.by_line]
         return json.dumps({"sent": self.sent, "received": self.received, "by_op": by_op, "by_line": by_line}, indent=2)
 
     def __str__(self) -> str:
         def cells(row: Row) -> list[str]:
             op = f"{row.op} (implicit)" if row.implicit else row.op
-            return [format_bytes(row.sent), format_bytes(row.received), str(row.collectives), op, row.line]
+            place = f"{row.line} in {row.module}" if row.module else row.line
+            return [format_bytes(row.sent), format_bytes(row.received), str(row.collectives), op, place]
 
         head, total = ["sent", "received", "collectives", "op"], sum(row.collectives for row in self.by_op)
         by_op = [*self.by_op, Row("all", "", False, total, self.sent, self.received)]
@@ -108,6 +130,16 @@ class _Recorder(Listener):
         super().__init__()
         self._found, self._nodes = found, stack.nodes_made()
         self._forward: BoundedCache[_Cause] = BoundedCache(1 << 17)  # by the number of an autograd node
+        self._paths: WeakKeyDictionary[Module, dict[int, str]] = WeakKeyDictionary()
+
+    def _place(self, frames: Sequence[FrameType]) -> _Cause:
+        """The line, and the module by its path from the outermost. Layers that differ only in number count as one."""
+        if not (modules := _modules(frames)):
+            return _Cause("", _line(frames, False))
+        if (root := modules[-1]) not in self._paths:
+            named = root.named_modules(prefix=type(root).__name__)
+            self._paths[root] = {id(each): re.sub(r"\.\d+(?=\.|$)", ".*", name) for name, each in named}
+        return _Cause("", _line(frames, True), module=self._paths[root].get(id(modules[0]), type(modules[0]).__name__))
 
     def _cause(self, unnamed: str) -> _Cause:
         frames = list(stack.outward(sys._getframe()))
@@ -115,9 +147,9 @@ class _Recorder(Listener):
         node, implicit = stack.running_node(), stack.is_implicit(own)
         op = stack.outermost_op(own)
         if node is None or op == "FSDP" or (len(own) < len(frames) and not stack.runs_engine(frames[len(own)])):
-            return _Cause(op or unnamed, _line(frames), implicit)
-        forward = self._forward.get(node[0], _Cause("", _line(frames)))
-        return _Cause(f"{forward.op} backward" if forward.op else node[1], forward.line, implicit)
+            return self._place(frames)._replace(op=op or unnamed, implicit=implicit)
+        forward = self._forward.get(node[0]) or self._place(frames)
+        return forward._replace(op=f"{forward.op} backward" if forward.op else node[1], implicit=implicit)
 
     def heard(self, transfer: groups.Transfer | None) -> None:
         if (made := stack.nodes_made()) != self._nodes and stack.running_node() is None:
