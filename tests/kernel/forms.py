@@ -177,3 +177,8 @@ FORMS = {
     "automatic_full": Form(lambda x: (x.var(), x.argmin()), None, "arrive", lambda: [torch.randn(3, 23_003)]),
     "automatic_normalisation": Form(normalized, None, "synchronize_grid", lambda: [torch.randn(3, 33_013)]),
 }
+
+
+def pipeline_of(fused, args):
+    (pipeline,), _ = fused._pipelines(fused._graph(args, {}))
+    return pipeline

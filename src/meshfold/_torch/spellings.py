@@ -19,7 +19,7 @@ _NAMESPACES = (
     (torch._C._fft, ""),
     (torch._C._special, "special_"),
 )
-_PYTHON_METHODS = ("__format__", "__rmatmul__")  # the hook does not step into these
+_IN_PYTHON = {"__format__": torch.Tensor, "__rmatmul__": torch.Tensor, "linear_cross_entropy": torch.nn.functional}
 _PUBLIC_NAMES = {
     "cross_entropy_loss": "cross_entropy",
     "upsample_bilinear2d": "interpolate",
@@ -32,8 +32,8 @@ def spellings(name: str) -> Iterator[Callable[..., Any]]:
     if "::" in name:
         overload = overload_of(name if "." in name else f"{name}.default")
         yield from [overload, overload.overloadpacket][: 1 + (len(overload.overloadpacket.overloads()) == 1)]
-    if name in _PYTHON_METHODS:
-        yield getattr(torch.Tensor, name)
+    if name in _IN_PYTHON and hasattr(_IN_PYTHON[name], name):  # the hook takes these whole
+        yield getattr(_IN_PYTHON[name], name)
     for namespace, prefix in _NAMESPACES:
         if callable(found := getattr(namespace, prefix + name, None)) and not isinstance(found, FunctionType):
             yield found

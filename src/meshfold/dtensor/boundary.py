@@ -202,6 +202,35 @@ def replicated(x: Tensor, mesh: DeviceMesh) -> DTensor:
     return dtensor.wrap(x, dtensor.make_spec(mesh, placements, x.shape, x.stride(), x.dtype, False))
 
 
+def whole(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """The values of a DTensor as a plain tensor. Autograd follows this."""
+    layout = Layout.whole(x.shape, x.dtype, mesh.shape)
+    return enter(x, Entry(layout, Exit(mesh, layout, layout)))
+
+
+class _Replicated(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mesh: DeviceMesh) -> Tensor:
+        ctx.mesh = mesh
+        return replicated(x.detach(), mesh)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        with hook.unhooked():
+            return whole(gradient, ctx.mesh), None
+
+
+def on_mesh(x: Tensor, mesh: DeviceMesh) -> DTensor:
+    """A plain tensor counts as replicated, and its gradient comes back whole."""
+    if isinstance(x, DTensor):
+        return x
+    x = x if x.device.type in (mesh.device_type, "meta") else x.to(mesh.device_type)
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return replicated(x.detach(), mesh)
+    wrapped: DTensor = _Replicated.apply_directly(x, mesh)
+    return wrapped
+
+
 def as_meta(x: Tensor) -> Tensor:
     with dispatch.without_dispatch_modes():
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")

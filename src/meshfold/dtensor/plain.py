@@ -23,7 +23,8 @@ from meshfold.dtensor.boundary import (
     layout_of,
     leave,
     memory_order,
-    replicated,
+    on_mesh,
+    whole,
 )
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
@@ -41,24 +42,6 @@ _LEFT_ALONE = frozenset(
 
 is_checked = False
 _joint_meshes: BoundedCache[DeviceMesh | None] = keys.plan_cache(256)
-
-
-def _whole(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """The values of a DTensor as a plain tensor. Autograd follows this."""
-    layout = Layout.whole(x.shape, x.dtype, mesh.shape)
-    return enter(x, Entry(layout, Exit(mesh, layout, layout)))
-
-
-class _Replicated(dispatch.AutogradFunction):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mesh: DeviceMesh) -> Tensor:
-        ctx.mesh = mesh
-        return replicated(x.detach(), mesh)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        with hook.unhooked():
-            return _whole(gradient, ctx.mesh), None
 
 
 def _require_equal(function: hook.Function, x: Tensor, mesh: DeviceMesh) -> None:
@@ -120,10 +103,7 @@ def call(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
                 return x
             if is_checked:
                 _require_equal(function, x, mesh)
-            if not (x.requires_grad and torch.is_grad_enabled()):
-                return replicated(x.detach(), mesh)
-            wrapped: Tensor = _Replicated.apply_directly(x, mesh)
-            return wrapped
+            return on_mesh(x, mesh)
 
         operands = [*map(brought, given)]
         if all(new is old for new, old in zip(operands, given, strict=True)):
@@ -137,9 +117,9 @@ def call(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     with hook.unhooked():
         for n in written:
             if given[n].shape != operands[n].shape:  # as `out=` may
-                given[n].resize_(operands[n].shape).copy_(_whole(operands[n], mesh))
+                given[n].resize_(operands[n].shape).copy_(whole(operands[n], mesh))
             elif is_recorded:
-                given[n].copy_(_whole(operands[n], mesh))
+                given[n].copy_(whole(operands[n], mesh))
             else:
                 torch.autograd.graph.increment_version(given[n])
     originals = {id(operands[n]): given[n] for n in written}

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 from types import FunctionType
 from typing import Any, SupportsIndex, cast
@@ -13,23 +13,36 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dtensor, hook
-from meshfold.dtensor.boundary import communicator
+from meshfold._torch import dispatch, dtensor, hook
+from meshfold.dtensor.boundary import as_meta, communicator, on_mesh
 from meshfold.dtensor.crossing import Crossing
 from meshfold.engine.op import Op, Operand, Runs, Tensors
+from meshfold.extend.blocks.graphs import WholeGraph
+from meshfold.extend.blocks.program import Program, is_for_library
 from meshfold.extend.graph_dims import GraphDims, LocalGraph
+from meshfold.folds import State
 from meshfold.kernel.backend import Backend, Run
 from meshfold.kernel.frontend.graph import Graph, Input
-from meshfold.kernel.frontend.traced import parts_of
 from meshfold.kernel.fused import TARGETS, Arguments, Fused, Returned
 from meshfold.kernel.ir.kinds import Kind
-from meshfold.kernel.ir.nodes import Node, in_rounds
+from meshfold.kernel.ir.nodes import Node, walk
 from meshfold.kernel.ir.strides import row_major
-from meshfold.kernel.pipeline import Scheduler
+from meshfold.kernel.pipeline import Pipeline, Scheduler
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.merge import merge_across
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule
+
+
+def _needs_library(graph: Graph, scheduler: Scheduler | None) -> bool:
+    return any(is_for_library(each, scheduler) for each in walk(value for value, _ in graph.outputs))
+
+
+class _WithLibrary(Backend):
+    def compile(self, graph: Graph, scheduler: Scheduler | None = None) -> Run:
+        if _needs_library(graph, scheduler):
+            return Program(graph, WholeGraph(graph), self, scheduler)
+        return super().compile(graph, scheduler)
 
 
 class _GraphOnMesh(Op):
@@ -50,38 +63,21 @@ class _GraphOnMesh(Op):
             for dim, label in enumerate(labels)
             if label and label in splits.values()
         }
-        local = LocalGraph(dims, {label: held.size for label, held in self._held.items()})
-
-        def compiled(outputs: Sequence[tuple[Node, torch.dtype]], errors: list[str]) -> Run:
-            values = local.nodes([value for value, _ in outputs])
-            shrunk = [(value, dtype) for value, (_, dtype) in zip(values, outputs, strict=True)]
-            return self._local.compile(replace(local.graph.continued(), outputs=shrunk, errors=errors))
-
-        def crosses_ranks(value: Node) -> bool:
-            return value.op is Kind.FOLD and not dims.reduced(value).isdisjoint(self._held)
-
-        self._steps: list[tuple[Run, list[Node]]] = []
-        for folds in in_rounds((value for value, _ in dims.graph.outputs), crosses_ranks):
-            parts = [part for fold in folds for part in parts_of(fold)]
-            self._steps.append((compiled([(part, part.dtype) for part in parts], []), folds))
-            local.known |= {part: local.add_input(local.shape(part.args[0]), part.dtype) for part in parts}
-        self._finish = compiled(dims.graph.outputs, dims.graph.errors)
+        lengths = {label: held.size for label, held in self._held.items()}
+        ranks = {label: context.group_splitting(label).size for label in lengths}
+        self._program = Program(dims.graph, LocalGraph(dims, lengths, ranks), self._local)
+        self._reduced = {each: dims.reduced(each) for each in dims.nodes if each.op is Kind.FOLD}
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
-        device = cast(torch.device, self._local.device)
-        known = [
-            *(x.resolve_neg().contiguous() for x in inputs),
-            *(held.indices(device) for held in self._held.values()),
-        ]
-        for kernels, folds in self._steps:
-            parts = iter(kernels(known))
-            states = {fold: tuple(next(parts) for _ in fold.over.fold.identity()) for fold in folds}
+        def merge(states: dict[Node, State]) -> dict[Node, State]:
             for mesh_dim, label in context.plan.splits.items():
-                if due := [fold for fold in folds if label in self._dims.reduced(fold)]:
+                if due := [fold for fold in states if label in self._reduced[fold]]:
                     merged = merge_across([(fold.over.fold, states[fold]) for fold in due], context.comm, mesh_dim)
                     states.update(zip(due, (state for _, state in merged), strict=True))
-            known += [part.contiguous() for state in states.values() for part in state]
-        return self._finish(known)
+            return states
+
+        indices = (held.indices(cast(torch.device, self._local.device)) for held in self._held.values())
+        return self._program([*(x.resolve_neg().contiguous() for x in inputs), *indices], merge)
 
 
 @dataclass(frozen=True)
@@ -97,13 +93,13 @@ class _MeshBackend(Backend):
 
     def describe(self, x: Tensor) -> Input | None:
         with hook.unhooked():
-            on_mesh = isinstance(x, DTensor) and x.device_mesh == self.mesh and x.device == self.device
-            if x.is_complex() or not (on_mesh or self._local.describe(x)):
+            is_on_mesh = isinstance(x, DTensor) and x.device_mesh == self.mesh and x.device == self.device
+            if x.is_complex() or not (is_on_mesh or self._local.describe(x)):
                 return None
             return Input(tuple(x.shape), row_major(tuple(x.shape)), x.dtype)
 
     def admitted(self, x: Tensor, needs_gradient: bool) -> Tensor:
-        return x if isinstance(x, DTensor) else DTensor.from_local(x, self.mesh)
+        return on_mesh(x, self.mesh)
 
     def compile(self, graph: Graph, scheduler: Scheduler | None = None) -> Run:
         crossings: BoundedCache[Crossing] = BoundedCache(16)
@@ -128,6 +124,18 @@ class _MeshBackend(Backend):
 
 
 class FusedAnywhere(Fused[Arguments, Returned]):
+    _kind_of_backend = _WithLibrary
+
+    def _graph(self, args: Any, kwargs: Any) -> Graph:
+        """DTensors are shown as one process would have them."""
+        return super()._graph(*dispatch.tree_map_only(DTensor, as_meta, (args, kwargs)))
+
+    def _pipelines(self, graph: Graph) -> tuple[Sequence[Pipeline], str]:
+        if not _needs_library(graph, self._scheduler):
+            return super()._pipelines(graph)
+        program = Program(graph, WholeGraph(graph), Backend(self._target, None), self._scheduler)
+        return program.pipelines, program.listing()
+
     def _backend(self, tensors: Sequence[Tensor]) -> Backend | None:
         plain, mesh = super()._backend(tensors), next((x.device_mesh for x in tensors if isinstance(x, DTensor)), None)
         if plain is None or mesh is None or mesh.get_coordinate() is None:
@@ -150,7 +158,9 @@ class FusedAnywhere(Fused[Arguments, Returned]):
 def fuse(
     fn: Callable[Arguments, Returned], *, target: str = "cpu", schedule: Scheduler | None = None
 ) -> Fused[Arguments, Returned]:
-    """Compile a function of pointwise ops, views, casts and reductions into fused kernels, with their backward.
+    """Compile a function of pointwise ops, views, reductions and products into fused kernels, with their backward.
+
+    A large matrix product that only folds use is made one block at a time, and never held whole.
 
     target: "cpu", "cuda", or "cuda-emulator", which runs the CUDA text on CPU tensors.
     schedule: gets a `meshfold.kernel.Schedule` for each forward kernel on plain tensors, and shapes its loops.

@@ -1,10 +1,12 @@
 """Find which dims of a traced graph's values must be split alike, and shrink the graph to one rank's part."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 
 import torch
 
+from meshfold.extend.blocks.graphs import WholeGraph
 from meshfold.kernel.frontend.graph import Graph, Input
+from meshfold.kernel.frontend.products import is_for_blas, is_outer, is_top
 from meshfold.kernel.frontend.traced import expanded, pointwise, rearranged, widened, window
 from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.nodes import Node, Place, Shape, node, walk
@@ -22,7 +24,9 @@ class GraphDims:
         self._pinned: list[tuple[Hashable, int]] = []
         for each in self.nodes:
             self._relate(each)
-        self.whole = {self._name(*each) for each in self._pinned}
+        # Summing a product across ranks would send more than bringing its factors together.
+        self._fetched = {label for each in self.nodes if is_outer(each) for label in self.reduced(each)}
+        self.whole = {self._name(*each) for each in self._pinned} | self._fetched
         for labels in map(self.labels, self.nodes):
             self.whole |= {label for label in labels if label and labels.count(label) > 1}
 
@@ -43,7 +47,8 @@ class GraphDims:
 
     def labels(self, value: Node | int) -> list[str | None]:
         """Of a node, or of an input by its number."""
-        value = value.index if isinstance(value, Node) and value.op is Kind.INPUT else value
+        if isinstance(value, Node) and value.op in (Kind.INPUT, Kind.PART):
+            return self.labels(value.index if value.op is Kind.INPUT else value.args[0])
         return [self._name(value, dim) if size != 1 else None for dim, size in enumerate(self.shape(value))]
 
     def _relate(self, value: Node) -> None:
@@ -56,7 +61,9 @@ class GraphDims:
             shift = len(value.shape) - len(arg.shape)
             sources = value.sources.dims if value.op is Kind.REARRANGE else range(-shift, len(arg.shape))
             for dim, of_arg in enumerate(sources):
-                if value.op is Kind.CAT and dim == value.index:
+                if is_top(value) and dim in value.over.dims:
+                    self._pinned.append((value, dim))
+                elif value.op is Kind.CAT and dim == value.index:
                     self._pinned += [(value, dim), (arg, dim)]
                 elif of_arg is not None and of_arg >= 0 and arg.shape[of_arg] == value.shape[dim] != 1:
                     self._join((value, dim), (arg, of_arg))
@@ -90,21 +97,22 @@ class GraphDims:
             right,
             folded=frozenset(folded & given - self.whole),
             whole=frozenset(self.whole & given),
+            fetched=frozenset(self._fetched & given),
             sizes=sizes,
             state_bytes=16,
+            holds_gradients=any(map(is_for_blas, self.nodes)),
         )
 
 
-class LocalGraph:
+class LocalGraph(WholeGraph):
     """One rank's nodes. After the graph's own inputs it takes the global indices of each label in `lengths`."""
 
-    def __init__(self, dims: GraphDims, lengths: Mapping[str, int]) -> None:
-        self._dims, self._lengths = dims, lengths
-        self.graph = Graph(numbers=list(dims.graph.numbers))
+    def __init__(self, dims: GraphDims, lengths: Mapping[str, int], ranks: Mapping[str, int]) -> None:
+        super().__init__(Graph(numbers=dims.graph.numbers))
+        self._dims, self._lengths, self._ranks = dims, lengths, ranks
         for n, layout in enumerate(dims.graph.inputs):
             self.add_input(self.shape(n), layout.dtype)
         self._indices = {label: self.add_input((length,), torch.int64) for label, length in lengths.items()}
-        self.known: dict[Node, Node] = {}
 
     def add_input(self, shape: Shape, dtype: torch.dtype) -> Node:
         return self.graph.add_input(Input(shape, row_major(shape), dtype))
@@ -113,13 +121,13 @@ class LocalGraph:
         sizes = zip(self._dims.labels(value), self._dims.shape(value), strict=False)
         return tuple(self._lengths.get(label or "", size) for label, size in sizes)
 
-    def nodes(self, values: Sequence[Node]) -> list[Node]:
-        for each in walk(values, lambda each: each not in self.known):
-            if each not in self.known:
-                self.known[each] = self._shrunk(each)
-        return [self.known[each] for each in values]
+    def share(self, value: Node, dim: int) -> int:
+        return self._ranks.get(self._dims.labels(value)[dim] or "", 1)
 
-    def _shrunk(self, value: Node) -> Node:
+    def crosses_ranks(self, fold: Node) -> bool:
+        return not self._dims.reduced(fold).isdisjoint(self._lengths)
+
+    def _rebuilt(self, value: Node, found: dict[Node, Node]) -> Node:
         attr = value.attr
         if value.op is Kind.WINDOW and value.args[0].op is Kind.ARANGE:
             return self._positions(value)
@@ -130,7 +138,7 @@ class LocalGraph:
             *strides, offset = (rescaled(step, self._dims.shape(base), self.shape(base)) for step in steps)
             attr = Place(tuple(strides), offset)
         shape = () if value.op is Kind.INPUT else self.shape(value)
-        return node(value.op, value.dtype, *(self.known[arg] for arg in value.args), attr=attr, shape=shape)
+        return node(value.op, value.dtype, *(found[arg] for arg in value.args), attr=attr, shape=shape)
 
     def _positions(self, value: Node) -> Node:
         """Counting goes by global indices, which makes argmax and random numbers those of one process."""

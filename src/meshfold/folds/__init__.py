@@ -8,12 +8,13 @@ from meshfold.folds.base import Block, Dims, Fold, RuleError, State, TensorBlock
 from meshfold.folds.library import is_accelerator, reusing, uses_library
 from meshfold.folds.precision import compute_dtype, integer_holding, is_low_precision, may_defer_sum, state_dtype
 from meshfold.folds.ranking import Best, Extreme, TopK
-from meshfold.folds.totals import LogSumExp, Owned, PartialWelford, Product, Sum, Surprise, Welford
+from meshfold.folds.totals import Dot, LogSumExp, Owned, PartialWelford, Product, Sum, Surprise, Welford
 
 __all__ = [
     "Best",
     "Block",
     "Dims",
+    "Dot",
     "Extreme",
     "Fold",
     "LogSumExp",

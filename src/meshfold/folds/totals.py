@@ -36,6 +36,11 @@ class Sum(TypedFold):
 
 
 @dataclass(frozen=True)
+class Dot(Sum):
+    """Takes the products of two factors, and so makes a matrix product, which a library can do at once."""
+
+
+@dataclass(frozen=True)
 class Product(TypedFold):
     """State: the product. It is wide throughout, since a piece may overflow where the whole does not."""
 

@@ -1,16 +1,17 @@
 """Where a graph runs, and how autograd reaches its generated backward."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch
-from meshfold.kernel.frontend.gradient import gradient_graph, moved_by
+from meshfold.kernel.frontend.gradient import gradient_graph, moved_by, reading
 from meshfold.kernel.frontend.graph import Graph, Input
+from meshfold.kernel.ir.nodes import Node
 from meshfold.kernel.pipeline import Pipeline, Scheduler
 from meshfold.kernel.targets.base import Target
 
@@ -46,17 +47,26 @@ class Backend:
         return torch.randint(2**63 - 1, (), device=self.device)
 
 
-class Differentiable:
-    """The backward is compiled when it is first needed. It computes the forward's values again."""
+class _Gradient(NamedTuple):
+    function: "Differentiable"
+    reached: list[int]  # the inputs that its outputs are for
+    read: list[int]  # the kept values that it takes last
 
-    def __init__(self, graph: Graph, backend: Backend, scheduler: Scheduler | None = None) -> None:
-        self.graph, self.backend, self.run = graph, backend, backend.compile(graph, scheduler)
+
+class Differentiable:
+    """The backward is compiled when it is first needed. It computes the forward's values again, but for `kept`."""
+
+    def __init__(
+        self, graph: Graph, backend: Backend, scheduler: Scheduler | None = None, kept: Sequence[Node] = ()
+    ) -> None:
+        self.graph, self.backend, self.kept = graph, backend, kept
+        self.run = backend.compile(replace(graph, outputs=[(x, x.dtype) for x in kept] + graph.outputs), scheduler)
         self._constant: BoundedCache[list[int]] = BoundedCache(16)
-        self._gradients: BoundedCache[tuple[Differentiable, list[int]]] = BoundedCache(16)
+        self._gradients: BoundedCache[_Gradient] = BoundedCache(16)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        return _Recorded.apply(self, *inputs) if recorded and self.graph.outputs else self.run(inputs)
+        return _Recorded.apply(self, *inputs) if recorded and self.graph.outputs else self.run(inputs)[len(self.kept) :]
 
     def constant_outputs(self, wanted: tuple[bool, ...]) -> list[int]:
         if (found := self._constant.get(wanted)) is None:
@@ -64,21 +74,26 @@ class Differentiable:
             found = self._constant.store(wanted, [n for n, (x, _) in enumerate(self.graph.outputs) if x not in moved])
         return found
 
-    def gradient(self, wanted: tuple[bool, ...], given: tuple[Input | None, ...]) -> "tuple[Differentiable, list[int]]":
-        if (found := self._gradients.get((wanted, given))) is None:
+    def gradient(
+        self, wanted: tuple[bool, ...], given: tuple[Input | None, ...], kept: tuple[Input | None, ...]
+    ) -> _Gradient:
+        if (found := self._gradients.get(key := (wanted, given, kept))) is None:
             graph, reached = gradient_graph(self.graph, wanted, given)
-            found = self._gradients.store((wanted, given), (Differentiable(graph, self.backend), reached))
+            graph, read = reading(graph, {x: layout for x, layout in zip(self.kept, kept, strict=False) if layout})
+            found = _Gradient(Differentiable(graph, self.backend), reached, [*map(self.kept.index, read)])
+            self._gradients.store(key, found)
         return found
 
 
 class _Recorded(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, function: Differentiable, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.function, outputs = function, function.run(inputs)
+        ctx.function, results = function, function.run(inputs)
+        kept, outputs = results[: len(function.kept)], results[len(function.kept) :]
         constant = function.constant_outputs(ctx.needs_input_grad[1:])
         ctx.mark_non_differentiable(*(x for n, x in enumerate(outputs) if n in constant))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs)
+        ctx.save_for_backward(*inputs, *kept)
         return tuple(outputs)
 
     @staticmethod
@@ -88,6 +103,8 @@ class _Recorded(dispatch.AutogradFunction):
         layouts = tuple(g if g is None else backend.describe(g) for g in given)
         if any(g is not None and not layout for g, layout in zip(given, layouts, strict=True)):
             raise NotImplementedError("the backward of a fused function needs ordinary gradients, so no vmap")
-        function, reached = ctx.function.gradient(wanted, layouts)
-        found = function([*ctx.saved_tensors, *(g for g in given if g is not None)])
+        saved = ctx.saved_tensors
+        kept = () if torch.is_grad_enabled() else saved[len(wanted) :]  # a second derivative must see how they arose
+        function, reached, read = ctx.function.gradient(wanted, layouts, tuple(map(backend.describe, kept)))
+        found = function([*saved[: len(wanted)], *(g for g in given if g is not None), *(kept[n] for n in read)])
         return None, *map(dict(zip(reached, found, strict=True)).get, range(len(wanted)))

@@ -18,6 +18,7 @@ from meshfold.kernel.backend import Backend, Differentiable
 from meshfold.kernel.frontend.gradient import is_differentiable
 from meshfold.kernel.frontend.graph import Graph
 from meshfold.kernel.frontend.module_state import ModuleState, modules_used
+from meshfold.kernel.frontend.products import worth_keeping
 from meshfold.kernel.frontend.trace import SEED, Tracer, trace
 from meshfold.kernel.frontend.traced import UnsupportedDtypeError
 from meshfold.kernel.pipeline import Pipeline, Scheduler
@@ -115,6 +116,8 @@ _Compiled = tuple[_Trace, Differentiable]
 class Fused(Generic[Arguments, Returned]):
     """A function that runs as generated kernels where it can, and as PyTorch ops where it cannot."""
 
+    _kind_of_backend = Backend
+
     def __init__(
         self, function: Callable[Arguments, Returned], target: str = "cpu", scheduler: Scheduler | None = None
     ) -> None:
@@ -126,7 +129,7 @@ class Fused(Generic[Arguments, Returned]):
             raise ValueError(f"fuse needs target to be one of {', '.join(map(repr, TARGETS))}; got {target!r}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._target, self._scheduler = function, TARGETS[target], scheduler
-        self._on_cpu = Backend(self._target, torch.device("cpu"))
+        self._on_cpu = self._kind_of_backend(self._target, torch.device("cpu"))
         self._compiled: BoundedCache[_Compiled | None] = BoundedCache(256)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
@@ -142,15 +145,20 @@ class Fused(Generic[Arguments, Returned]):
 
     def source(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> str:
         """The C++ or CUDA for these arguments: a complete file for each kernel, in the order in which they run."""
-        return "\n".join(kernel.source for kernel in self._pipeline(args, kwargs).kernels)
+        pipelines, _ = self._pipelines(self._graph(args, kwargs))
+        return "\n".join(kernel.source for each in pipelines for kernel in each.kernels)
 
     def passes(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> dict[str, str]:
         """The IR for these arguments after each pass, as text. Its format may change between releases."""
-        return listing.passes(self._pipeline(args, kwargs))
+        graph = self._graph(args, kwargs)
+        return listing.passes(graph, *self._pipelines(graph))
 
-    def _pipeline(self, args: Any, kwargs: Any) -> Pipeline:
-        found = _Trace(self._function, *dispatch.tree_flatten((args, kwargs)), Backend(self._target, None), False)
-        return Pipeline(found.graph, self._target, self._scheduler)
+    def _graph(self, args: Any, kwargs: Any) -> Graph:
+        return _Trace(self._function, *dispatch.tree_flatten((args, kwargs)), Backend(self._target, None), False).graph
+
+    def _pipelines(self, graph: Graph) -> tuple[Sequence[Pipeline], str]:
+        """Also tells what becomes of large products."""
+        return [Pipeline(graph, self._target, self._scheduler)], ""
 
     def _backend(self, tensors: Sequence[Tensor]) -> Backend | None:
         if (kind := self._target.device_type) == "cpu":
@@ -162,11 +170,9 @@ class Fused(Generic[Arguments, Returned]):
                 "the target 'cuda-emulator' runs the same code on CPU tensors"
             )
         # The tracer's tensors claim to be on the CPU, and so would miss this device's autocast.
-        return (
-            None
-            if torch.is_autocast_enabled(kind)
-            else Backend(self._target, device or torch.empty(0, device=kind).device)
-        )
+        if torch.is_autocast_enabled(kind):
+            return None
+        return self._kind_of_backend(self._target, device or torch.empty(0, device=kind).device)
 
     def _run(self, leaves: Sequence[Any], tree: dispatch.TreeSpec | None, backend: Backend) -> tuple[Any] | None:
         inputs = _tensors(leaves)
@@ -205,7 +211,8 @@ class Fused(Generic[Arguments, Returned]):
             found = _Trace(self._function, leaves, tree, backend, recorded)
             if recorded and not is_differentiable(found.graph):
                 return None
-            return found, Differentiable(found.graph, backend, self._scheduler)
+            kept = worth_keeping(found.graph) if recorded and not self._scheduler else ()
+            return found, Differentiable(found.graph, backend, self._scheduler, kept)
         except UnsupportedDtypeError:
             return None
         except CompilerError as error:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 
 from meshfold.folds import TypedFold
+from meshfold.kernel.frontend.graph import Graph
 from meshfold.kernel.ir import instructions, statements
 from meshfold.kernel.ir.kinds import Kind
 from meshfold.kernel.ir.loops import Dim, Mode, fixed_extent
@@ -122,15 +123,17 @@ def _instructions(body: Sequence[instructions.Instruction]) -> Iterator[str]:
             yield f"{target}{each.op}({', '.join(shown)})"
 
 
-def passes(pipeline: Pipeline) -> dict[str, str]:
-    kernels = pipeline.kernels
+def passes(graph: Graph, pipelines: Sequence[Pipeline], blocks: str) -> dict[str, str]:
+    kernels = [kernel for each in pipelines for kernel in each.kernels]
     found: dict[str, Iterable[Iterable[str]]] = {
-        "trace": [_graph([value for value, _ in pipeline.graph.outputs])],
+        "trace": [_graph([value for value, _ in graph.outputs])],
+        **({"blocks": [[blocks]]} if blocks else {}),
         "segment": (
             [f"domain {list(domain.shape)}, reduced {list(domain.reduced)}", *_graph([each.value for each in results])]
+            for pipeline in pipelines
             for domain, results in pipeline.segments
         ),
-        "stage": (_stage(stage, binding.extents) for stage, binding in pipeline.stages),
+        "stage": (_stage(stage, binding.extents) for each in pipelines for stage, binding in each.stages),
         "schedule": (_schedule(each.loops) for each in kernels),
         "nest": (_Nest(each.loops.stage).lines(each.nest) for each in kernels),
         "indexing": (_instructions(each.program.body) for each in kernels),

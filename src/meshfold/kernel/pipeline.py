@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch
-from meshfold.kernel.frontend.graph import Graph
+from meshfold.kernel.frontend.graph import Graph, Input
 from meshfold.kernel.passes.schedule import Schedule
 from meshfold.kernel.passes.segment import segment
 from meshfold.kernel.passes.stage import Binding, Stage, make_stage
@@ -34,6 +34,7 @@ class Pipeline:
         ]
         self.launches: Sequence[Launch] = ()
         self._buffers, self._outputs = list(cut.buffers.values()), cut.outputs
+        self.layouts = [Input(x.shape, x.strides or (), x.dtype) for x in map(cut.buffers.__getitem__, cut.outputs)]
 
     def load(self, device: torch.device) -> "Pipeline":
         pairs = zip(self.kernels, self.stages, strict=True)
@@ -48,9 +49,9 @@ class Pipeline:
         for launch in self.launches:
             launch(tensors)
         outputs = [tensors[buffer] for buffer in self._outputs]
-        for message in reversed(self.graph.errors):
+        for error, message in reversed(self.graph.errors):
             if not (failed := outputs.pop()).is_cpu:
                 dispatch.assert_on_device(~failed, message)
             elif failed:
-                raise RuntimeError(message)
+                raise error(message)
         return outputs

@@ -22,7 +22,7 @@ from meshfold.kernel.targets.base import CompilerError
 
 SMALLEST_TO_TRACE = 1 << 22  # elements; on fewer, a trace takes longer than the few ops that it would save
 
-_BETTER_BY_BLAS = ("mm", "bmm", "addmm", "mv", "dot")
+_BETTER_IN_PYTORCH = ("mm", "bmm", "addmm", "mv", "dot", "topk", "gather")
 _PLACEHOLDER = torch.empty(0, device="meta")
 
 _compiled: BoundedCache[Run | None] = BoundedCache(256)
@@ -79,7 +79,7 @@ class _FaithfulTracer(Tracer):
             raise UnsupportedOpError(f"{func} may depend on more than its arguments")
         if not (dispatch.mutates(func) or any(isinstance(x, Traced) for x in tensors)):
             return func(*args, **kwargs)  # a real tensor, which the function may keep for later calls
-        if dispatch.op_name(func) in _BETTER_BY_BLAS:
+        if dispatch.op_name(func) in _BETTER_IN_PYTORCH:
             raise UnsupportedOpError(f"{func} is faster in PyTorch")
         result = super().__torch_dispatch__(func, types, args, kwargs)
         for x in _tensors(result):

@@ -5,9 +5,19 @@ The rest of this package is what `meshfold.enable()` takes over: a folder for ea
 
 from meshfold.ops.fused.gate import swiglu
 from meshfold.ops.fused.grouped_matmul import grouped_matmul_add_
+from meshfold.ops.fused.linear_loss import linear_cross_entropy
 from meshfold.ops.fused.loss import cross_entropy
 from meshfold.ops.fused.norms import add_rms_norm, rms_norm
 from meshfold.ops.fused.rotary import rotary_mul
 from meshfold.ops.sdpa.op import attention
 
-__all__ = ["add_rms_norm", "attention", "cross_entropy", "grouped_matmul_add_", "rms_norm", "rotary_mul", "swiglu"]
+__all__ = [
+    "add_rms_norm",
+    "attention",
+    "cross_entropy",
+    "grouped_matmul_add_",
+    "linear_cross_entropy",
+    "rms_norm",
+    "rotary_mul",
+    "swiglu",
+]

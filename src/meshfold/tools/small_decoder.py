@@ -19,8 +19,7 @@ class _Layer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(x).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         x = x + self.out(F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2))
-        x = x + self.mix(x)
-        return x
+        return torch.add(x, self.mix(x))
 
 
 class SmallDecoder(nn.Module):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from forms import FORMS, moments, normalized, rows, sums, whole_axes
+from forms import FORMS, moments, normalized, pipeline_of, rows, sums, whole_axes
 from support import R, S, agree, leaf
 
 import meshfold
@@ -87,7 +87,7 @@ def launch_of(name, change_source=lambda source: source):
     """The form's one kernel, and a function that runs and checks it."""
     function, schedule, _, build = FORMS[name]
     args = build()
-    pipeline = meshfold.fuse(function, target=EMULATOR, schedule=schedule)._pipeline(args, {})
+    pipeline = pipeline_of(meshfold.fuse(function, target=EMULATOR, schedule=schedule), args)
     pipeline.kernels = [kernel._replace(source=change_source(kernel.source)) for kernel in pipeline.kernels]
     (launch,) = pipeline.load(torch.device("cpu")).launches
 
@@ -240,7 +240,7 @@ class StandInDriver:
 def test_the_driver_gets_the_launch_on_the_current_stream(name, call, monkeypatch):
     function, schedule, _, build = FORMS[name]
     args = build()
-    pipeline = meshfold.fuse(function, target="cuda", schedule=schedule)._pipeline(args, {})
+    pipeline = pipeline_of(meshfold.fuse(function, target="cuda", schedule=schedule), args)
     stand_in, bindings = StandInDriver(driver._bindings("driver"), pipeline.kernels[0].source), driver._bindings
     monkeypatch.setattr(driver, "_bindings", lambda name: stand_in if name == "driver" else bindings(name))
     monkeypatch.setattr(driver, "_device", driver._Device)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from core_cases import CORE
+from forms import pipeline_of
 from support import R, S, agree
 
 import meshfold
@@ -103,7 +104,7 @@ def test_arm_under_emulation(tmp_path, monkeypatch):
     """The kernel is built into a program that reads its tensors from stdin and writes them back."""
     monkeypatch.setattr(launch, "vector_bytes", lambda: 16)
     args = varied_inputs()
-    pipeline = meshfold.fuse(varied)._pipeline(args, {}).load(torch.device("cpu"))
+    pipeline = pipeline_of(meshfold.fuse(varied), args).load(torch.device("cpu"))
     ((_, binding),), (kernel,), (native,) = pipeline.stages, pipeline.kernels, pipeline.launches
     integers, reals = native.integers, native.reals
 
@@ -134,7 +135,7 @@ def test_arm_under_emulation(tmp_path, monkeypatch):
             x.copy_(data)
 
     pipeline.launches = [emulate]
-    torch.testing.assert_close(tuple(pipeline(args, 0)), varied(*args), equal_nan=True)
+    torch.testing.assert_close(tuple(pipeline(args)), varied(*args), equal_nan=True)
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads through /proc")

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from meshfold.folds import Best, Dims, Extreme, LogSumExp, Product, Sum, TypedFold, Welford
 from meshfold.kernel.frontend.folding import fold_state, positions
+from meshfold.kernel.frontend.losses import LOSSES
+from meshfold.kernel.frontend.products import factor, product
+from meshfold.kernel.frontend.traced import Traced, traced
 from meshfold.kernel.ir.nodes import register_dtype
 
 Dim = int | Sequence[int] | None
@@ -103,7 +106,14 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor
 def _matrix_product(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
         raise RuntimeError(f"matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
-    return _total(Sum, a.unsqueeze(-1) * b.unsqueeze(-3), -2)
+    left, right = (factor(cast(Traced, x).node) for x in (a.unsqueeze(-1), b.unsqueeze(-3)))
+    found = traced(product(left, right, (a.ndim - 1,), a.dtype), a.dtype).squeeze(-2)
+    return found.expand(*a.shape[:-1], b.shape[-1])
+
+
+def _triangle(upper: bool, x: Tensor, diagonal: int = 0) -> Tensor:
+    above = torch.arange(x.shape[-1]) - torch.arange(x.shape[-2])[:, None]
+    return torch.where(above >= diagonal if upper else above <= diagonal, x, x.new_zeros(()))
 
 
 def _clamp(x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None) -> Tensor:
@@ -151,6 +161,9 @@ def _floor_divide(x: Tensor, y: Tensor | float) -> Tensor:
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    **LOSSES,
+    "triu": partial(_triangle, True),
+    "tril": partial(_triangle, False),
     "sum": partial(_total, Sum),
     "nansum": lambda x, *args, **kwargs: _total(Sum, torch.where(x != x, 0, x), *args, **kwargs),
     "prod": partial(_total, Product),
@@ -173,6 +186,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_softmax": partial(_softmax, False),
     "_log_softmax": partial(_softmax, True),
     "linalg_vector_norm": _vector_norm,
+    "norm": lambda x, order=2, *args, **kwargs: _vector_norm(x, 2 if order is None else order, *args, **kwargs),
     "native_layer_norm": _layer_norm,
     "stack": lambda parts, dim=0: torch.cat([x.unsqueeze(dim) for x in parts], dim),
     "mm": _matrix_product,

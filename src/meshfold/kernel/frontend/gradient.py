@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from meshfold.folds import Dot, TopK
 from meshfold.kernel.frontend.derivatives import FOLD_SLOPES, SLOPES, chain, total
 from meshfold.kernel.frontend.graph import Graph, Input
+from meshfold.kernel.frontend.products import factors, is_dot, is_top, product
 from meshfold.kernel.frontend.trace import Tracer, tracing
 from meshfold.kernel.frontend.traced import Traced, expanded, parts_of, rearranged, traced, widened
 from meshfold.kernel.ir.kinds import Kind, Primitive
-from meshfold.kernel.ir.nodes import Node, Shape, node, walk
+from meshfold.kernel.ir.nodes import Node, Shape, node, rewrite, walk
 from meshfold.kernel.ir.strides import matched_dims, overlaps
 
 _STRUCTURAL = (Kind.INPUT, Kind.WINDOW, Kind.REARRANGE, Kind.CAT, Kind.SCATTER, Kind.PART)
@@ -28,7 +31,8 @@ def moved_by(graph: Graph, wanted: Sequence[bool]) -> set[Node]:
 
 def is_differentiable(graph: Graph) -> bool:
     for each in moved_by(graph, [True] * len(graph.inputs)):
-        known = type(each.over.fold) in FOLD_SLOPES if each.op is Kind.FOLD else each.op in (*SLOPES, *_STRUCTURAL)
+        folds = (*FOLD_SLOPES, Dot, TopK)
+        known = type(each.over.fold) in folds if each.op is Kind.FOLD else each.op in (*SLOPES, *_STRUCTURAL)
         if not known or (each.op is Kind.WINDOW and overlaps(each)):
             return False
     return True
@@ -68,7 +72,8 @@ class _Backward:
 
     def pass_through(self, value: Node) -> None:
         if value in self._of_parts:
-            self._through_fold(value, self._of_parts[value])
+            through = self._through_dot if is_dot(value) else self._through_top if is_top(value) else self._through_fold
+            through(value, self._of_parts[value])
         elif value in self.found and value.op is not Kind.INPUT:
             for arg, gradient in self._of_args(value, self.found[value]):
                 self.add(arg, gradient)
@@ -106,6 +111,17 @@ class _Backward:
         summed = _node(total(traced(gradient), repeated)) if repeated else gradient
         return node(Kind.SCATTER, gradient.dtype, summed, attr=value.place, shape=shape)
 
+    def _through_dot(self, value: Node, of_parts: Mapping[int, Tensor]) -> None:
+        gradient, domain = widened(_node(of_parts[0]), value.dtype), value.args[0].shape
+        for own, other in factors(value), factors(value)[::-1]:
+            absent = tuple(dim for dim, size in enumerate(domain) if size != own.shape[dim])
+            self.add(own, product(gradient, other, absent, value.over.fold.dtype))
+
+    def _through_top(self, value: Node, of_parts: Mapping[int, Tensor]) -> None:
+        is_chosen = traced(parts_of(value)[1]).unsqueeze(-1) == traced(value.args[1]).unsqueeze(-2)
+        spread = torch.where(is_chosen, of_parts[0].unsqueeze(-1), 0)
+        self.add(value.args[0], _node(total(spread, (spread.ndim - 2,)).squeeze(-2)))
+
     def _through_fold(self, value: Node, of_parts: Mapping[int, Tensor]) -> None:
         (fold, dims), dtype = value.over, value.dtype
         state = map(traced, parts_of(value))
@@ -133,3 +149,11 @@ def gradient_graph(graph: Graph, wanted: Sequence[bool], given: Sequence[Input |
         order = _memory_order(layout)
         outputs.append((rearranged(gradient, map(order.index, range(len(order))), layout.shape), layout.dtype))
     return replace(result, outputs=outputs), list(reached)
+
+
+def reading(graph: Graph, kept: Mapping[Node, Input]) -> tuple[Graph, list[Node]]:
+    """`graph` with further inputs in place of those `kept` values that it uses. Also says which they are."""
+    values, result = [value for value, _ in graph.outputs], graph.continued()
+    used = {each: result.add_input(kept[each]) for each in walk(values, lambda x: x not in kept) if each in kept}
+    outputs = zip(rewrite(values, used.get), (dtype for _, dtype in graph.outputs), strict=True)
+    return replace(result, outputs=list(outputs)), list(used)

@@ -16,12 +16,15 @@ class Input(NamedTuple):
     dtype: torch.dtype
 
 
+Refusal = tuple[type[Exception], str]
+
+
 @dataclass
 class Graph:
     inputs: list[Input] = field(default_factory=list)
     numbers: list[float] = field(default_factory=list)
     outputs: list[tuple[Node, torch.dtype]] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)  # each is raised if its flag, at the end of `outputs`, is set
+    errors: list[Refusal] = field(default_factory=list)  # each is raised if its flag, at the end of `outputs`, is set
 
     def add_input(self, layout: Input) -> Node:
         self.inputs.append(layout)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from meshfold.kernel.frontend.traced import Traced, expanded, pointwise, rounded, stand_in, widened, window
+from meshfold.kernel.frontend.traced import Traced, expanded, pointwise, rearranged, rounded, stand_in, widened, window
 from meshfold.kernel.ir.kinds import MATH_FUNCTIONS, Kind, Primitive
 from meshfold.kernel.ir.nodes import Node, UnsupportedOpError, node, register_dtype
 
@@ -15,11 +15,13 @@ Operand = Traced | float
 
 
 class Recorder(Protocol):
+    largest: int  # the most elements that a result has had
+
     def number(self, value: float, dtype: torch.dtype) -> Node:
         """A node for a Python number."""
 
-    def refuse(self, condition: Node, message: str) -> None:
-        """Raise RuntimeError after the kernel has run, if `condition` holds anywhere."""
+    def refuse(self, condition: Node, message: str, error: type[Exception] = RuntimeError) -> None:
+        """Raise after the kernel has run, if `condition` holds anywhere."""
 
 
 def _value(recorder: Recorder, x: Operand, dtype: torch.dtype) -> Node:
@@ -110,6 +112,13 @@ def _convert(recorder: Recorder, dtype: torch.dtype, x: Traced, /, **_: Any) -> 
     return x.node if dtype == x.dtype else rounded(x.node, dtype)
 
 
+def _clone(recorder: Recorder, dtype: torch.dtype, x: Traced, memory_format: Any = None) -> Node:
+    """A traced tensor has the strides of its window, and row-major ones otherwise."""
+    if memory_format != torch.contiguous_format or x.is_contiguous():
+        return x.node
+    return rearranged(x.node, (dim if size != 1 else None for dim, size in enumerate(x.shape)), tuple(x.shape))
+
+
 def _filled(recorder: Recorder, dtype: torch.dtype, /, shape: Any, value: Operand, **_: Any) -> Node:
     shape = shape.shape if isinstance(shape, Tensor) else shape
     return expanded(rounded(_value(recorder, value, dtype), dtype), tuple(shape))
@@ -160,7 +169,7 @@ PRIMITIVES: dict[str, Callable[..., Node]] = {
     "pow": _pow,
     "where": _where,
     "_to_copy": _convert,
-    "clone": _convert,
+    "clone": _clone,
     "copy": lambda recorder, dtype, x, source, non_blocking=False: _filled(recorder, dtype, x, source),
     "fill": _filled,
     "zero": partial(_filled, value=0),

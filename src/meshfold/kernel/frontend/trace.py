@@ -10,9 +10,11 @@ from torch import Tensor
 
 from meshfold._torch import dispatch, hook
 from meshfold.kernel.frontend.decompose import DECOMPOSITIONS
-from meshfold.kernel.frontend.graph import Graph, Input
+from meshfold.kernel.frontend.graph import Graph, Input, Refusal
+from meshfold.kernel.frontend.lookups import LOOKUPS
 from meshfold.kernel.frontend.philox import SAMPLERS
 from meshfold.kernel.frontend.primitives import PRIMITIVES
+from meshfold.kernel.frontend.sinking import with_views_on_factors
 from meshfold.kernel.frontend.traced import (
     Traced,
     UnsupportedDtypeError,
@@ -50,6 +52,9 @@ def _refuse_complex(x: Tensor) -> None:
 def _rehearse(op: dispatch.Overload, args: Any, kwargs: Any) -> Any:
     """Run `op` on one-element tensors, for PyTorch's own dtypes and errors."""
     name = dispatch.op_name(op)
+    if name in LOOKUPS:  # whose indices would not fit those
+        metas, meta_kwargs = _mapped(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), (args, kwargs))
+        return op(*metas, **meta_kwargs)
     small, small_kwargs = _mapped(stand_in, (args, kwargs))
     if name in _TAKES_SHAPE_AT:
         small[_TAKES_SHAPE_AT[name]] = [1]
@@ -73,8 +78,8 @@ class Tracer(dispatch.EagerMode):
         self.graph, self._describe, self.recorded = graph, describe, recorded
         self._adopted: dict[int, Traced] = {}
         self.captured: list[Tensor] = []
-        self.refusals: list[tuple[Node, str]] = []
-        self.draws = 0
+        self.refusals: list[tuple[Node, Refusal]] = []
+        self.draws = self.largest = 0
 
     def number(self, value: float, dtype: torch.dtype) -> Node:
         if isinstance(value, complex):
@@ -84,8 +89,8 @@ class Tracer(dispatch.EagerMode):
     def seed(self) -> Node:
         return self.adopt(SEED).node
 
-    def refuse(self, condition: Node, message: str) -> None:
-        self.refusals.append((condition, message))
+    def refuse(self, condition: Node, message: str, error: type[Exception] = RuntimeError) -> None:
+        self.refusals.append((condition, (error, message)))
 
     def add_input(self, x: Tensor) -> Traced:
         layout = Input((), (), x.dtype) if x is SEED else self._describe(x)
@@ -142,15 +147,19 @@ class Tracer(dispatch.EagerMode):
             name = "floor_divide"
         if name == "_local_scalar_dense":
             raise UnsupportedOpError("fuse cannot trace .item(), or control flow that depends on a tensor's values")
-        if dispatch.out_names(func) or not (name in PRIMITIVES or name in DECOMPOSITIONS):
-            raise UnsupportedOpError(f"fuse cannot trace {func}: it handles pointwise ops, views, casts and reductions")
-        return self._compute(name, _rehearse(func, args, kwargs), args, kwargs)
+        if dispatch.out_names(func) or not (name in PRIMITIVES or name in DECOMPOSITIONS or name in LOOKUPS):
+            known = "pointwise ops, views, casts, reductions, products and losses"
+            raise UnsupportedOpError(f"fuse cannot trace {func}: it handles {known}")
+        result = self._compute(name, _rehearse(func, args, kwargs), args, kwargs)
+        self.largest = max(self.largest, result.numel() if isinstance(result, Tensor) else 0)
+        return result
 
     def _compute(self, name: str, rehearsed: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in PRIMITIVES:
             return _typed(PRIMITIVES[name](self, rehearsed.dtype, *args, **kwargs), rehearsed.dtype)
         with self:
-            result = DECOMPOSITIONS[name](*args, **({} if name == "floor_divide" else kwargs))
+            steps = partial(LOOKUPS[name], self) if name in LOOKUPS else DECOMPOSITIONS[name]
+            result = steps(*args, **({} if name == "floor_divide" else kwargs))
         if isinstance(rehearsed, Tensor):
             return _typed(result.node, rehearsed.dtype)
         return tuple(
@@ -216,6 +225,7 @@ def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], t
         with tracing(tracer):
             outputs = list(function(*arguments))
             outputs += [traced(condition).any() for condition, _ in tracer.refusals]
-        graph.outputs = [(traced(tracer.adopt(x).node, x.dtype).node, x.dtype) for x in outputs]
-    graph.errors = [message for _, message in tracer.refusals]
+        values = with_views_on_factors([traced(tracer.adopt(x).node, x.dtype).node for x in outputs])
+    graph.outputs = [(value, x.dtype) for value, x in zip(values, outputs, strict=True)]
+    graph.errors = [error for _, error in tracer.refusals]
     return graph

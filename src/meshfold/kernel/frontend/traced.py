@@ -68,9 +68,16 @@ def pointwise(op: Primitive, dtype: torch.dtype, *args: Node, attr: torch.dtype 
     return node(op, dtype, *args, attr=attr, shape=broadcast([arg.shape for arg in args]))
 
 
+def like(value: Node, *args: Node) -> Node:
+    """A pointwise node, of other arguments."""
+    return node(value.op, value.dtype, *args, attr=value.attr, shape=broadcast([arg.shape for arg in args]))
+
+
 def widened(value: Node, dtype: torch.dtype) -> Node:
     """`value` in the registers of `dtype`, with no rounding to a narrow storage type."""
     dtype = register_dtype(dtype)
+    if value.op is Primitive.CAST and value.dtype == torch.float64 and value.args[0].dtype == torch.float32:
+        value = value.args[0]  # a detour through float64 changes nothing, but halves the lanes of a kernel
     return value if value.dtype == dtype else pointwise(Primitive.CAST, dtype, value)
 
 

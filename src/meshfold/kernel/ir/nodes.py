@@ -149,12 +149,14 @@ def rewrite(roots: Iterable[Node], replace: Callable[[Node], Node | None]) -> tu
     return tuple(done[root] for root in roots)
 
 
-def in_rounds(roots: Iterable[Node], chosen: Callable[[Node], bool]) -> list[list[Node]]:
+def in_rounds(
+    roots: Iterable[Node], chosen: Callable[[Node], bool], enter: Callable[[Node], bool] = lambda _: True
+) -> list[list[Node]]:
     """The `chosen` nodes, grouped so that each needs only those of earlier groups."""
     depth: dict[Node, int] = {}
     rounds: list[list[Node]] = []
-    for current in walk(roots):
-        depth[current] = max((depth[arg] for arg in current.args), default=0)
+    for current in walk(roots, enter):
+        depth[current] = max((depth[arg] for arg in current.args if enter(current)), default=0)
         if chosen(current):
             if depth[current] == len(rounds):
                 rounds.append([])

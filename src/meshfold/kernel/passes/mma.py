@@ -25,7 +25,7 @@ class Product(NamedTuple):
 
 def factors(stage: Stage) -> Product | None:
     folds = [each for each in walk(value for _, value in stage.writes) if each.op is Kind.DOMAIN_FOLD]
-    if len(folds) != 1 or type(folds[0].fold) is not Sum or folds[0].args[0].op is not Primitive.MUL:
+    if len(folds) != 1 or not isinstance(folds[0].fold, Sum) or folds[0].args[0].op is not Primitive.MUL:
         return None
     values = folds[0].args[0].args
 

@@ -57,7 +57,7 @@ def _are_plain_sums(folded: Sequence[Folded]) -> bool:
     """Of one dtype, which the backend can add without rounding to 16 bits."""
     parts = _parts(folded)
     is_wide = parts[0].dtype in (torch.float32, torch.float64, torch.int32, torch.int64) and parts[0].numel() > 0
-    return is_wide and all(type(fold) is Sum for fold, _ in folded) and len({part.dtype for part in parts}) == 1
+    return is_wide and all(isinstance(fold, Sum) for fold, _ in folded) and len({part.dtype for part in parts}) == 1
 
 
 def merge_across(folded: Sequence[Folded], comm: Communicator, mesh_dim: int) -> list[Folded]:

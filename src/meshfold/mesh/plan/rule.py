@@ -37,6 +37,7 @@ class Rule:
     defers_sum: bool = False  # the outputs may stay Partial instead of being merged
     deferred_as: Partial = field(default_factory=Partial)  # with `defers_sum`: how the ranks' shares make the whole
     never_deferred: frozenset[str] = frozenset()  # of `folded`: the op needs merges across these for its own work
+    holds_gradients: bool = False  # among the outputs, whose size then is no sign of a gather
 
     def __str__(self) -> str:
         return repr(" -> ".join(", ".join(map(" ".join, side)) for side in (self.inputs, self.outputs)))

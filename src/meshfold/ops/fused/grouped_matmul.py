@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import hook
 from meshfold.dtensor import calls, view_copies
-from meshfold.dtensor.boundary import layout_of, relayout
+from meshfold.dtensor.boundary import layout_of, on_mesh, relayout
 from meshfold.dtensor.pending import assign, settled
 from meshfold.engine.dry_run import at_real_size
 from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
@@ -135,7 +135,7 @@ class _Products(Op):
 def _add_on_mesh(y: DTensor, x: Tensor, w: Tensor, group_ends: Tensor) -> None:
     mesh = y.device_mesh
     layout = layout_of(y)
-    x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
+    x = on_mesh(x, mesh)
     products = calls.by_name(f"ops.{_NAME}", _rehearsal, x, w, group_ends, y.detach(), not layout.is_pending)
     with hook.unhooked():
         if products.placements == y.placements:  # a pending y takes pending products, and nothing is sent

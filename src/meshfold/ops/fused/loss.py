@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -92,14 +93,8 @@ class _OfProbabilities(_WithZLoss, SoftCrossEntropy):
     pass
 
 
-@op(
-    "meshfold::cross_entropy",
-    schema='(Tensor x, Tensor target, Tensor? weight=None, str reduction="mean", int ignore_index=-100, '
-    f"float label_smoothing=0.0, float z_loss=0.0, bool return_aux=False) -> ({', '.join(['Tensor'] * 9)})",
-    sends="as cross_entropy",
-    sample="meshfold.OP(x, labels, z_loss=0.1, return_aux=True)",
-)
-def _cross_entropy(
+def with_z_loss(
+    name: str,
     x: Operand,
     target: Operand,
     weight: Operand | None = None,
@@ -108,8 +103,8 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     return_aux: bool = False,
-) -> FusedOp:
-    name, dim = "cross_entropy", min(1, x.ndim - 1)
+) -> _WithZLoss:
+    dim = min(1, x.ndim - 1)
     require(x.ndim > 0, name, "x to have a class dim", list(x.shape))
     require_floats(name, x=x, **({"weight": weight} if weight else {}))
     require(reduction in REDUCTIONS, name, "reduction to be 'none', 'mean' or 'sum'", repr(reduction))
@@ -123,9 +118,18 @@ def _cross_entropy(
     labels = target.dtype in (torch.int64, torch.int32, torch.uint8)
     require(soft or labels, name, "target to be int64, int32, uint8 or floating point", target.dtype, TypeError)
     arguments = (x, target, weight, REDUCTIONS[reduction], *(() if soft else (ignore_index,)))
-    op = (_OfProbabilities if soft else _OfLabels)(*arguments, smoothing=label_smoothing)
-    op.z_loss, op.return_aux = z_loss, return_aux
-    return op
+    loss = (_OfProbabilities if soft else _OfLabels)(*arguments, smoothing=label_smoothing)
+    loss.z_loss, loss.return_aux = z_loss, return_aux
+    return loss
+
+
+op(
+    "meshfold::cross_entropy",
+    schema='(Tensor x, Tensor target, Tensor? weight=None, str reduction="mean", int ignore_index=-100, '
+    f"float label_smoothing=0.0, float z_loss=0.0, bool return_aux=False) -> ({', '.join(['Tensor'] * 9)})",
+    sends="as cross_entropy",
+    sample="meshfold.OP(x, labels, z_loss=0.1, return_aux=True)",
+)(partial(with_z_loss, "cross_entropy"))
 
 
 def cross_entropy(

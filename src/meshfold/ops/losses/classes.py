@@ -99,9 +99,12 @@ class _LabelLoss(_ClassLoss):
         bad = bad & (labels.clamp(0, self.classes - 1) != labels) if self.classes else bad
         context.note_faults(labels, bad, layout, lambda label: IndexError(f"Target {label} is out of bounds."))
 
+    def with_class_dim(self, target: Tensor) -> Tensor:
+        return target.long().view(1) if self.input.ndim == 1 else target.long().unsqueeze(self.dim)
+
     def labels(self, target: Tensor) -> tuple[Tensor, Tensor]:
         """The labels with a class dim of size 1, and which of them count."""
-        labels = target.long().view(1) if self.input.ndim == 1 else target.long().unsqueeze(self.dim)
+        labels = self.with_class_dim(target)
         return labels, labels != self.ignore_index
 
     def counted(self, target: Tensor) -> Tensor:
@@ -262,11 +265,16 @@ class CrossEntropy(_ClassLoss):
         """The loss and the weight of each row."""
 
     @abstractmethod
-    def folded(self, context: RankContext, x: Tensor, target: Tensor, weight: Tensor | None) -> Tensors: ...
+    def states(self, context: RankContext, x: Tensor, target: Tensor, weight: Tensor | None) -> list[Folded]:
+        """For each row, of this rank's classes."""
+
+    @abstractmethod
+    def finished(self, context: RankContext, x: Tensor, target: Tensor, merged: Sequence[State]) -> Tensors: ...
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         if not self.by_rows:
-            return self.folded(context, inputs[0], inputs[1], self.along_classes(inputs[2:]))
+            states = self.states(context, inputs[0], inputs[1], self.along_classes(inputs[2:]))
+            return self.finished(context, inputs[0], inputs[1], self.merge_classes(context, states))
         losses, weights = self.of_whole_rows(*inputs)
         if self.reduction == _NONE:
             return [losses]
@@ -283,6 +291,7 @@ class LabelCrossEntropy(CrossEntropy, _LabelLoss):
     def __init__(self, *args: Any, smoothing: float) -> None:
         super().__init__(*args, smoothing=smoothing)
         self.on_label, self.on_each = 1 - smoothing, smoothing / max(self.classes, 1)
+        self.fold = (Surprise if self.on_each else LogSumExp)(self.input.dtype)
 
     def of_whole_rows(self, x: Tensor, target: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
         # A bad label must fail on all ranks, after the merge, and not here on one.
@@ -291,16 +300,15 @@ class LabelCrossEntropy(CrossEntropy, _LabelLoss):
         labels, options = valid.where(counted, target), (None, self.ignore_index, None, "none", self.label_smoothing)
         return F.cross_entropy(x, labels, weight, *options), counted if weight is None else weight[valid] * counted
 
-    def folded(self, context: RankContext, x: Tensor, target: Tensor, weight: Tensor | None) -> Tensors:
-        labels, counted = self.labels(target)
-        if self.on_each:
-            fold: LogSumExp = (smoothing := Surprise(x.dtype))
-            state = _smoothing_state(x, weight, smoothing, self.dim)
+    def states(self, context: RankContext, x: Tensor, target: Tensor, weight: Tensor | None) -> list[Folded]:
+        if isinstance(self.fold, Surprise):
+            state = _smoothing_state(x, weight, self.fold, self.dim)
         else:
-            state = local_state(x, fold := LogSumExp(x.dtype), (self.dim,))
-        state, (picked,), *weighted = self.merge_classes(
-            context, [(fold, state), *self.at_labels(context, labels, x, weight)]
-        )
+            state = local_state(x, self.fold, (self.dim,))
+        return [(self.fold, state), *self.at_labels(context, self.with_class_dim(target), x, weight)]
+
+    def finished(self, context: RankContext, x: Tensor, target: Tensor, merged: Sequence[State]) -> Tensors:
+        (state, (picked,), *weighted), fold, counted = merged, self.fold, self.counted(target)
         peak, total = fold.softmax_terms(state)
         log_total = total.log()
         weights = weighted[0][0].masked_fill(~counted, 0) if weighted else counted.to(picked.dtype)
@@ -362,15 +370,17 @@ class SoftCrossEntropy(CrossEntropy):
     def __init__(self, *args: Any, smoothing: float) -> None:
         super().__init__(*args, smoothing=smoothing)
         self.smoothing = (1 - smoothing, smoothing / max(self.classes, 1)) if smoothing else None
+        self.fold = Surprise(reduce(torch.promote_types, (each.dtype for each in self.operands)))
 
     def of_whole_rows(self, x: Tensor, target: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
         losses = F.cross_entropy(x, target, weight, reduction="none", label_smoothing=self.label_smoothing)
         return losses, torch.ones_like(losses)
 
-    def folded(self, context: RankContext, x: Tensor, target: Tensor, weight: Tensor | None) -> Tensors:
-        fold = Surprise(reduce(torch.promote_types, (each.dtype for each in self.operands)))
-        state = _soft_state(x, target, weight, self.smoothing, fold, self.dim)
-        (state,) = self.merge_classes(context, [(fold, state)])
+    def states(self, context: RankContext, x: Tensor, target: Tensor, weight: Tensor | None) -> list[Folded]:
+        return [(self.fold, _soft_state(x, target, weight, self.smoothing, self.fold, self.dim))]
+
+    def finished(self, context: RankContext, x: Tensor, target: Tensor, merged: Sequence[State]) -> Tensors:
+        (state,), fold = merged, self.fold
         peak, total = fold.softmax_terms(state)
         losses, weights, mass = fold.finish(state), torch.ones_like(peak), state[2].to(peak.dtype)
         return self.finish_rows(context, x, losses, self.counted(target), weights, peak, total.log(), weights, mass)

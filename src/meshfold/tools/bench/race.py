@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +49,19 @@ def race(contenders: Mapping[str, Contender], rounds: int, wait: Callable[[], An
                 wait()
                 seconds[name].append(time.perf_counter() - started)
     return {name: statistics.median(each) for name, each in seconds.items()}
+
+
+def peak_bytes(call: Callable[[], Any], device: str = "cpu") -> int:
+    """The most that the allocator hands out during a call. Unlike a `Meter`, it sees inside library ops."""
+    if device != "cpu":
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        call()
+        return torch.accelerator.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    changes = sorted((x.start_ns(), x.nbytes()) for x in profile.kineto_results.events() if x.name() == "[memory]")
+    return int(max(accumulate((change for _, change in changes), initial=0)))
 
 
 def tensors_of(result: Any) -> list[Tensor]:
