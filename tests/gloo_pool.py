@@ -3,6 +3,7 @@
 import datetime
 import math
 import multiprocessing
+import os
 import tempfile
 import traceback
 import warnings
@@ -20,6 +21,7 @@ SECONDS = 240
 
 def _serve(rank, store, pipe):
     torch.set_num_threads(1)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(WORLD))  # as a launcher would
     warnings.filterwarnings("error", "meshfold runs PyTorch ops")
     timeout = datetime.timedelta(seconds=SECONDS)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=WORLD, timeout=timeout)

@@ -1,6 +1,7 @@
 """Exact, low-traffic ops along the sharded dims of a DTensor. Only the names listed here are public."""
 
-from meshfold import kernel, ops
+from meshfold import hf, kernel, ops
+from meshfold._across import across
 from meshfold._switch import disable, enable, enabled
 from meshfold._version import __version__
 from meshfold.extend.fusing import fuse
@@ -18,11 +19,13 @@ __all__ = [
     "RuleError",
     "VerificationError",
     "__version__",
+    "across",
     "disable",
     "enable",
     "enabled",
     "explain",
     "fuse",
+    "hf",
     "kernel",
     "ops",
     "rule",

@@ -13,13 +13,15 @@ import meshfold
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RANKS = {"train_lm": 2, "generate": 2, "llama_block": 4, "resnet": 2, "table_stats": 3, "long_context": 4}
+RANKS |= {"post_training": 3, "shard_logits": 4}
 
 
 @pytest.mark.parametrize("name", RANKS)
 def test_tiny(gloo, name):
     def job(mesh):
         sys.path.append(str(EXAMPLES))
-        with meshfold.enabled(strict=True, gather_limit=0), meshfold.traffic() as found:
+        is_strict = name != "shard_logits"  # which also shows what is gathered without it
+        with meshfold.enabled(strict=is_strict, gather_limit=0), meshfold.traffic() as found:
             importlib.import_module(name).main(mesh, argparse.Namespace(tiny=True, steps=2))
         return found.sent
 
@@ -30,7 +32,8 @@ def test_tiny(gloo, name):
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("name", RANKS)
 def test_full_size(name, ranks):
-    command = [sys.executable, "-m", "meshfold", "run", f"--ranks={ranks}", "--strict", EXAMPLES / f"{name}.py"]
+    strict = ["--strict"] * (name != "shard_logits")
+    command = [sys.executable, "-m", "meshfold", "run", f"--ranks={ranks}", *strict, EXAMPLES / f"{name}.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, done.stderr
     assert "match one process" in done.stdout

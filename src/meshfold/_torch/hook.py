@@ -40,16 +40,17 @@ def is_heard() -> bool:
     return torch._C._is_torch_function_enabled()
 
 
-def install(
+def replacements(
     handlers: Mapping[Function, Handler],
     mixed: Handler,
     advice: str,
     watch: Watch,
     watched: Sized,
     methods: Mapping[str, Function],
-) -> None:
-    """Send calls to `handlers`, and to `mixed` if DTensor objects to a plain tensor. Both may give NotImplemented.
+) -> dict[str, Any]:
+    """What to `install` on DTensor.
 
+    Calls then go to `handlers`, and to `mixed` if DTensor objects to a plain tensor. Both may give NotImplemented.
     If that objection stands, `advice` is added to it.
     While `watched` is not empty, each call is made by `watch(function, args, kwargs, run)`.
     `methods` replace DTensor's own, which `__torch_function__` does not see. Each gets the old one first.
@@ -94,18 +95,18 @@ def install(
     def around(own: Function, stock: Function) -> Function:
         return wraps(stock)(lambda *args, **kwargs: own(stock, *args, **kwargs))
 
-    replacements: dict[str, Any] = {name: around(own, getattr(DTensor, name)) for name, own in methods.items()}
-    replacements["__torch_function__"] = classmethod(torch_function)
-    for name, replacement in replacements.items():
+    compiling.hide(torch_function)
+    found = {name: around(own, getattr(DTensor, name)) for name, own in methods.items()}
+    return {**found, "__torch_function__": classmethod(torch_function)}
+
+
+def install(attributes: Mapping[str, Any]) -> None:
+    for name, replacement in attributes.items():
         _replaced[name] = DTensor.__dict__.get(name, _ABSENT)
         setattr(DTensor, name, replacement)
-    compiling.hide(torch_function)
-    compiling.forget_graphs()
 
 
 def uninstall() -> None:
-    if _replaced:
-        compiling.forget_graphs()
     while _replaced:
         name, original = _replaced.popitem()
         if original is _ABSENT:

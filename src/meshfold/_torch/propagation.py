@@ -126,12 +126,14 @@ def take_over(names: Collection[str]) -> None:
     check_again()
 
 
-def hand_back() -> None:
+def hand_back(keeps_stock_out: bool = False) -> None:
+    """DTensor's own handlers may stay behind the net, which calls them for whatever it leaves to DTensor."""
     handlers = DTensor._op_dispatcher._custom_op_handlers
     while _own_handlers:
         handlers.pop(_own_handlers.pop(), None)
-    handlers.update(_stock_handlers)
-    _stock_handlers.clear()
+    if not keeps_stock_out:
+        handlers.update(_stock_handlers)
+        _stock_handlers.clear()
 
 
 def always_decompose(op: dispatch.Overload) -> None:

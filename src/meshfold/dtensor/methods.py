@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Placement
 from meshfold._torch import hook, watched
 from meshfold.dtensor import pending, view_copies
 from meshfold.dtensor.boundary import is_here, layout_of, relayout
+from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.dtensor.net.stock import PORTABLE, is_hard_to_move
 
 Method = Callable[..., Any]
@@ -35,7 +36,8 @@ def _redistribute(
 ) -> Any:
     mesh = x.device_mesh
     with hook.unhooked():
-        may_be_hard = mesh.ndim > 1 or x.dtype not in PORTABLE or hasattr(x.placements[0], "split_factor")
+        is_special = isinstance(mesh, GroupMesh) or hasattr(x.placements[0], "split_factor")
+        may_be_hard = is_special or mesh.ndim > 1 or x.dtype not in PORTABLE
         if may_be_hard and placements and is_here(x) and device_mesh in (None, mesh) and not any(options.values()):
             fits = len(placements) == mesh.ndim and all(
                 0 <= each.dim < x.ndim for each in placements if hasattr(each, "dim")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 from meshfold._torch import dtensor, hook, redistribute, spellings
 from meshfold.dtensor import calls, in_place, methods, mixing, plain, view_copies
@@ -41,12 +42,15 @@ def _check_implicit(op: str, source: dtensor.Spec, target: dtensor.Spec) -> None
         reports.check_implicit(op, layout, layout.placed(target.placements), source.mesh.mesh_dim_names)
 
 
-def install() -> None:
+def prepare() -> dict[str, Any]:
+    """Put the net in place, and give the hook. Without that, the net acts only on what meshfold has made."""
     for declaration in REGISTRY.values():
         add(declaration)
-    hook.install(_handlers, mixing.again, plain.ADVICE, view_copies.watch, view_copies.alive, methods.METHODS)
     route.install()
     redistribute.install(_check_implicit, mechanism("DTensor's own, with a redistribution"))
+    return hook.replacements(
+        _handlers, mixing.again, plain.ADVICE, view_copies.watch, view_copies.alive, methods.METHODS
+    )
 
 
 def uninstall() -> None:

@@ -18,6 +18,26 @@ def _chunk(indices: range, parts: int, which: int) -> range:
     return indices[which * length : (which + 1) * length]
 
 
+class Ranks(int):
+    """The size of a mesh dim whose caller holds local pieces. A dim as long as all `lengths` is cut into those."""
+
+    lengths: tuple[int, ...]
+
+    def __new__(cls, count: int, lengths: tuple[int, ...] = ()) -> "Ranks":
+        made = super().__new__(cls, count)
+        made.lengths = lengths
+        return made
+
+    def __eq__(self, other: object) -> bool:
+        return int(self) == other if type(other) is not Ranks else (+self, self.lengths) == (+other, other.lengths)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((int(self), self.lengths))  # not that of the bare number, so that caches keep them apart
+
+
 class Cut(NamedTuple):
     """How one mesh dim divides what the mesh dims before it left of a tensor dim."""
 
@@ -25,7 +45,15 @@ class Cut(NamedTuple):
     ranks: int
     split_factor: int
 
+    def given_lengths(self, length: int) -> tuple[int, ...]:
+        """Those of the ranks' pieces, if they are not what `torch.chunk` gives."""
+        lengths = self.ranks.lengths if isinstance(self.ranks, Ranks) else ()
+        return lengths if sum(lengths) * self.split_factor == length else ()
+
     def share(self, length: int, rank: int) -> IndexSet:
+        if lengths := self.given_lengths(length):
+            starts = (piece * sum(lengths) + sum(lengths[:rank]) for piece in range(self.split_factor))
+            return IndexSet.of(range(start, start + lengths[rank]) for start in starts)
         pieces = (_chunk(range(length), self.split_factor, piece) for piece in range(self.split_factor))
         return IndexSet.of(_chunk(piece, self.ranks, rank) for piece in pieces)
 
@@ -40,7 +68,7 @@ def held(length: int, cuts: tuple[Cut, ...], coordinate: tuple[int, ...]) -> Ind
 
 
 @lru_cache(maxsize=4096)
-def _shard_lengths(length: int, cuts: tuple[Cut, ...]) -> frozenset[int]:
+def shard_lengths(length: int, cuts: tuple[Cut, ...]) -> frozenset[int]:
     """Under nested strided cuts, the first rank need not hold the most, nor the last the least."""
     lengths = {length}
     for cut in cuts:
@@ -91,15 +119,20 @@ class Layout:
 
     @property
     def largest_shard(self) -> int:
-        return math.prod(max(lengths) for lengths in map(_shard_lengths, self.shape, self.cuts))
+        return math.prod(max(lengths) for lengths in map(shard_lengths, self.shape, self.cuts))
 
     @property
     def is_uneven(self) -> bool:
-        return any(len(lengths) > 1 for lengths in map(_shard_lengths, self.shape, self.cuts))
+        return any(len(lengths) > 1 for lengths in map(shard_lengths, self.shape, self.cuts))
+
+    @property
+    def has_given_lengths(self) -> bool:
+        """Then DTensor does not know where its elements lie."""
+        return any(cut.given_lengths(n) for n, cuts in zip(self.shape, self.cuts, strict=True) for cut in cuts)
 
     @property
     def has_empty_shard(self) -> bool:
-        return any(0 in lengths for lengths in map(_shard_lengths, self.shape, self.cuts))
+        return any(0 in lengths for lengths in map(shard_lengths, self.shape, self.cuts))
 
     def placed(self, placements: Sequence[Placement]) -> "Layout":
         return replace(self, placements=tuple(placements))

@@ -9,6 +9,7 @@ from meshfold.ops.fused.linear_loss import linear_cross_entropy
 from meshfold.ops.fused.loss import cross_entropy
 from meshfold.ops.fused.norms import add_rms_norm, rms_norm
 from meshfold.ops.fused.rotary import rotary_mul
+from meshfold.ops.order.sampling import sample
 from meshfold.ops.sdpa.op import attention
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "linear_cross_entropy",
     "rms_norm",
     "rotary_mul",
+    "sample",
     "swiglu",
 ]

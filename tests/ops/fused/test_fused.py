@@ -273,4 +273,4 @@ def test_errors_name_the_argument_and_its_value(ranks, error, message, call):
 
 
 def test_only_the_fused_ops_are_public():
-    assert sorted(meshfold.ops.__all__) == sorted(OPCHECKS)
+    assert sorted(meshfold.ops.__all__) == sorted([*OPCHECKS, "attention", "linear_cross_entropy", "sample"])

@@ -8,7 +8,8 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, dtensor, spellings
 from meshfold.dtensor import pending
-from meshfold.dtensor.boundary import as_meta, communicator, in_order, layout_of, memory_order, replicated
+from meshfold.dtensor.boundary import Exit, as_meta, communicator, in_order, layout_of, memory_order, replicated
+from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.engine.dry_run import MINIATURES, rehearse
@@ -67,6 +68,13 @@ def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     def returned(x: Tensor) -> Tensor:
         if dispatch.mutates(op) and id(x) in originals:
             return originals[id(x)]
-        return replicated(x, mesh) if x.layout == torch.strided else x
+        if x.layout != torch.strided:
+            return x
+        # A caller with local pieces expects a piece where the split dim survives.
+        alike = [each for each in spread.values() if each.shape == x.shape and layout_of(each).sharding_mesh_dims]
+        if not (alike and isinstance(mesh, GroupMesh)):
+            return replicated(x, mesh)
+        source = Layout.whole(x.shape, x.dtype, mesh.shape)
+        return Exit(mesh, source, source.placed(alike[0].placements), memory_order(x)).wrap(x)
 
     return dispatch.tree_map_only(Tensor, returned, result)

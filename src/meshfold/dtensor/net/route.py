@@ -14,7 +14,8 @@ from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, propagation, spellings, watched
 from meshfold._torch.propagation import Proposal
 from meshfold.dtensor import calls, keys, pending, view_copies
-from meshfold.dtensor.boundary import is_here, layout_of, relayout, replicated
+from meshfold.dtensor.boundary import is_here, layout_of, on_mesh, relayout, replicated
+from meshfold.dtensor.group_mesh import GroupMesh, leases
 from meshfold.dtensor.net import derived, last_resort, nodes, noise, stock, views, writes
 from meshfold.dtensor.net.writes import Way
 from meshfold.engine import arguments
@@ -62,22 +63,23 @@ def _on_one_mesh(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
 def _after_moving(layouts: list[Layout | None], op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     """DTensor's own way, with the moves that it gets wrong made here."""
 
-    def brought(x: Any, layout: Layout | None) -> Any:
-        if layout and reports.strict:
-            reports.check_implicit(dispatch.op_name(op), layout_of(x), layout, x.device_mesh.mesh_dim_names)
-        return relayout(x, layout) if layout else x
+    given = arguments.tensors_in(*args, *kwargs.values())
+    mesh = next(x.device_mesh for x in given if isinstance(x, DTensor))
 
-    args, kwargs = arguments.replaced(
-        args, kwargs, map(brought, arguments.tensors_in(*args, *kwargs.values()), layouts)
-    )
+    def brought(x: Tensor, layout: Layout | None) -> Tensor:
+        if layout and reports.strict:
+            reports.check_implicit(dispatch.op_name(op), layout_of(x, mesh.shape), layout, mesh.mesh_dim_names)
+        return relayout(on_mesh(x, mesh), layout) if layout else x
+
+    args, kwargs = arguments.replaced(args, kwargs, map(brought, given, layouts))
     return op(*args, **kwargs)
 
 
 def _own_way_of_stock(call: Proposal) -> Way | None:
-    pairs = zip(stock.tensors(call), stock.wanted(call), strict=True)
-    hard = [
-        to if isinstance(x, DTensor) and stock.is_hard_to_move(layout_of(x), to.placements) else None for x, to in pairs
-    ]
+    def is_hard(x: Tensor, to: Layout) -> bool:
+        return stock.is_hard_to_move(layout_of(x), to.placements) if isinstance(x, DTensor) else to.has_given_lengths
+
+    hard = [to if is_hard(x, to) else None for x, to in zip(stock.tensors(call), stock.wanted(call), strict=True)]
     return partial(_after_moving, hard) if any(hard) else None
 
 
@@ -139,7 +141,8 @@ def _is_on(x: DTensor) -> bool:
     """Results of meshfold keep their backward after it is switched off."""
     if _bypassed.get():
         return False
-    return hook.is_installed() or view_copies.carrying.get() or nodes.recall(x.device_mesh) is not None
+    is_on = hook.is_installed() or view_copies.carrying.get() or isinstance(x.device_mesh, GroupMesh)
+    return is_on or nodes.recall(x.device_mesh) is not None
 
 
 def _with_copies(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
@@ -202,11 +205,11 @@ def install() -> None:
 
 
 def _may_need_plain() -> bool:
-    return not _bypassed.get() and (hook.is_installed() or bool(nodes.placements))
+    return not _bypassed.get() and (hook.is_installed() or bool(nodes.placements or leases))
 
 
 def uninstall() -> None:
-    """Copies, and their backwards, still need the net. For all other calls it then steps aside."""
-    propagation.hand_back()
-    if not (nodes.placements or view_copies.alive):
+    """Copies, and their backwards and those of `across`, still need the net. For other calls it then steps aside."""
+    propagation.hand_back(keeps_stock_out=bool(leases))
+    if not (nodes.placements or view_copies.alive or leases):
         propagation.stop_listening()

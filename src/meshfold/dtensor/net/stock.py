@@ -69,9 +69,9 @@ def is_sound(call: Proposal) -> bool:
     if any(hasattr(each, "mask_buffer") or not -1 <= getattr(each, "dim", -1) < ndim for each, ndim in placed):
         return False
     inputs = wanted(call)
-    if call.rewrites_arguments or not any(layout.sharding_mesh_dims for layout in inputs):
-        return True
     outputs = [layout_in(spec, spec.shape, spec.tensor_meta.dtype) for spec in call.outputs if spec.tensor_meta]
+    if call.rewrites_arguments or not any(layout.sharding_mesh_dims for layout in inputs):
+        return not any(layout.has_given_lengths for layout in outputs)
     is_even = not any(layout.is_uneven for layout in (*inputs, *outputs))
     kinds_of_rank = {
         tuple(layout.local_shape(coordinate) for layout in (*inputs, *outputs))
@@ -91,6 +91,8 @@ def is_hard_to_move(source: Layout, placements: tuple[Placement, ...]) -> bool:
         return False
     return source.placements != target.placements and (
         source.dtype not in PORTABLE
+        or source.has_given_lengths
+        or target.has_given_lengths
         or any(
             layout.is_uneven and any(len(cuts) > 1 or (cuts and cuts[0].split_factor > 1) for cuts in layout.cuts)
             for layout in (source, target)

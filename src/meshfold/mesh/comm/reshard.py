@@ -13,7 +13,7 @@ from meshfold.mesh.comm import wire
 from meshfold.mesh.comm.communicator import Communicator, mechanism
 from meshfold.mesh.comm.merge import merge_across
 from meshfold.mesh.index_set import IndexSet
-from meshfold.mesh.layout import Cut, Layout, held
+from meshfold.mesh.layout import Cut, Layout, held, shard_lengths
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,10 @@ Step = Settle | Recut
 @lru_cache(maxsize=4096)
 def steps(source: Layout, target: Layout) -> tuple[Step, ...]:
     found: list[Step] = []
-    origin = (0,) * len(source.mesh_shape)
     cuts = list(source.cuts)
 
     def shard_bytes() -> int:
-        return (
-            math.prod(held(*each, origin).size for each in zip(source.shape, cuts, strict=True)) * source.dtype.itemsize
-        )
+        return math.prod(map(max, map(shard_lengths, source.shape, cuts))) * source.dtype.itemsize
 
     for mesh_dim, (old, new) in enumerate(zip(source.placements, target.placements, strict=True)):
         if isinstance(old, Partial) and old != new:
@@ -122,7 +119,7 @@ def _redealt(local: Tensor, dim: int, old: list[IndexSet], new: list[IndexSet], 
 
 def _divides(cut: Cut, length: int) -> bool:
     """Into equal runs, which one copy can pack, however many ranks there are."""
-    return cut.split_factor == 1 and length % cut.ranks == 0
+    return cut.split_factor == 1 and length % cut.ranks == 0 and not cut.given_lengths(length)
 
 
 def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], comm: Communicator) -> Tensor:
@@ -146,7 +143,8 @@ def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], comm: Communicato
         sent = [part(rank) for rank in range(cut.ranks)]
         shapes = [resized(sent[comm.coordinate[cut.mesh_dim]], dim, share.size) for share in shares]
         return _joined(wire.exchange(sent, shapes, comm, cut.mesh_dim), shares, dim, cut)
-    padded = torch.cat([local, local.new_zeros(resized(local, dim, shares[0].size - local.shape[dim]))], dim)
+    longest = max(share.size for share in shares)
+    padded = torch.cat([local, local.new_zeros(resized(local, dim, longest - local.shape[dim]))], dim)
     (stacked,) = wire.gather_from_all([padded], comm, cut.mesh_dim)
     return _joined(
         [piece.narrow(dim, 0, share.size) for piece, share in zip(stacked, shares, strict=True)], shares, dim, cut

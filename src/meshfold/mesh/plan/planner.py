@@ -18,7 +18,7 @@ from meshfold.folds import is_low_precision, may_defer_sum
 from meshfold.mesh.comm import reshard
 from meshfold.mesh.comm.merge import merge_cost
 from meshfold.mesh.comm.prices import HOST, Prices
-from meshfold.mesh.layout import Layout
+from meshfold.mesh.layout import Layout, Ranks
 from meshfold.mesh.plan.rule import BoundRule, Labels
 
 # Finishing a pending sum, or merging a state as large as the shard, is routine for small tensors.
@@ -184,7 +184,7 @@ class Plan:
                     why = ", to be sharded like its other operands" if sizes[1:] else ""
                     yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} whole{why}")
         # A result that is no smaller than the data: top-k of nearly everything, or a gather of it.
-        if not self.merged:
+        if not self.merged or self.rule.rule.holds_gradients:
             return
         outputs = max(self.output(n, self.sources[0].dtype).largest_shard for n in range(len(self.rule.outputs)))
         if 2 * outputs > sizes[0] > self.inputs[0].largest_shard < outputs and self.sources[0].nbytes >= NOTABLE_BYTES:
@@ -246,7 +246,9 @@ def decide(rule: BoundRule, sources: Sequence[Layout], prices: Prices = HOST) ->
 
     plan = cheapest([natural for natural, _ in options], lambda plan: (any(plan.gathers()), plan.cost))
     unavoidable = any(plan.gathers())
-    if plan.cost > 2 * prices.collective:  # below that, no move can win
+    # A caller with local pieces could not tell which dim a result is split along, if that went by cost.
+    may_move = unavoidable or not any(isinstance(ranks, Ranks) for ranks in plan.mesh_shape)
+    if may_move and plan.cost > 2 * prices.collective:  # below that, no move can win
         moved = cheapest([natural + resharded for natural, resharded in options], lambda plan: (plan.cost,))
         plan = moved if moved.cost + prices.collective < plan.cost or unavoidable else plan
     return Decision(plan, tuple(plan.gathers()) if unavoidable else ())

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dtensor, hook
 from meshfold.dtensor import pending
-from meshfold.dtensor.boundary import is_here
+from meshfold.dtensor.boundary import is_here, on_mesh
 from meshfold.engine.registry import Recipe, op
 from meshfold.ops.index import masked, masks
 from meshfold.ops.shape.slice_scatter import ASSIGNMENT, assign
@@ -144,8 +144,7 @@ def _as_tensor(value: Any, x: Tensor) -> Tensor:
 
 def _fill_masked(x: DTensor, mask: Tensor, trailing: int, value: Tensor) -> None:
     with hook.unhooked():
-        mask = mask if isinstance(mask, DTensor) else DTensor.from_local(mask, x.device_mesh)
-        value = value if isinstance(value, DTensor) else DTensor.from_local(value.to(x.device), x.device_mesh)
+        mask, value = on_mesh(mask, x.device_mesh), on_mesh(value, x.device_mesh)
     filled = torch.where(mask.bool()[(..., *[None] * trailing)], value.squeeze().to(x.dtype), pending.settled(x))
     pending.assign(ASSIGNMENT, x, filled)
 
