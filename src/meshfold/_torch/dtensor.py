@@ -100,6 +100,11 @@ def alias(x: DTensor) -> DTensor:
     return wrap(x._local_tensor, plain_spec(x))
 
 
+def detached_alias(x: DTensor) -> DTensor:
+    """An `alias` that keeps its memory if the local tensor of `x` is given another."""
+    return wrap(x._local_tensor.detach(), plain_spec(x))
+
+
 def storage(x: DTensor) -> torch.UntypedStorage:
     """The same for views of one tensor."""
     return getattr(x._local_tensor, "elem", x._local_tensor).untyped_storage()

@@ -6,7 +6,7 @@ Their spec equals no ordinary one, so DTensor never finds a cached sharding for 
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -34,6 +34,7 @@ class WatchedSpec(DTensorSpec):
         # A compiled graph's guard, the last thing to run before the graph reads the data.
         if skip_shapes and self.watcher and (x := self.tensor()) is not None:
             self.watcher.before_read(x)
+            cast(DTensor, x)._spec = self  # the guard may be asked again, so no `release` yet
         return type(other) is WatchedSpec and super()._check_equals(other, skip_shapes)
 
     def __eq__(self, other: object, /) -> bool:
@@ -54,6 +55,11 @@ def watch(x: DTensor, watcher: Watcher) -> DTensor:
     # PyTorch 2.11 leaks the spec of a view's input, which must then keep no data alive.
     spec.tensor = weakref.ref(x, lambda _: vars(spec).update(watcher=None, local=None))
     return x
+
+
+def release(x: Any) -> None:
+    """Make `x` an ordinary DTensor again."""
+    x._spec = plain_spec(x)
 
 
 def is_marked(x: object) -> bool:

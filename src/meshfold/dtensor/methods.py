@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from meshfold._torch import hook, watched
-from meshfold.dtensor import pending, view_copies
+from meshfold.dtensor import pending, shuffles, view_copies
 from meshfold.dtensor.boundary import is_here, layout_of, relayout
 from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.dtensor.net.stock import PORTABLE, is_hard_to_move
@@ -23,6 +23,7 @@ def _read(stock: Method, x: DTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _to_local(stock: Method, x: DTensor, **kwargs: Any) -> Any:
+    shuffles.send([x])
     view_copies.lend(x)
     return _read(stock, x, **kwargs)
 

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from meshfold._torch import dispatch, dtensor, hook, watched
+from meshfold.dtensor import shuffles
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, relayout
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan import reports
@@ -90,6 +91,7 @@ def overwrite(target: DTensor, value: Tensor) -> None:
 
 def replace(target: DTensor, value: Tensor) -> None:
     """`overwrite`; or if the shapes differ, resize `target` as `out=` does."""
+    shuffles.send([target])
     if target.shape == value.shape:
         overwrite(target, value)
     elif watched.is_marked(target):

@@ -126,6 +126,10 @@ def call(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     return dispatch.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result) if written else result
 
 
+def is_on() -> bool:
+    return bool(hook.first_handlers)
+
+
 def set_options(replicate: bool, check: bool) -> None:
     global is_checked
     is_checked = check

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from meshfold._torch import dtensor, hook, redistribute, spellings
-from meshfold.dtensor import calls, in_place, methods, mixing, plain, view_copies
+from meshfold.dtensor import calls, in_place, methods, mixing, plain, shuffles, view_copies
 from meshfold.dtensor.boundary import layout_in
 from meshfold.dtensor.net import route
 from meshfold.engine.registry import REGISTRY, Declaration, Recipe
@@ -48,9 +48,7 @@ def prepare() -> dict[str, Any]:
         add(declaration)
     route.install()
     redistribute.install(_check_implicit, mechanism("DTensor's own, with a redistribution"))
-    return hook.replacements(
-        _handlers, mixing.again, plain.ADVICE, view_copies.watch, view_copies.alive, methods.METHODS
-    )
+    return hook.replacements(_handlers, mixing.again, plain.ADVICE, shuffles.watch, view_copies.alive, methods.METHODS)
 
 
 def uninstall() -> None:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, propagation, spellings, watched
 from meshfold._torch.propagation import Proposal
-from meshfold.dtensor import calls, keys, pending, view_copies
+from meshfold.dtensor import calls, keys, pending, shuffles, view_copies
 from meshfold.dtensor.boundary import is_here, layout_of, on_mesh, relayout, replicated
 from meshfold.dtensor.group_mesh import GroupMesh, leases
 from meshfold.dtensor.net import derived, last_resort, nodes, noise, stock, views, writes
@@ -192,6 +192,12 @@ def answer(call: Proposal) -> Any:
                 return call.accept_unchecked()
             if not all(map(is_here, spread)):
                 return call.accept()
+        elif call.op is torch.ops.aten.add.Tensor and (shuffle := shuffles.shared_by(call.args)):
+            with view_copies.below_autograd():  # autograd adds up gradients
+                return shuffle.restored(call.op(*map(shuffle.stored, call.args), **call.kwargs))
+        elif shuffles.send(spread):
+            with view_copies.below_autograd():
+                return call.op(*call.args, **call.kwargs)
         if dispatch.is_composite(call.op) and dispatch.op_name(call.op) not in REGISTRY and hook.is_installed():
             propagation.always_decompose(call.op)
         is_of_view = call.op.is_view or (has_copies and dispatch.mutates(call.op))

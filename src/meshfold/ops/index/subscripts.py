@@ -12,7 +12,7 @@ from meshfold._torch import dtensor, hook
 from meshfold.dtensor import pending
 from meshfold.dtensor.boundary import is_here, on_mesh
 from meshfold.engine.registry import Recipe, op
-from meshfold.ops.index import masked, masks
+from meshfold.ops.index import masked, masks, picked_rows
 from meshfold.ops.shape.slice_scatter import ASSIGNMENT, assign
 
 _EVERYTHING = slice(None)
@@ -124,6 +124,8 @@ def _touches_shards(x: Any, subscript: Any) -> bool:
 @op("__getitem__", when=_touches_shards)
 @Recipe
 def _get(x: DTensor, subscript: Any) -> Any:
+    if (unsent := picked_rows.pick(x, subscript)) is not NotImplemented:
+        return unsent
     entries = _entries(x, subscript)
     places = _by_dim(x, entries)
     if masks.are_among(indices := _indices(entries)):

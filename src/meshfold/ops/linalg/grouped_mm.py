@@ -35,7 +35,7 @@ def _aligned(x: Tensor) -> Tensor:
     return F.pad(x, (0, step - columns % step)).contiguous()[..., :columns]
 
 
-def _grouped(
+def aligned_product(
     input: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor:
     factors = [_aligned(x) if x.ndim > 1 else x for x in (input, mat2)]
@@ -50,7 +50,7 @@ def _of_own_groups(x: Tensor, matrices: Tensor, ends: Tensor, groups: range) -> 
         matrices, own_ends = with_spare(matrices, 0), ends.new_zeros(1)
     foreign = (rows >= own_ends[-1])[:, None]  # the kernel leaves these unwritten, in the gradient too
     rotated = x.index_select(0, (rows + bounds[0]) % max(len(x), 1)).masked_fill(foreign, 0)
-    products = _grouped(rotated, matrices, own_ends).masked_fill(foreign, 0)
+    products = aligned_product(rotated, matrices, own_ends).masked_fill(foreign, 0)
     return products.index_select(0, (rows - bounds[0]) % max(len(x), 1))
 
 
@@ -58,7 +58,7 @@ def _of_own_groups(x: Tensor, matrices: Tensor, ends: Tensor, groups: range) -> 
     "_grouped_mm",
     sends="rows and columns cost nothing; groups or the inner dim give a pending sum, as a product does",
     sample="torch.OP(x[:, :4].float().contiguous(), x.new_ones(1, 4, 4).float(), x.new_full((1,), 3).int())",
-    dry_run=on_miniatures(_grouped),
+    dry_run=on_miniatures(aligned_product),
 )
 class GroupedProduct(Product):
     runs = Runs.ALWAYS
@@ -83,12 +83,12 @@ class GroupedProduct(Product):
     def multiply(self, context: RankContext, inputs: Tensors) -> Tensors:
         left, right, *offsets = inputs
         if not offsets:
-            return [_grouped(left, right) if len(left) else left @ right]
+            return [aligned_product(left, right) if len(left) else left @ right]
         ends, held = offsets[0], context.held(self.cut_dim, self.cut_operand)
         if held.size < self.factors[self.cut_operand].shape[self.cut_dim]:
             ends = torch.searchsorted(held.indices(ends.device), ends.contiguous(), out_int32=True)
         if "group" not in context.plan.splits.values():
-            return [_grouped(left, right, ends)]
+            return [aligned_product(left, right, ends)]
         if right.ndim == 3:
             return [_of_own_groups(left, right, ends, context.held(0, 1).run)]
         return [_of_own_groups(right.mT, left.mT, ends, context.held(0).run).mT]
