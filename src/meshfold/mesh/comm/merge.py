@@ -2,7 +2,7 @@
 
 States are gathered and merged in rank order rather than all-reduced. That serves any fold, keeps NaN,
 and gives every rank the same bits on every run. On an accelerator, plain sums are all-reduced after all: that
-takes one launch and the fewest bytes.
+takes one launch and the fewest bytes. So are matrix products anywhere, which are too large to hold once for each rank.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial
 
-from meshfold.folds import State, Sum, TypedFold, merge_stacked
+from meshfold.folds import Dot, State, Sum, TypedFold, merge_stacked
 from meshfold.mesh.comm import wire
 from meshfold.mesh.comm.communicator import Communicator, mechanism
 from meshfold.mesh.comm.prices import Prices
@@ -68,7 +68,7 @@ def merge_across(folded: Sequence[Folded], comm: Communicator, mesh_dim: int) ->
 def _merged(folded: Sequence[Folded], comm: Communicator, mesh_dim: int) -> list[Folded]:
     """One collective for all of `folded`; or two, where each rank merges some rows, if that receives much less."""
     parts, ranks = _parts(folded), comm.shape[mesh_dim]
-    if comm.prices.is_accelerator and _are_plain_sums(folded):
+    if (comm.prices.is_accelerator or any(isinstance(fold, Dot) for fold, _ in folded)) and _are_plain_sums(folded):
         flat = wire.side_by_side([part.reshape(-1) for part in parts])
         totals = comm.reduce(Partial(), flat.contiguous(), mesh_dim).split([part.numel() for part in parts])
         return _regroup([total.view(part.shape) for total, part in zip(totals, parts, strict=True)], folded)

@@ -19,7 +19,9 @@ from meshfold.mesh.plan.planner import NOTABLE_BYTES
 from meshfold.ops.linalg.grouped_mm import aligned_product
 
 _ROW_BYTES_FOR_EACH_RANK = 32  # every rank gets the whole index, which must cost much less than its share of the rows
+_ONLY_IN_PART = ("max", "min", "where", "frexp")  # pointwise in some overloads alone, or with two results
 _CASTS = frozenset({"to", "float", "half", "bfloat16", "double", "type_as", "contiguous"})
+_PRODUCTS = ("linear", "matmul", "mm")
 
 
 def _is_list(index: Any) -> bool:
@@ -113,7 +115,7 @@ def _grouped(shuffle: Shuffle, x: Tensor, matrices: Tensor, offs: Tensor | None 
 def _is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and "_" not in (name[0], name[-1]) else None
     overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
-    return name not in ("max", "min", "where") and any(map(dispatch.is_pointwise, overloads))
+    return name not in _ONLY_IN_PART and any(map(dispatch.is_pointwise, overloads))
 
 
 def _pointwise(shuffle: Shuffle, function: hook.Function, x: Tensor, args: Args, kwargs: Kwargs) -> Any:
@@ -127,6 +129,10 @@ def _pointwise(shuffle: Shuffle, function: hook.Function, x: Tensor, args: Args,
         return NotImplemented
     stored = [shuffle.stored(each) if any(each is own for own in with_rows) else each for each in args]
     return shuffle.restored(function(*stored, **kwargs))
+
+
+def _is_matrix_and_bias(operands: list[Tensor]) -> bool:
+    return [each.ndim for each in operands] in ([2], [2, 1])
 
 
 def _without_sending(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
@@ -145,11 +151,9 @@ def _without_sending(function: hook.Function, args: Args, kwargs: Kwargs) -> Any
         return _grouped(shuffle, *args, **kwargs)
     if name in ("empty_like", "zeros_like") and kwargs.keys() <= {"dtype"}:
         return function(boundary.empty(shuffle.mesh, _home_of(shuffle, x), x.device), *args[1:], **kwargs)
-    if name in _CASTS or (name in ("linear", "matmul", "mm") and args[1:] and getattr(args[1], "ndim", 0) == 2):
-        if name not in _CASTS and any(each.ndim > 1 for each in tensors_in(*args[2:], *kwargs.values())):
-            return NotImplemented  # a bias with rows
+    if name in _CASTS or (name in _PRODUCTS and _is_matrix_and_bias(tensors_in(*args[1:], *kwargs.values()))):
         result = function(data := shuffle.stored(x), *args[1:], **kwargs)
-        return x if result is data else shuffle.restored(result)
+        return x if result is data else shuffle.restored(result) if result.device == x.device else NotImplemented
     dim = kwargs.get("dim", args[2] if len(args) > 2 else 0)
     if name in ("chunk", "split") and dim in (-1, x.ndim - 1) and _is_cut_by_rows(x):
         return tuple(shuffle.restored(each, x) for each in function(shuffle.stored(x), *args[1:], **kwargs))
