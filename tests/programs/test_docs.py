@@ -1,4 +1,4 @@
-"""Each Python snippet of the manual that starts with an import is a program, and runs."""
+"""The blocks of each page of the manual that are marked `python` make a program, which runs."""
 
 import re
 import subprocess
@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = {
     page.name: snippets
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (snippets := re.findall(r"^```python\n(import .*?)^```", page.read_text(), re.M | re.S))
+    if (snippets := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 }
 
 
@@ -20,14 +20,20 @@ def test_snippets_run(page, tmp_path):
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(PAGES[page]))
     launcher = ["-m", "meshfold", "run"] if "init_process_group" in script.read_text() else []
-    done = subprocess.run([sys.executable, *launcher, script], capture_output=True, text=True, timeout=240)
+    done = subprocess.run(
+        [sys.executable, *launcher, script], cwd=tmp_path, capture_output=True, text=True, timeout=240
+    )
     assert done.returncode == 0, done.stderr
 
 
 def test_links_lead_to_pages():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            found = page.parent / target if target else page
+            assert found.exists(), f"{page.name} links to {target}"
+            headings = re.findall(r"^#+ (.*)", found.read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"
 
 
 def test_the_op_that_the_architecture_adds_is_a_fold():
