@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 import warnings
@@ -29,6 +30,8 @@ assert state() == before
 
 
 def test_enable_is_idempotent_and_reversible():
+    gc.collect()
+    meshfold.disable()  # an earlier `across` leaves the net in place
     before, dispatcher = dict(vars(DTensor)), dict(vars(DTensor._op_dispatcher))
     meshfold.enable()
     meshfold.enable()
