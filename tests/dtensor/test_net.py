@@ -207,3 +207,9 @@ torch.testing.assert_close(found, [x.sum(), x.softmax(1), x[:, 1:]])
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_flattened_shard_can_be_gathered_after_an_op_of_dtensors_own(ranks):
+    x = torch.randn(2, 6, 5)
+    found = on(ranks, (2,), lambda mesh: (distribute(x, mesh, [S(1)]).flatten(0, 1).detach() * 2).full_tensor())
+    torch.testing.assert_close(found, [x.flatten(0, 1) * 2] * 2)

@@ -5,7 +5,21 @@ import cuda_kernels
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, R, S, agree, collectives, fail_alike, leaf, may_gather, on, placements_of, sent, sweep
+from support import (
+    INF,
+    R,
+    S,
+    agree,
+    collectives,
+    fail_alike,
+    leaf,
+    may_gather,
+    mostly_exhaustive,
+    on,
+    placements_of,
+    sent,
+    sweep,
+)
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -67,7 +81,7 @@ CALLS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", mostly_exhaustive(CALLS, 2))
 def test_every_placement(ranks, small_tiles, name):
     sweep(ranks, *CALLS[name](), meshes=[(4,), (2, 2)], most=6)
 

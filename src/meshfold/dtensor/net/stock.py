@@ -1,6 +1,7 @@
 """Tell whether DTensor's own way to run a call is right."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Sequence
 from functools import lru_cache
@@ -81,6 +82,15 @@ def is_sound(call: Proposal) -> bool:
         return all(_gives(call, shapes[: len(inputs)], shapes[len(inputs) :]) for shapes in kinds_of_rank)
 
 
+def _is_misread(layout: Layout) -> bool:
+    """DTensor may take any strided shard for an order of mesh dims, and then fails on one that is none."""
+    return layout.strided_means_order and any(
+        math.prod(later.ranks for later in cuts[n + 1 :]) % cut.split_factor
+        for cuts in layout.cuts
+        for n, cut in enumerate(cuts)
+    )
+
+
 @lru_cache(maxsize=1024)
 def is_hard_to_move(source: Layout, placements: tuple[Placement, ...]) -> bool:
     """DTensor's own moves misplace the padding of uneven shards that are nested or strided, and lack some dtypes."""
@@ -91,6 +101,7 @@ def is_hard_to_move(source: Layout, placements: tuple[Placement, ...]) -> bool:
         return False
     return source.placements != target.placements and (
         source.dtype not in PORTABLE
+        or _is_misread(source)
         or source.has_given_lengths
         or target.has_given_lengths
         or any(
