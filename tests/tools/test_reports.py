@@ -97,3 +97,10 @@ def test_sample_calls_of_the_command(op):
 def test_explain_refuses_a_layout_that_does_not_fit(options):
     with pytest.raises(ValueError, match="explain needs"):
         meshfold.explain(torch.sum, torch.ones(4), **options)
+
+
+def test_a_view_of_a_weight_takes_no_memory():
+    weight = torch.nn.Parameter(torch.ones(64, 64))
+    with Meter() as meter:
+        weight.t(), weight.detach()
+    assert meter.peak_bytes == 0

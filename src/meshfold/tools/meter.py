@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn import Parameter
 
 from meshfold._torch import dispatch, groups
 
@@ -66,4 +67,4 @@ class Meter(Listener):
 
 
 def _stored(values: Any) -> list[Tensor]:
-    return [x for x in dispatch.tree_flatten(values)[0] if type(x) is Tensor and not x.is_sparse]
+    return [x for x in dispatch.tree_flatten(values)[0] if type(x) in (Tensor, Parameter) and not x.is_sparse]
