@@ -144,3 +144,11 @@ def test_every_op(name):
 def test_the_table_of_ops_is_current():
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, root / "docs/update_ops.py", "--check"], check=True, timeout=120)
+
+
+def test_threads_never_race_to_make_an_overload():
+    library = torch.library.Library("unused", "DEF")
+    library.define("fresh(Tensor x) -> Tensor")
+    assert "fresh" not in vars(torch.ops.unused)
+    with simulated_ranks([(2,)]):
+        assert "default" in vars(vars(torch.ops.unused)["fresh"])

@@ -31,6 +31,14 @@ def threaded_world() -> Iterator[None]:
         torch._C._distributed_c10d._set_thread_isolation_mode(False)
 
 
+def make_overloads() -> None:
+    """Each is made on first use. If two threads make one at once, the dispatcher may point at the one that is freed."""
+    for name in torch._C._dispatch_get_all_op_names():
+        namespace, _, rest = name.partition("::")
+        packet, _, overload = rest.partition(".")
+        getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+
+
 def ranks_in_open_collectives() -> int:
     """How many threaded ranks wait, at one instant, in a collective that some other rank has not entered."""
     from torch.testing._internal.distributed.multi_threaded_pg import ProcessLocalGroup

@@ -75,6 +75,7 @@ class _Threads:
 @contextmanager
 def simulated_ranks(mesh_shapes: Sequence[MeshShape], device: str = "cpu") -> Iterator[Ranks]:
     """While this is open, `torch.distributed` belongs to the simulation; any real group comes back afterwards."""
+    groups.make_overloads()
     with groups.threaded_world(), ExitStack() as stack:
         threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in range(max(map(math.prod, mesh_shapes)))]
         ranks = _Threads(threads, mesh_shapes, device)
