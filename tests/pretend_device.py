@@ -110,7 +110,23 @@ def _factory(op):
     return lambda *args, **options: OnDevice(op(*args, **options | {"device": CPU}))
 
 
+def _lstm_cell(given, recalled, cell, *biases):
+    admit, forget, new, show = sum((x for x in biases if x is not None), given + recalled).chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * new.tanh()
+    return show.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
+
+
+def _gru_cell(given, recalled, state, given_bias=None, recalled_bias=None):
+    if given_bias is not None:
+        given, recalled = given + given_bias, recalled + recalled_bias
+    (reset, keep, _), width = (given + recalled).sigmoid().chunk(3, 1), state.shape[1]
+    new = (given[:, -width:] + reset * recalled[:, -width:]).tanh()
+    return new + keep * (state - new), state.new_empty(0)
+
+
 _library = torch.library.Library("aten", "IMPL")
+_library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")  # the CPU has no such kernels
+_library.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
 _library.impl("_copy_from", _upload, "PrivateUse1")
 for _name in (
     *("empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step", "eye", "eye.m"),

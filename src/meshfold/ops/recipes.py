@@ -27,6 +27,13 @@ def _narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Any:
     return input.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
 
 
+@op("multilabel_margin_loss", when=lambda input, *others, **named: input.ndim == 1)
+@Recipe
+def _multilabel_margin_loss_of_one(input: Tensor, target: Tensor, reduction: int = 1) -> Any:
+    """PyTorch's decomposition gives one sample's unreduced loss a dim, and its kernel does not."""
+    return torch.ops.aten.multilabel_margin_loss(input[None], target[None], reduction).squeeze()
+
+
 @op("trace", sends="as diagonal_copy", sample="torch.OP(x)")
 @Recipe
 def _trace(input: DTensor) -> Any:

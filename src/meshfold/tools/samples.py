@@ -53,6 +53,7 @@ def _tensors() -> dict[str, Tensor]:
         "counted": torch.tensor([4, 1, 1, 0, 4]),
         "chances": normal(3, 5).sigmoid(),
         "certain": torch.eye(3, 5),
+        "state": normal(1, 6, 2),
         "pivots": torch.tensor([[1, 2]] * 3, dtype=torch.int32),
     }
 

@@ -57,7 +57,9 @@ def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
         report(op, x, layout_of(x).replicated())
     wholes = {key: moved(x, layout_of(x).replicated()) for key, x in spread.items()}
     whole_args, whole_kwargs = arguments.replaced(args, kwargs, [wholes.get(id(x), x) for x in given])
-    result = op(*whole_args, **whole_kwargs)
+    # Nothing is recorded here, but a kernel may ask the mode whether to keep a workspace for its backward.
+    with torch.set_grad_enabled(any(x.requires_grad for x in given)):
+        result = op(*whole_args, **whole_kwargs)
     for target in arguments.tensors_in(
         *spellings.written(op, args, kwargs), *args[: torch.Tag.inplace_view in op.tags]
     ):
