@@ -65,5 +65,6 @@ def main(mesh, options):
 if __name__ == "__main__":
     made = parser(__doc__)
     made.add_argument("--steps", type=int, default=2)
+    transformers.logging.disable_progress_bar()
     with all_ranks() as mesh:
         main(mesh, made.parse_args())
