@@ -13,6 +13,7 @@ demo: $(VENV)/.installed
 	$(BIN)/meshfold demo
 
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q src  # once, for the many ranks that the tests start
 	$(PYTEST)
 
 test-all: $(VENV)/.installed-dev

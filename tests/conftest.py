@@ -18,8 +18,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_environment(tmp_path_factory):
-    os.environ.setdefault("MESHFOLD_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+def _private_environment(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    of_run = own if worker_id == "master" else own.parent  # so that workers do not compile the same kernels
+    os.environ.setdefault("MESHFOLD_CACHE_DIR", str(of_run / "kernels"))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
 

@@ -75,7 +75,7 @@ USES = {
 
 
 @may_gather
-@pytest.mark.parametrize("use", mostly_exhaustive(USES, 2))
+@pytest.mark.parametrize("use", mostly_exhaustive(USES, 3))
 def test_any_use_sees_the_rows_in_their_places(ranks, use):
     def function(x, index, w):
         rows = x[index]

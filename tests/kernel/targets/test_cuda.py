@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from forms import FORMS, moments, normalized, pipeline_of, rows, sums, whole_axes
-from support import R, S, agree, leaf
+from support import R, S, agree, leaf, mostly_exhaustive
 
 import meshfold
 from meshfold.kernel import EmulatorError, ScheduleError, fused, welford
@@ -29,7 +29,7 @@ def check_twice(function, args, target, schedule=None):
     return kernel
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", mostly_exhaustive(FORMS, 2))
 def test_in_the_emulator_and_through_nvrtc(name):
     function, schedule, expected, build = FORMS[name]
     args = build()

@@ -158,7 +158,7 @@ def test_opcheck(name):
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(CASES, 2))
+@pytest.mark.parametrize("name", mostly_exhaustive(CASES, 3))
 def test_every_placement(ranks, name):
     function, _, build = CASES[name]
     sweep(ranks, function, *build(6), most=5)

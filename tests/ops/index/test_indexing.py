@@ -45,7 +45,7 @@ SUBSCRIPTS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(SUBSCRIPTS, 2))
+@pytest.mark.parametrize("name", mostly_exhaustive(SUBSCRIPTS, 3))
 def test_reads_and_writes_on_every_placement(ranks, name):
     subscript = SUBSCRIPTS[name]
 

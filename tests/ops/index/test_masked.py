@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import P, R, S, agree, collectives, fail_alike, leaf, on, placements_of, sent, sweep
+from support import P, R, S, agree, collectives, fail_alike, leaf, mostly_exhaustive, on, placements_of, sent, sweep
 
 from meshfold.dtensor import calls
 from meshfold.ops.index import masked
@@ -48,7 +48,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", mostly_exhaustive(CASES, 2))
 @pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 def test_every_placement(ranks, name):
     function, build = CASES[name]

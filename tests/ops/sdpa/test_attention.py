@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import cuda_kernels
@@ -63,7 +64,6 @@ CALLS = {
     "grouped unlike": lambda: (partial(attend, enable_gqa=True), *qkv(6, 2)[:2], qkv(3)[2]),
     "one head of keys": lambda: (attend, *qkv(5, 1)),
     "boolean mask": lambda: (attend, *qkv(), with_blind_rows(2, 1, 7, 7)),
-    "padding and causal": lambda: (partial(attend, is_causal=True), *qkv(), with_blind_rows(2, 7)[:, None, None]),
     "mask of rows": lambda: (attend, *qkv(), torch.rand(7, 1) < 0.5),
     "bias": lambda: (attend, *qkv(), leaf(2, 7, 7)),
     "bias of keys": lambda: (
@@ -81,7 +81,7 @@ CALLS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(CALLS, 2))
+@pytest.mark.parametrize("name", mostly_exhaustive(CALLS, 4))
 def test_every_placement(ranks, small_tiles, name):
     sweep(ranks, *CALLS[name](), meshes=[(4,), (2, 2)], most=6)
 
@@ -98,7 +98,7 @@ def by_position(tensors):
     return [(x, S(x.ndim - 2) if n < 3 else R) for n, x in enumerate(tensors)]
 
 
-@pytest.mark.parametrize("mesh", [(3,), (8,), (2, 2, 2), (2, 3)], ids=str)
+@pytest.mark.parametrize("mesh", mostly_exhaustive([(3,), (8,), (2, 3), (2, 2, 2)], 2), ids=str)
 @pytest.mark.parametrize("name", CALLS)
 def test_sharded_by_position(ranks, small_tiles, name, mesh):
     call, *tensors = CALLS[name]()
@@ -116,9 +116,27 @@ def test_second_gradient(ranks, small_tiles, name, dims):
         agree(ranks, lambda *args: call(*args).square(), *zip(tensors, placed, strict=True), order=2)
 
 
+@may_gather
+def test_padding_beside_is_causal(ranks, small_tiles):
+    call, tensors = partial(attend, is_causal=True), [*qkv(), with_blind_rows(2, 7)[:, None, None]]
+    try:
+        call(*tensors)
+    except RuntimeError:  # PyTorch 2.16 refuses the pair
+        fail_alike(ranks, RuntimeError, call, *by_position(tensors))
+    else:
+        agree(ranks, call, *by_position(tensors), mesh=(2, 3))
+        sweep(ranks, call, *tensors, meshes=[(4,), (2, 2)], most=6)
+
+
+def against_the_plain_form(*args):
+    """PyTorch's fused CPU kernel checks fewer shapes, and its gradient is off for a row that a huge number masks."""
+    with nullcontext() if isinstance(args[0], DTensor) else sdpa_kernel(SDPBackend.MATH):
+        return attend(*args)
+
+
 def test_rows_that_a_huge_number_masks_average_all_values(ranks):
     mask = torch.zeros(9, 9, dtype=torch.float64).masked_fill(torch.ones(9, 9).triu(-1) > 0, torch.finfo().min)
-    agree(ranks, attend, *by_position([*qkv(1, queries=9, batch=()), mask]))
+    agree(ranks, against_the_plain_form, *by_position([*qkv(1, queries=9, batch=()), mask]))
 
 
 @pytest.mark.parametrize(
@@ -270,7 +288,7 @@ def test_the_conventions_of_the_cuda_kernels(as_on_an_accelerator, ranks, small_
     ],
 )
 def test_bad_calls_raise_on_every_rank(ranks, tensors):
-    fail_alike(ranks, RuntimeError, attend, *by_position([x.detach() for x in tensors()]))
+    fail_alike(ranks, RuntimeError, against_the_plain_form, *by_position([x.detach() for x in tensors()]))
 
 
 @pytest.mark.parametrize(
