@@ -20,7 +20,7 @@ from meshfold.engine.op import Op, Operand, Runs, Tensors
 from meshfold.extend.blocks.graphs import WholeGraph
 from meshfold.extend.blocks.program import Program, is_for_library
 from meshfold.extend.graph_dims import GraphDims, LocalGraph
-from meshfold.folds import State
+from meshfold.folds import State, integer_holding
 from meshfold.kernel.backend import Backend, Run
 from meshfold.kernel.frontend.graph import Graph, Input
 from meshfold.kernel.fused import TARGETS, Arguments, Fused, Returned
@@ -65,7 +65,9 @@ class _GraphOnMesh(Op):
         }
         lengths = {label: held.size for label, held in self._held.items()}
         ranks = {label: context.group_splitting(label).size for label in lengths}
-        self._program = Program(dims.graph, LocalGraph(dims, lengths, ranks), self._local)
+        longest = max((context.plan.rule.sizes[label] for label in lengths), default=0)
+        self._index_dtype = integer_holding(longest)  # 64 bits would halve the lanes of each kernel that reads them
+        self._program = Program(dims.graph, LocalGraph(dims, lengths, ranks, self._index_dtype), self._local)
         self._reduced = {each: dims.reduced(each) for each in dims.nodes if each.op is Kind.FOLD}
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
@@ -76,7 +78,8 @@ class _GraphOnMesh(Op):
                     states.update(zip(due, (state for _, state in merged), strict=True))
             return states
 
-        indices = (held.indices(cast(torch.device, self._local.device)) for held in self._held.values())
+        device = cast(torch.device, self._local.device)
+        indices = (held.indices(device).to(self._index_dtype) for held in self._held.values())
         return self._program([*(x.resolve_neg().contiguous() for x in inputs), *indices], merge)
 
 

@@ -107,12 +107,14 @@ class GraphDims:
 class LocalGraph(WholeGraph):
     """One rank's nodes. After the graph's own inputs it takes the global indices of each label in `lengths`."""
 
-    def __init__(self, dims: GraphDims, lengths: Mapping[str, int], ranks: Mapping[str, int]) -> None:
+    def __init__(
+        self, dims: GraphDims, lengths: Mapping[str, int], ranks: Mapping[str, int], index_dtype: torch.dtype
+    ) -> None:
         super().__init__(Graph(numbers=dims.graph.numbers))
         self._dims, self._lengths, self._ranks = dims, lengths, ranks
         for n, layout in enumerate(dims.graph.inputs):
             self.add_input(self.shape(n), layout.dtype)
-        self._indices = {label: self.add_input((length,), torch.int64) for label, length in lengths.items()}
+        self._indices = {label: self.add_input((length,), index_dtype) for label, length in lengths.items()}
 
     def add_input(self, shape: Shape, dtype: torch.dtype) -> Node:
         return self.graph.add_input(Input(shape, row_major(shape), dtype))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 
@@ -38,7 +39,7 @@ def element_bytes(stage: Stage) -> int:
     for each in walk([*values, *(part for state in folds for part in fold_code.lift(state.fold, state.args))]):
         if each.op in ACCESSES:
             strides = stage.accesses[each.index].strides
-            varies = any(s != 0 for s, reduced in zip(strides, stage.reduced, strict=True) if reduced or not folds)
+            varies = any(s != 0 for s in (compress(strides, stage.reduced) if folds else strides[-1:]))
         else:
             varies = each.op not in (Kind.DOMAIN_FOLD, *TILE_REDUCTIONS) and any(
                 arg in per_element for arg in each.args
