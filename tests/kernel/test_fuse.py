@@ -91,6 +91,15 @@ def test_own_math_is_within_a_few_ulps(launches, dtype):
     check(launches, lambda x: [f(x) for f in OWN_MATH], x, rtol=4 * limits.eps, atol=limits.tiny)
 
 
+def test_an_exponential_does_not_depend_on_its_neighbours(launches):
+    x, exp = torch.cat([torch.linspace(-110, 90, 40_001), torch.tensor([-INF, -1e30])]), meshfold.fuse(torch.exp)
+    alone = exp(x)
+    torch.testing.assert_close(alone, x.double().exp().float(), rtol=2**-22, atol=2**-149)
+    for neighbour in (0, -INF, -100, NAN):
+        assert torch.equal(exp(torch.stack([x, torch.full_like(x, neighbour)], 1))[:, 0], alone)
+    assert launches
+
+
 def test_unary_ops(launches):
     check(launches, lambda x: [f(x) for f in UNARY], torch.tensor(EDGES))
     check(launches, lambda x: [F.gelu(x), F.gelu(x, approximate="tanh"), F.mish(x), F.hardswish(x)], torch.randn(99))

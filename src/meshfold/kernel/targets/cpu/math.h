@@ -61,6 +61,7 @@ template <int n, class V> INLINE V exp_series(V r) {
 // 2^n comes as two factors, so that subnormal and infinite results come out by rounding.
 template <class V, bool clamps = true> struct Exponential {
   V r, n, first_factor, second_factor;
+  Bits<V> exponent;  // n, where a number has its exponent
   __attribute__((always_inline)) explicit Exponential(V x) {
     using T = Element<V>;
     using F = Format<T>;
@@ -72,6 +73,7 @@ template <class V, bool clamps = true> struct Exponential {
     n = shifted - shifter;
     r = multiply_add(n, filled<V>(-F::ln2_low), multiply_add(n, filled<V>(-F::ln2_high), x));
     const U both = reinterpret<U>(shifted), half = both >> 1;
+    exponent = reinterpret<Bits<V>>((both - 2 * F::bias) << F::mantissa);
     first_factor = reinterpret<V>(half << F::mantissa);
     second_factor = reinterpret<V>((both - half) << F::mantissa);
   }
@@ -91,6 +93,18 @@ template <class V> INLINE V exp(V x) {
   }
 #endif
   const auto vanishes = x < -Format<Element<V>>::exp_limit;
+#if defined(__x86_64__)
+  // If each result is zero or a normal number, adding n to its exponent gives the same bits in fewer steps.
+  if constexpr (in_x86_register<V> && sizeof(V) <= 32 && sizeof(Element<V>) == 4) {
+    const auto is_far = reinterpret<Bits<V>>(abs(x)) > reinterpret<i32>(86.0f);  // or NaN
+    bool all_far_vanish;
+    asm("vtestps %2, %1" : "=@ccc"(all_far_vanish) : "x"(vanishes), "x"(is_far));
+    if (__builtin_expect(all_far_vanish, true)) {
+      const Exponential<V, false> e(x);
+      return reinterpret<V>((reinterpret<Bits<V>>(exp_series<0>(e.r)) + e.exponent) & ~is_far);
+    }
+  }
+#endif
   const Exponential<V> e(vanishes ? V{} : x);
   return vanishes ? V{} : exp_series<0>(e.r) * e.first_factor * e.second_factor;
 }
