@@ -17,14 +17,14 @@ PROMPT = "The best thing about a library is"
 NEW_TOKENS = 16
 
 
-def top_k(logits, k=20):
-    return logits.masked_fill(logits < logits.topk(k).values[:, -1:], -math.inf)
+def top_k(logits, k=20, margin=0):
+    return logits.masked_fill(logits < logits.topk(k).values[:, -1:] - margin, -math.inf)
 
 
-def top_p(logits, p=0.8):
+def top_p(logits, p=0.8, margin=0):
     ranked, order = logits.sort(descending=True, stable=True)
     chances = ranked.softmax(-1)
-    beyond = chances.cumsum(-1) - chances > p
+    beyond = chances.cumsum(-1) - chances > p + margin
     return logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
 
 
@@ -33,6 +33,14 @@ def penalized(logits, tokens, banned, penalty=1.3):
     logits = logits.scatter(1, tokens, torch.where(seen < 0, seen * penalty, seen / penalty))
     logits[:, banned] = -math.inf
     return logits
+
+
+def check_chances(chances, logits, narrow):
+    """Rounding decides on a token right at the cut, so that one may go either way."""
+    kept = whole(chances) > 0
+    fewest, most = (narrow(logits, margin=each).isfinite() for each in (-1e-4, 1e-4))
+    assert (fewest <= kept).all() and (kept <= most).all()
+    check({"chances": chances}, {"chances": logits.masked_fill(~kept, -math.inf).softmax(-1)})
 
 
 @torch.inference_mode()
@@ -45,9 +53,9 @@ def generate(body, head, whole_head, tokens, banned, narrow):
             chosen = whole(logits.argmax(-1, keepdim=True))
             assert torch.equal(chosen, alone.argmax(-1, keepdim=True))
         else:
-            chances, expected = narrow(logits).softmax(-1), narrow(alone).softmax(-1)
+            chances = narrow(logits).softmax(-1)
             chosen = whole(torch.multinomial(chances, 1))
-            check({"chances": chances}, {"chances": expected}, tolerance=1e-2)  # a tie at the cut may go either way
+            check_chances(chances, alone.double(), narrow)
             assert whole(chances.gather(1, chosen)).min() > 0
         tokens = torch.cat([tokens, chosen], 1)
     return tokens

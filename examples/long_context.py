@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from common import all_ranks, check, parser, say, whole
 from torch.distributed.fsdp import fully_shard
@@ -46,6 +47,11 @@ def fine_tune(model, ids, steps):
     return losses | {name: whole(each.grad) for name, each in model.named_parameters()}
 
 
+def precise_loss(logits, labels, **_):
+    """For the check. PyTorch's float32 sum over the vocabulary is far less exact than meshfold's."""
+    return F.cross_entropy(logits[0, :-1].double(), labels[0, 1:])
+
+
 def main(mesh, options):
     torch.manual_seed(0)
     model, ids = model_and_tokens(options)
@@ -57,7 +63,8 @@ def main(mesh, options):
     with meshfold.enabled(strict=True, replicate_plain=True):
         found = fine_tune(model, distribute_tensor(ids, mesh, [Shard(1)]), options.steps)
     if alone:
-        check(found, fine_tune(alone, ids, options.steps), tolerance=2e-3)
+        alone.loss_function = precise_loss
+        check(found, fine_tune(alone, ids, options.steps), tolerance=5e-4)
     losses = ", ".join(f"{found[f'loss {step}']:.4f}" for step in range(options.steps))
     say(f"On {ids.numel()} tokens over {mesh.size()} ranks, the losses, {losses}, and all gradients match one process.")
     dist.barrier(mesh.get_group())
