@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from meshfold import _switch
 from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch, dtensor, hook
-from meshfold.dtensor import group_mesh, keys
+from meshfold._torch.patches import lease
+from meshfold.dtensor import group_mesh, keys, patches
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave
 from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.engine import arguments
+from meshfold.mesh.comm import wire
 from meshfold.mesh.comm.communicator import mechanism
 from meshfold.mesh.constants import constant
 from meshfold.mesh.layout import Layout
@@ -62,7 +63,7 @@ def _planned(group: dist.ProcessGroup, pieces: Sequence[Piece], lengths: tuple[i
 
 @mechanism("error check")
 def _require_agreement(plan: _Plan, pieces: Sequence[Piece], lengths: Sequence[int] | None, may_wait: bool) -> None:
-    stated = communicator(plan.mesh).all_gather(plan.statement, 0)
+    stated = wire.gather_from_all([plan.statement], communicator(plan.mesh), 0)[0].flatten()
     if stated.is_meta:
         return
     if not (may_wait or stated.is_cpu):
@@ -100,8 +101,7 @@ def _returned(plan: _Plan, x: DTensor) -> Tensor:
     local = enter(x, entry)
     node: Any = local.grad_fn
     if node:
-        node.metadata["meshfold"] = lease = group_mesh.Lease()
-        group_mesh.leases.add(lease)
+        node.metadata["meshfold"] = lease()  # Only meshfold can run a backward on a `GroupMesh`.
     return local
 
 
@@ -156,7 +156,7 @@ def across(
         _require_agreement(plan, pieces, sizes, may_wait=not known)
         if not known:
             _plans.store(key, plan)
-        with _switch.borrowed():
+        with patches.borrowed():
             with hook.unhooked():
                 wholes = [_admitted(x, exit) for (x, _), exit in zip(pieces, plan.exits, strict=True)]
                 versions = [dtensor.version(x) for x in wholes]

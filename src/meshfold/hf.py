@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch.nn.functional as F
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.overrides import TorchFunctionMode
 
-from meshfold import _switch
+from meshfold._options import Options
 from meshfold._torch import dispatch
+from meshfold.dtensor import patches
 from meshfold.ops.order.sampling import nucleus
 
 __all__ = ["shard_logits"]
@@ -84,7 +86,7 @@ def shard_logits(model: Model) -> Model:
     head = own.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if not (isinstance(head, nn.Linear) and Shard(0) in getattr(head.weight, "placements", ())):
         raise ValueError('shard_logits needs a model whose head is sharded by vocabulary, as by tp_plan="auto"')
-    _switch.enable(**_switch.options() | {"replicate_plain": True})
+    patches.switch(replace(patches.chosen() or Options(), replicate_plain=True))
     if getattr(head.forward, "func", None) is not _logits:
         head.forward = functools.partial(_logits, head)  # type: ignore[method-assign]
         model.register_forward_hook(_with_plain_loss)

@@ -10,7 +10,7 @@ from support import R, S, Strided, fail_alike, leaf, may_gather, mostly_exhausti
 from torch.utils.checkpoint import checkpoint
 
 import meshfold
-from meshfold.dtensor import shuffles
+from meshfold.dtensor.deferred import permuted
 from meshfold.ops.index import picked_rows
 from meshfold.tools.meter import Meter
 from meshfold.tools.shards import distribute
@@ -79,7 +79,7 @@ USES = {
 def test_any_use_sees_the_rows_in_their_places(ranks, use):
     def function(x, index, w):
         rows = x[index]
-        assert shuffles.shuffle_of(rows) or type(x) is torch.Tensor
+        assert permuted.shuffle_of(rows) or type(x) is torch.Tensor
         return USES[use](rows, w)
 
     trial = Trial(function, [leaf(12, 4), torch.randint(-12, 12, (14,)), leaf(4, 4)], order=2)
@@ -133,7 +133,7 @@ def test_a_compiled_function_gets_the_rows_in_their_places(gloo):
         meshfold.enable(replicate_plain=True)
         doubled = torch.compile(lambda rows: rows + rows, backend="aot_eager")
         picks = [distribute(x, mesh, [S(0)])[distribute(index, mesh, [S(0)])] for _ in range(2)]
-        assert all(map(shuffles.shuffle_of, picks))
+        assert all(map(permuted.shuffle_of, picks))
         return [doubled(rows).full_tensor() for rows in picks]
 
     torch.testing.assert_close(on(gloo, (2,), job), [[x[index] * 2] * 2] * 2)

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from meshfold._cache import BoundedCache
-from meshfold.dtensor import view_copies
+from meshfold.dtensor.views import copies
 from meshfold.tools.shards import distribute
 
 
@@ -43,7 +43,7 @@ def test_a_full_cache_drops_its_oldest_entry():
 def test_copies_leave_nothing_behind(gloo):
     def job(mesh):
         gc.collect()
-        before = set(view_copies.alive), len(view_copies._storages)
+        before = set(copies.alive), len(copies._storages)
         x = distribute(torch.ones(8), mesh, [S(0)])
         x[1:][1:].to_local().sum()
         x[2:].to_local().zero_()
@@ -51,7 +51,7 @@ def test_copies_leave_nothing_behind(gloo):
         for _ in range(2):  # the base goes only after its copy
             torch.distributed.barrier(mesh.get_group())
             gc.collect()
-        return len(view_copies.alive - before[0]), max(len(view_copies._storages) - before[1], 0)
+        return len(copies.alive - before[0]), max(len(copies._storages) - before[1], 0)
 
     assert on(gloo, (2,), job) == [(0, 0)] * 2
 
@@ -61,7 +61,7 @@ def test_ten_thousand_calls(gloo):
     def job(mesh):
         lengths = range(16_000, 19_000)  # four calls each, large enough for kernels
         start, filled, later = (work(mesh, part) for part in (lengths[:10], lengths[10:2200], lengths[2200:]))
-        return (filled - start) / 2190, (later - filled) / 800, len(view_copies.alive), caches()
+        return (filled - start) / 2190, (later - filled) / 800, len(copies.alive), caches()
 
     for while_filling, afterwards, live_copies, (bounded, functions) in on(gloo, (2,), job):
         assert afterwards < while_filling / 4, (while_filling, afterwards)

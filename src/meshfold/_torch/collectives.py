@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,5 +24,14 @@ def all_gather(data: Tensor, ranks: int, group: str) -> Tensor:
 
 
 def start_all_to_all(data: Tensor, received: list[int], sent: list[int], group: str | None) -> Callable[[], Tensor]:
-    name = group or dist.distributed_c10d._get_default_group().group_name
-    return _start("all_to_all_single", data, received, sent, name)
+    return _start("all_to_all_single", data, received, sent, group or process_group(None).group_name)
+
+
+def process_group(name: str | None) -> dist.ProcessGroup:
+    """None is the default group."""
+    c10d = dist.distributed_c10d
+    return c10d._get_default_group() if name is None else c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def store_of(group: dist.ProcessGroup) -> Any:
+    return dist.distributed_c10d._get_process_group_store(group)

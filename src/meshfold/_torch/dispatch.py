@@ -9,7 +9,13 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+    is_traceable_wrapper_subclass,
+)
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = ["TorchDispatchMode", "TreeSpec", "tree_flatten", "tree_map_only", "tree_unflatten"]
@@ -81,6 +87,10 @@ def is_pointwise(op: Overload) -> bool:
 def is_view(op: Overload) -> bool:
     """`_unsafe_view` is one too, of a tensor that nobody else has."""
     return op.is_view or op is torch.ops.aten._unsafe_view.default
+
+
+def is_differentiable_view(op: Overload) -> bool:
+    return op.is_view and op not in (torch.ops.aten.detach.default, torch.ops.aten.view.dtype)
 
 
 def returns_list(op: Overload) -> bool:
@@ -173,6 +183,20 @@ def is_transformed(x: torch.Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
 
+def is_transforming() -> bool:
+    """Whether a transform of `torch.func`, or forward-mode AD, is at work."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def stored_values(x: torch.Tensor) -> torch.Tensor:
+    """A dense tensor with the numbers that `x` holds, whatever its kind."""
+    if x.layout != torch.strided or x.is_nested:
+        return x._values() if x.is_sparse else x.to_dense() if x.is_mkldnn else x.values()
+    if is_traceable_wrapper_subclass(x):
+        return stored_values(getattr(x, x.__tensor_flatten__()[0][0]))
+    return x.int_repr() if x.is_quantized else x
+
+
 def is_dense(x: torch.Tensor) -> bool:
     """Whether its elements lie in memory once each, without gaps."""
     return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
@@ -186,6 +210,30 @@ def is_recording() -> bool:
         return False
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+
+
+def has_dispatch_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """`without_dispatch_modes`, at no cost where there are none."""
+    return without_dispatch_modes() if has_dispatch_modes() else nullcontext()
+
+
+def is_caching_results() -> bool:
+    """Whether a selective checkpoint is at work. It may answer an op with the result of an earlier call."""
+    modes = _get_current_dispatch_mode_stack()
+    return any(
+        isinstance(mode, (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)) for mode in modes
+    )
+
+
+def is_capturing(device_type: str) -> bool:
+    """Whether ops are going into a graph, which will run without the Python code around them."""
+    if is_recording():
+        return True
+    return device_type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def without_saved_tensor_hooks() -> AbstractContextManager[object]:

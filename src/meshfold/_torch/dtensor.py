@@ -1,9 +1,11 @@
 """The inside of a DTensor, and the collectives under it."""
 
+import copy
+import dataclasses
 import itertools
 import operator
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 Spec: TypeAlias = "DTensorSpec"
+
+# PyTorch's own `x.data` and `x.data = value`, whatever `Tensor.data` is now.
+get_data, set_data = (getattr(vars(torch._C.TensorBase)["data"], name) for name in ("__get__", "__set__"))
 
 
 def local_of(x: DTensor) -> Tensor:
@@ -80,6 +85,16 @@ def wrap(local: Tensor, spec: Spec) -> DTensor:
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)  # `__init__` only costs time
 
 
+def wrap_sharing_version(x: Tensor, spec: Spec) -> DTensor:
+    """A DTensor around all of `x`, on which autograd notices later writes to `x`."""
+    if type(x) is not Tensor or dispatch.is_recording():
+        return wrap(x, spec)
+    with torch._C._DisableTorchDispatch():
+        made = Tensor._make_subclass(DTensor, x)
+    made._local_tensor, made._spec = x, spec
+    return made
+
+
 def reduce_partial(placement: Partial, local: Tensor, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
     """Carry out a pending reduction the way that its placement defines."""
     reduced = placement._reduce_value(local, mesh, mesh_dim)
@@ -113,7 +128,7 @@ def storage(x: DTensor) -> torch.UntypedStorage:
 def become(x: DTensor, other: DTensor) -> None:
     """Give `x` the data, shape and layout of `other`, behind autograd's back."""
     with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
-        x.data = other
+        set_data(x, other)
     x._local_tensor, x._spec = other._local_tensor, plain_spec(other)
     if found := watcher(other):
         watch(x, found)
@@ -132,8 +147,15 @@ def version_counter(x: Tensor) -> Tensor | None:
     if x.is_inference() or dispatch.is_recording():
         return None
     counter = x.detach()
-    counter.data = torch.empty(0, dtype=x.dtype, device=x.device)
+    set_data(counter, torch.empty(0, dtype=x.dtype, device=x.device))
     return counter
+
+
+def counting_writes(x: Tensor) -> Tensor:
+    """The same memory as the inference tensor `x`, in a tensor that has a version."""
+    with torch.inference_mode(False), dispatch.unobserved():
+        made = torch.empty(0, dtype=x.dtype, device=x.device)
+        return made.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
 def is_view(x: Tensor) -> bool:
@@ -191,6 +213,46 @@ def is_whole_along(x: object, dim: int) -> bool:
         if type(each) is not Replicate and (type(each) is not Shard or each.dim == dim):
             return False
     return True
+
+
+def is_replicated(x: DTensor) -> bool:
+    """Whether every rank has all of `x`."""
+    spec = x._spec
+    return all(each.is_replicate() or spec.mesh.size(m) == 1 for m, each in enumerate(spec.placements))
+
+
+def restore_state(x: DTensor, state: Any) -> None:
+    """What unpickling does by default."""
+    torch._utils._set_obj_state(x, state)
+
+
+def is_on_cpu(x: DTensor) -> bool:
+    """Without a call through the hook."""
+    return x._spec.mesh.device_type == "cpu"
+
+
+def base_of(x: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return x if x._base is None else x._base
+
+
+def coordinate_of(mesh: DeviceMesh, rank: int) -> tuple[int, ...] | None:
+    with dispatch.without_dispatch_modes():
+        grids = mesh._layout.remap_to_tensor(mesh._rank_map)  # A part of a larger mesh has the others beside it.
+        return next((tuple(place[1:]) for place in (grids == rank).nonzero().tolist()), None)
+
+
+def move_to_this_rank(x: DTensor) -> None:
+    """An unpickled mesh has the coordinate and the process groups of the rank that saved it. Give it this rank's."""
+    rank, groups, mesh = dist.get_rank(), dist.distributed_c10d._world.pg_group_ranks, copy.copy(x._spec.mesh)
+    mesh._rank, mesh._coordinate_on_dim, names = rank, coordinate_of(mesh, rank), []
+    with dispatch.without_dispatch_modes():
+        for m, name in enumerate(mesh._dim_group_names):
+            line = mesh.mesh[tuple(slice(None) if n == m else at for n, at in enumerate(mesh._coordinate_on_dim or ()))]
+            fitting = [group for group, ranks in groups.items() if sorted(ranks) == sorted(line.tolist())]
+            names.append(next((each for each in fitting if each.group_name == name), fitting[0]))
+    mesh._dim_group_names, mesh._pg_registry = [each.group_name for each in names], {x.group_name: x for x in names}
+    x._spec = dataclasses.replace(x._spec, mesh=mesh)
 
 
 def joint_mesh(meshes: Sequence[DeviceMesh]) -> DeviceMesh | None:

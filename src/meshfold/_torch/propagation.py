@@ -1,4 +1,4 @@
-"""The second way in: the moment when DTensor's dispatcher asks for a sharding that it has not cached.
+"""The moment when DTensor's dispatcher asks for a sharding that it has not cached.
 
 It sees the ops that C++ composites and autograd call. If the answer is DTensor's own proposal, that is cached in C++,
 and such calls cost nothing more. Any other answer is taken as the op's result.
@@ -13,10 +13,14 @@ from functools import cached_property
 from typing import Any, cast
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.distributed.tensor import DTensor, _redistribute
+from torch.distributed.tensor._op_schema import OutputSharding
 
 from meshfold._torch import dispatch
 from meshfold._torch.dtensor import Spec
+from meshfold._torch.patches import Patch, replacing
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -26,7 +30,7 @@ _MOST_TO_SEARCH = 128  # placements; more take seconds
 unchecked: set[int] = set()  # threads whose cache may hold proposals that nobody has checked
 _stock_handlers: dict[dispatch.Overload, Any] = {}
 _own_handlers: set[dispatch.Overload] = set()
-_stock_backward = torch.autograd.graph._engine_run_backward
+_checked_devices: set[torch.device] = set()
 
 
 def _specs(tree: Any) -> list[Spec]:
@@ -54,7 +58,20 @@ class Proposal:
 
     def accept_unchecked(self) -> Any:
         unchecked.add(threading.get_ident())
+        _checked_devices.clear()
         return self.accept()
+
+    def run(self) -> Any:
+        """Run the call in DTensor's own way, and give its result. Unlike `accept`, this caches nothing in C++."""
+        if not isinstance(sharding := self.accept(), OutputSharding):
+            return sharding
+        dispatcher, self._call.output_sharding = DTensor._op_dispatcher, sharding
+        local = dispatcher._dispatch_get_local_results_slow_path(self.op, self.args, self._call)
+        is_in_place, has_out = self._call.schema.is_inplace_op(), self._call.schema.is_out_variant_op()
+        if not (is_in_place or has_out):
+            return dispatcher.wrap(local, sharding.output_spec)
+        rest = self._call.compute_mesh, sharding, local, True, is_in_place, has_out
+        return dispatcher._dispatch_fast_path_python_tail(self.op, self.args, self.kwargs, *rest)
 
     @cached_property
     def _sharding(self) -> Any:
@@ -92,59 +109,83 @@ class Proposal:
 
 
 def check_again() -> None:
-    """Not for the middle of an answer, after which the dispatcher still uses its cache."""
+    """Empty this thread's caches if they are in doubt. Not for the middle of an answer, which still uses them."""
     if (thread := threading.get_ident()) in unchecked:
         unchecked.discard(thread)
         torch._C._clear_DTensor_sharding_propagator_cache()
 
 
-def listen(answer: Callable[[Proposal], Any], allows_plain: Callable[[], bool]) -> None:
-    """Derivative formulas make plain tensors, such as zeros for an unused output. `allows_plain` lets those pass."""
-    if _METHOD in vars(DTensor._op_dispatcher):
-        return
-    setattr(DTensor._op_dispatcher, _METHOD, lambda *call: answer(Proposal(*call)))
-
-    def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
-        check_again()
-        return (plain_as_replicated()(_stock_backward) if allows_plain() else _stock_backward)(*args, **kwargs)
-
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = _engine_run_backward
+def doubt_all_caches() -> None:
+    """Each thread has its own. Autograd's threads are not Python's, and are reached by `check_device_threads`."""
+    unchecked.update(thread.ident or 0 for thread in threading.enumerate())
+    _checked_devices.clear()
+    check_again()
 
 
-def stop_listening() -> None:
-    vars(DTensor._op_dispatcher).pop(_METHOD, None)
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = _stock_backward
+def check_device_threads(devices: Collection[torch.device], run_backward: Callable[..., Any]) -> None:
+    """Empty the caches of the threads on which autograd runs these devices' nodes, by a small backward on each."""
+    for device in [each for each in devices if each.type not in ("cpu", "meta") and each not in _checked_devices]:
+        _checked_devices.add(device)
+        with dispatch.without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
+            leaf = torch.empty(0, device=device).requires_grad_()
+            leaf.register_hook(lambda _: torch._C._clear_DTensor_sharding_propagator_cache())
+            with torch.autograd.set_multithreading_enabled(True):
+                run_backward((leaf,), (leaf.detach(),), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
-def take_over(names: Collection[str]) -> None:
-    """DTensor has handlers of its own for a few ops, which would never ask."""
+def forget_shapes() -> None:
+    """DTensor keeps what it has learnt of each shape for ever, which adds up where lengths keep changing."""
+    rules = DTensor._op_dispatcher.sharding_propagator
+    rules.propagate_op_sharding.cache_clear()
+    rules._propagate_tensor_meta_cached.cache_clear()
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute._planner_cache.clear()
+    FakeTensorMode.cache_clear()
+    unchecked.add(threading.get_ident())
+    _checked_devices.clear()
+
+
+def listening(answer: Callable[[Proposal], Any]) -> Patch:
+    return replacing(DTensor._op_dispatcher, _METHOD, lambda *call: answer(Proposal(*call)))
+
+
+@contextmanager
+def taking_over(names: Collection[str]) -> Iterator[None]:
+    """DTensor has handlers of its own for a few ops, which would never ask. `Proposal.accept` still calls them."""
     handlers = DTensor._op_dispatcher._custom_op_handlers
     for op, handler in list(handlers.items()):
         if dispatch.op_name(op) in names and not handler.__module__.endswith("parallel.loss"):
             _stock_handlers[op] = handlers.pop(op)
-    unchecked.update(thread.ident or 0 for thread in threading.enumerate())
-    check_again()
-
-
-def hand_back(keeps_stock_out: bool = False) -> None:
-    """DTensor's own handlers may stay behind the net, which calls them for whatever it leaves to DTensor."""
-    handlers = DTensor._op_dispatcher._custom_op_handlers
-    while _own_handlers:
-        handlers.pop(_own_handlers.pop(), None)
-    if not keeps_stock_out:
+    try:
+        yield
+    finally:
+        while _own_handlers:
+            handlers.pop(_own_handlers.pop(), None)
         handlers.update(_stock_handlers)
         _stock_handlers.clear()
+
+
+def before_redistributing(check: Callable[[str, Spec, Spec, Tensor], None], wrap: Callable[[Any], Any]) -> Patch:
+    """Call `check(op, source, target, local)` for each operand that one of DTensor's own ops is about to move.
+
+    `wrap` decorates the moving.
+    """
+    stock = wrap(type(DTensor._op_dispatcher).redistribute_local_args)
+
+    def redistribute(call: Any, wanted: Any, *args: Any, **kwargs: Any) -> Any:
+        targets = wanted.args_schema if call.args_tree_spec is None else dispatch.tree_flatten(wanted.args_schema)[0]
+        for source, target, local in zip(call.flat_args_schema, targets, call.local_args, strict=False):
+            if hasattr(source, "placements") and source.placements != target.placements:
+                check(dispatch.op_name(wanted.op), source, target, local)
+        return stock(call, wanted, *args, **kwargs)
+
+    return replacing(DTensor._op_dispatcher, "redistribute_local_args", redistribute)
 
 
 def always_decompose(op: dispatch.Overload) -> None:
     """A short way for a composite op, which in inference mode reaches DTensor whole."""
     _own_handlers.add(op)
     DTensor._op_dispatcher._custom_op_handlers[op] = cast(Any, dispatch.decomposed)
-
-
-def draws_apart(op: dispatch.Overload, device: torch.device) -> bool:
-    """Whether DTensor gives each shard a part of the generator's stream."""
-    return device.type != "cpu" and op in DTensor._op_dispatcher._random_ops
 
 
 def is_view_in_inference_mode(error: Exception) -> bool:
@@ -156,11 +197,16 @@ def is_mixing(error: Exception) -> bool:
     return "got mixed torch.Tensor and DTensor" in str(error)
 
 
+# While this is set in a thread, DTensor takes plain tensors for replicated ones.
+takes_plain: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication
+set_takes_plain: Callable[[bool], None] = torch._C._set_dtensor_allow_implicit_replication
+
+
 @contextmanager
-def plain_as_replicated() -> Iterator[None]:
-    before = torch._C._get_dtensor_allow_implicit_replication()
-    torch._C._set_dtensor_allow_implicit_replication(True)
+def plain_as_replicated(is_allowed: bool = True) -> Iterator[None]:
+    before = takes_plain()
+    set_takes_plain(is_allowed or before)
     try:
         yield
     finally:
-        torch._C._set_dtensor_allow_implicit_replication(before)
+        set_takes_plain(before)

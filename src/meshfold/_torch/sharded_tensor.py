@@ -1,7 +1,8 @@
 """The inside of the legacy `ShardedTensor`."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
@@ -13,8 +14,6 @@ from torch import Tensor
 
 from meshfold._torch import hook, spellings
 
-_installed: list[hook.Function] = []
-
 
 @cache
 def _api() -> ModuleType:
@@ -24,19 +23,18 @@ def _api() -> ModuleType:
     return api
 
 
-def install(handlers: Mapping[hook.Function, hook.Handler]) -> None:
+@contextmanager
+def handling(handlers: Mapping[hook.Function, hook.Handler]) -> Iterator[None]:
     """A handler that the user has registered stays."""
-    for function, handler in handlers.items():
-        if function not in _api()._SHARDED_OPS:
-            _api()._SHARDED_OPS[function] = lambda types, args, kwargs, group, f=function, h=handler: h(
-                f, args, kwargs or {}
-            )
-            _installed.append(function)
-
-
-def uninstall() -> None:
-    while _installed:
-        _api()._SHARDED_OPS.pop(_installed.pop(), None)
+    known = _api()._SHARDED_OPS
+    added = [function for function in handlers if function not in known]
+    for function in added:
+        known[function] = lambda types, args, kwargs, group, f=function: handlers[f](f, args, kwargs or {})
+    try:
+        yield
+    finally:
+        for function in added:
+            known.pop(function, None)
 
 
 @cache

@@ -19,7 +19,12 @@ _NAMESPACES = (
     (torch._C._fft, ""),
     (torch._C._special, "special_"),
 )
-_IN_PYTHON = {"__format__": torch.Tensor, "__rmatmul__": torch.Tensor, "linear_cross_entropy": torch.nn.functional}
+_IN_PYTHON = {
+    "__format__": torch.Tensor,
+    "__array__": torch.Tensor,
+    "__rmatmul__": torch.Tensor,
+    "linear_cross_entropy": torch.nn.functional,
+}
 _PUBLIC_NAMES = {
     "cross_entropy_loss": "cross_entropy",
     "upsample_bilinear2d": "interpolate",
@@ -65,6 +70,20 @@ def functional(op: dispatch.Overload) -> dispatch.Overload | None:
 
 def is_view(name: str) -> bool:
     return any(dispatch.is_view(each) for each in spellings(name) if isinstance(each, torch._ops.OpOverload))
+
+
+def is_one_op(function: Callable[..., Any]) -> bool:
+    """Whether it is a function of PyTorch's, written in C++, that comes to one ATen op, and no view."""
+    name = getattr(function, "__name__", "")
+    if isinstance(function, FunctionType) or not any(
+        function is each for each in (getattr(torch, name, None), getattr(torch.Tensor, name, None))
+    ):
+        return False
+    overloads = [each for each in spellings(name) if isinstance(each, torch._ops.OpOverload)]
+    usual = (each for each in overloads if "imname" not in str(each._schema))
+    return bool(overloads) and not any(
+        dispatch.is_composite(each) or dispatch.is_view(each) or torch.Tag.inplace_view in each.tags for each in usual
+    )
 
 
 def overload_of(op: object) -> dispatch.Overload:
@@ -129,8 +148,29 @@ def written(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     """The arguments that a call writes to, as far as its spelling tells."""
     name = getattr(function, "__name__", "")
     if isinstance(function, torch._ops.OpOverload):
-        given = dict(zip((each.name for each in dispatch.parameters(function)), args, strict=False)) | kwargs
+        if not dispatch.mutates(function):
+            return []
+        outs = dispatch.out_names(function)
+        names = (each.name for each in dispatch.parameters(function) if each.name not in outs)
+        given = dict(zip(names, args, strict=False)) | kwargs
         return [given.get(each) for each in dispatch.mutated_names(function)]
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return [given for each in _mutating_overloads(function) for given in written(each, args, kwargs)]
     if function in in_place_functions() or (name.startswith("_foreach_") and name.endswith("_")):
         return list(args[:1])
     return [kwargs.get("out")]
+
+
+@cache
+def _mutating_overloads(packet: Any) -> list[dispatch.Overload]:
+    """One for each set of arguments that some overload writes to. Only an `out` form may leave its own out."""
+    overloads = [getattr(packet, name) for name in packet.overloads()]
+    is_in_place = all(map(dispatch.mutates, overloads))
+    return [*{dispatch.mutated_names(op): op for op in overloads if is_in_place or dispatch.out_names(op)}.values()]
+
+
+def works_on_lists(function: Callable[..., Any]) -> bool:
+    """Whether it does the same to each tensor of a list, as optimizers do."""
+    return getattr(function, "__name__", "").startswith(
+        ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd", "_amp_foreach")
+    )

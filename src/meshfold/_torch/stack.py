@@ -1,16 +1,45 @@
-"""What the Python stack and the autograd engine tell of the op that is running."""
+"""What the Python stack and the autograd engine tell of the call that is running."""
 
-from collections.abc import Iterator, Sequence
-from types import FrameType
-from typing import Any
+import contextlib
+import os
+import site
+import sys
+import sysconfig
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache
+from itertools import takewhile
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from meshfold._torch import redistribute
+from meshfold._torch.dtensor import Spec
+from meshfold._torch.watched import plain_spec
+
+LIBRARIES = (str(Path(__file__).parents[1]) + os.sep, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
+PYTORCH = LIBRARIES[1]
+PACKAGES = (*site.getsitepackages(), site.getusersitepackages())
+STANDARD = ("<frozen", sysconfig.get_path("stdlib"))
+HISTORY = "_meshfold_history"  # An attribute of DTensors: see `dtensor.history`.
 
 _ENGINE = "_engine_run_backward"
+_REDISTRIBUTING = "redistribute_local_args"
 _MOVES = ("full_tensor", "redistribute", "distribute_tensor", "from_local")
 _SUBSCRIPTS = {"__getitem__": "x[...]", "__setitem__": "x[...] = value"}
+_SHOWN_BY_VALUE = (bool, int, float, str, slice, torch.dtype, type(None), type(...))
+
+Entrance = TypeVar("Entrance", bound=Callable[..., Any])
+_entrances: set[CodeType] = set()
+
+
+def entrance(function: Entrance) -> Entrance:
+    """Mark a function through which calls enter meshfold. Its variables `func`, `args` and `kwargs` hold the call."""
+    _entrances.add(function.__code__)
+    return function
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -34,17 +63,22 @@ def calls_module(frame: FrameType) -> bool:
 
 def is_implicit(frames: Sequence[FrameType]) -> bool:
     """Whether one of DTensor's own ops is redistributing an operand."""
-    return any(frame.f_code.co_name == redistribute.METHOD for frame in frames)
+    return any(frame.f_code.co_name == _REDISTRIBUTING for frame in frames)
+
+
+def library_frames(frames: Iterable[FrameType]) -> list[FrameType]:
+    """The frames of the op that is running: up to its caller, or to the autograd engine."""
+    return list(takewhile(lambda each: each.f_code.co_filename.startswith(LIBRARIES) and not runs_engine(each), frames))
 
 
 def outermost_op(frames: Sequence[FrameType]) -> str | None:
     """The call that the user made, among frames that are listed from the innermost."""
     for frame in reversed(frames):
         code = frame.f_code
-        if code.co_name == "torch_function":
-            return function_name(frame.f_locals["func"])
         if code.co_name in _MOVES:
             return code.co_name
+        if code in _entrances:
+            return function_name(frame.f_locals["func"])
         if "op_call" in code.co_varnames:
             return function_name(frame.f_locals["op_call"])
         if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
@@ -52,12 +86,108 @@ def outermost_op(frames: Sequence[FrameType]) -> str | None:
     return None
 
 
+def is_called_by_pytorch() -> bool:
+    """Whether PyTorch's own Python code made the call that is now in meshfold."""
+    frames = (each.f_code.co_filename for each in outward(sys._getframe()))
+    own = (PYTORCH + "overrides.py", PYTORCH + "_tensor.py", LIBRARIES[0])
+    return next((each for each in frames if not each.startswith(own)), "").startswith(PYTORCH)
+
+
+@cache
+def _is_installed(path: str) -> bool:
+    return path.startswith((*LIBRARIES, *PACKAGES, *STANDARD))
+
+
+def user_line() -> str:
+    """The innermost line outside PyTorch and meshfold. If that is in another library, the user's own follows."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(LIBRARIES):
+        frame = frame.f_back
+    caller = frame
+    while frame and _is_installed(frame.f_code.co_filename):
+        frame = frame.f_back
+    lines = (f"{each.f_code.co_filename}:{each.f_lineno}" for each in (caller, frame) if each)
+    return ", called from ".join(dict.fromkeys(lines))
+
+
+class Call(NamedTuple):
+    """A call, described so that ranks can compare theirs."""
+
+    name: str
+    arguments: str = ""
+    history: int = 0  # It stands for the calls that made the arguments.
+    line: str = ""
+
+    @property
+    def tag(self) -> int:
+        """Ranks may make one call from different lines, so the line does not count."""
+        return zlib.crc32(f"{self.name} {self.arguments} {self.history}".encode())
+
+    def __str__(self) -> str:
+        return self.name + f"({self.arguments})" * bool(self.arguments) + f" at {self.line}" * bool(self.line)
+
+
+def tensor_text(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+
+
+@lru_cache(maxsize=1024)
+def _spec_text(spec: Spec) -> str:
+    assert spec.tensor_meta
+    return f"{tensor_text(spec.tensor_meta.dtype, spec.shape)} {''.join(map(str, spec.placements))}"
+
+
+def _text(value: object, histories: list[int]) -> str:
+    if isinstance(value, DTensor):
+        histories.append(vars(value).get(HISTORY, 0))
+        return _spec_text(plain_spec(value))
+    if isinstance(value, Tensor):
+        return tensor_text(value.dtype, value.shape)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join([_text(each, histories) for each in value])}]"
+    if isinstance(value, slice):
+        return ":".join(_text(each, histories) for each in (value.start, value.stop, value.step)).replace("None", "")
+    is_placement = hasattr(value, "is_replicate")
+    return str(value) if is_placement or isinstance(value, _SHOWN_BY_VALUE) else type(value).__name__
+
+
+def described(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    histories: list[int] = []
+    texts = [_text(each, histories) for each in args]
+    texts += [f"{key}={_text(each, histories)}" for key, each in kwargs.items() if key != "device"]
+    return Call(name, ", ".join(texts), hash(tuple(histories)), user_line())
+
+
+def running_call() -> Call:
+    """The user's call, or in a backward the autograd node, that has led here."""
+    frame = next((each for each in library_frames(outward(sys._getframe()))[::-1] if each.f_code in _entrances), None)
+    if frame is None:
+        node = running_node()
+        return Call(f"the backward of {node_name(node)}" if node else "a collective", line=user_line())
+    found = frame.f_locals
+    return described(function_name(found["func"]), found["args"], found["kwargs"] or {})
+
+
+def forget_specs() -> None:
+    """Specs keep their meshes alive."""
+    _spec_text.cache_clear()
+
+
 def nodes_made() -> int:
-    """The number that autograd will give to its next node."""
+    """The number that autograd will give to this thread's next node."""
     return int(torch.autograd._get_sequence_nr())
 
 
-def running_node() -> tuple[int, str] | None:
-    """The number and name of the autograd node whose backward is running."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else (node._sequence_nr(), node.name())
+def running_node() -> Any:
+    """The autograd node whose backward is running, or None."""
+    return torch._C._current_autograd_node()
+
+
+def node_number(node: Any) -> int:
+    """Each thread counts its nodes from 0."""
+    return int(node._sequence_nr())
+
+
+def node_name(node: Any) -> str:
+    """meshfold's own nodes may have a `label`, which says more than their class does."""
+    return str(getattr(node, "label", None) or node.name().partition("Backward")[0].lstrip("_"))

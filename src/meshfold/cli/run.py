@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+from meshfold._options import NOTABLE_BYTES
 from meshfold._switch import enable
 from meshfold.cli.options import byte_count, positive
-from meshfold.mesh.plan.planner import NOTABLE_BYTES
 from meshfold.tools import launch
 from meshfold.tools.traffic import traffic
 

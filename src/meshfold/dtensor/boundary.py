@@ -29,7 +29,7 @@ class _OnMesh(Communicator):
     def world(self) -> list[Coordinate] | None:
         return dtensor.coordinates_if_world(self.mesh)
 
-    def reduce(self, placement: Partial, local: Tensor, mesh_dim: int) -> Tensor:
+    def _all_reduce(self, placement: Partial, local: Tensor, mesh_dim: int) -> Tensor:
         return dtensor.reduce_partial(placement, local, self.mesh, mesh_dim)  # DTensor has kinds of its own
 
 
@@ -118,6 +118,7 @@ class Entry:
 
     layout: Layout
     reverse: Exit
+    fills_in: bool = True  # A missing gradient counts as zeros, since some ops give none for an empty shard.
 
     def unwrap(self, x: Tensor) -> Tensor:
         local = dtensor.local_of(x) if isinstance(x, DTensor) else x
@@ -131,13 +132,13 @@ class _Enter(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, entry: Entry) -> Tensor:
         ctx.exit = entry.reverse
+        ctx.set_materialize_grads(entry.fills_in)
         return entry.unwrap(x).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        # A missing gradient arrives as zeros: some ops give none for an empty shard, and ranks must not differ.
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         with hook.unhooked():
-            return leave([gradient], [ctx.exit])[0], None
+            return gradient if gradient is None else leave([gradient], [ctx.exit])[0], None
 
 
 class _Leave(dispatch.AutogradFunction):
@@ -145,7 +146,7 @@ class _Leave(dispatch.AutogradFunction):
     def forward(
         ctx: Any, exits: Sequence[Exit], watched: Sequence[Tensor | int], *locals_: Tensor
     ) -> tuple[DTensor, ...]:
-        ctx.exits = exits
+        ctx.exits, ctx.mesh = exits, exits[0].mesh
         ctx.set_materialize_grads(False)
         results = tuple([exit.wrap(local.detach()) for exit, local in zip(exits, locals_, strict=True)])
         if len(results) > 1:
@@ -170,7 +171,7 @@ def enter(x: Tensor, entry: Entry) -> Tensor:
     if not (x.requires_grad and torch.is_grad_enabled()):
         return entry.unwrap(x)
     if not isinstance(x, DTensor):
-        x = DTensor.from_local(x, entry.reverse.mesh)
+        x = on_mesh(x, entry.reverse.mesh)
     local: Tensor = _Enter.apply_directly(x, entry)
     return local
 
@@ -196,10 +197,13 @@ def empty(mesh: DeviceMesh, layout: Layout, device: torch.device | str, order: D
     return Exit(mesh, layout, layout, order).wrap(local)
 
 
+def _replicated_spec(x: Tensor, mesh: DeviceMesh) -> dtensor.Spec:
+    return dtensor.make_spec(mesh, (Replicate(),) * mesh.ndim, x.shape, x.stride(), x.dtype, False)
+
+
 def replicated(x: Tensor, mesh: DeviceMesh) -> DTensor:
     """A plain tensor that all ranks have alike, with its strides. Autograd does not see this."""
-    placements = (Replicate(),) * mesh.ndim
-    return dtensor.wrap(x, dtensor.make_spec(mesh, placements, x.shape, x.stride(), x.dtype, False))
+    return dtensor.wrap(x, _replicated_spec(x, mesh))
 
 
 def whole(x: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -211,13 +215,14 @@ def whole(x: Tensor, mesh: DeviceMesh) -> Tensor:
 class _Replicated(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: DeviceMesh) -> Tensor:
-        ctx.mesh = mesh
-        return replicated(x.detach(), mesh)
+        ctx.mesh, ctx.gives_plain_gradient = mesh, True
+        ctx.set_materialize_grads(False)
+        return dtensor.wrap_sharing_version(x.detach(), _replicated_spec(x, mesh))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         with hook.unhooked():
-            return whole(gradient, ctx.mesh), None
+            return gradient if gradient is None else whole(gradient, ctx.mesh), None
 
 
 def on_mesh(x: Tensor, mesh: DeviceMesh) -> DTensor:
@@ -226,7 +231,7 @@ def on_mesh(x: Tensor, mesh: DeviceMesh) -> DTensor:
         return x
     x = x if x.device.type in (mesh.device_type, "meta") else x.to(mesh.device_type)
     if not (x.requires_grad and torch.is_grad_enabled()):
-        return replicated(x.detach(), mesh)
+        return dtensor.wrap_sharing_version(x.detach(), _replicated_spec(x, mesh))
     wrapped: DTensor = _Replicated.apply_directly(x, mesh)
     return wrapped
 

@@ -13,7 +13,7 @@ from meshfold._torch import compiling, dispatch, hook, spellings
 from meshfold.dtensor import keys
 from meshfold.dtensor.boundary import is_here, layout_of
 from meshfold.dtensor.crossing import Crossing
-from meshfold.dtensor.pending import assign
+from meshfold.dtensor.partials import assign
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.engine.dry_run import rehearse

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dtensor
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, memory_order
-from meshfold.dtensor.pending import overwrite
+from meshfold.dtensor.partials import overwrite
 from meshfold.engine.op import Native, Op
 from meshfold.engine.run import PlannedOp
 from meshfold.mesh.comm.reshard import move
@@ -61,8 +61,9 @@ class Crossing:
     def _entries(self) -> list[Entry]:
         # A gradient lies in memory like its operand, which spares a transposed one two copies.
         plan = self.planned.plan
+        fills_in = any(each.has_empty_shard for each in (*plan.inputs, *self.planned.outputs))
         return [
-            Entry(layout, Exit(self.mesh, *plan.gradient(n), order, copies=n in self.op.copied_gradients))
+            Entry(layout, Exit(self.mesh, *plan.gradient(n), order, copies=n in self.op.copied_gradients), fills_in)
             for n, (layout, order) in enumerate(zip(plan.inputs, self._orders, strict=True))
         ]
 
@@ -70,10 +71,11 @@ class Crossing:
         planned = self.planned
         for x, shape in zip(operands, self._shapes, strict=False):
             if isinstance(x, DTensor) and (held := dtensor.local_of(x).shape) != shape:
-                raise ValueError(
+                error = ValueError(
                     f"{self._name} needs shards of the sizes that torch.chunk gives: of {list(x.shape)} as "
                     f"{x.placements}, this rank should hold {list(shape)}, but it holds {list(held)}"
                 )
+                planned.comm.compare(error, planned.plan.splits)
         if planned.gather:
             reports.report(planned.gather)
         if self._direct:

@@ -1,7 +1,5 @@
 """A mesh for a caller who has only a process group, and pieces of any lengths."""
 
-import weakref
-
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -21,11 +19,6 @@ class GroupMesh(DeviceMesh):
         return (self.ranks,)
 
 
-class Lease:
-    """While one is alive, the net stays on for these meshes: a backward may yet come."""
-
-
-leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()
 _meshes: BoundedCache[GroupMesh] = keys.plan_cache(256)
 
 

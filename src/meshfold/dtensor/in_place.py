@@ -5,7 +5,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import hook, spellings
-from meshfold.dtensor import calls, pending
+from meshfold.dtensor import calls, partials
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.engine.registry import Declaration
@@ -18,12 +18,12 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
         return NotImplemented
     if kwargs.get("dtype") not in (None, target.dtype):
         raise RuntimeError(f"{name}_ needs dtype to be that of the tensor, {target.dtype}; got {kwargs['dtype']}")
-    if pending.is_recorded(*arguments.tensors_in(*args, *kwargs.values())):
+    if partials.is_recorded(*arguments.tensors_in(*args, *kwargs.values())):
         source = target.clone()  # the backward may need the old values
         result = calls.call(declaration, spellings.out_of_place(function, name), (source, *args[1:]), kwargs)
     else:
         result = calls.call(declaration, function, args, kwargs)
     if result is NotImplemented:
         return NotImplemented
-    pending.assign(f"{name}_", target, result)
+    partials.assign(f"{name}_", target, result)
     return target

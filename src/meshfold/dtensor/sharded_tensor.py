@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from meshfold._torch import hook, sharded_tensor
+from meshfold._torch.patches import Patch
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.mesh.comm.collective import Group
@@ -42,10 +43,6 @@ def _chunk(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     return type(found)(x.like(each.shape, shards[n * count : (n + 1) * count], True) for n, each in enumerate(found))
 
 
-def install() -> None:
-    sharded_tensor.install(
-        dict.fromkeys([torch.chunk, Tensor.chunk, torch.ops.aten.chunk, torch.ops.aten.chunk.default], _chunk)
-    )
-
-
-uninstall = sharded_tensor.uninstall
+def chunking() -> Patch:
+    spellings = torch.chunk, Tensor.chunk, torch.ops.aten.chunk, torch.ops.aten.chunk.default
+    return sharded_tensor.handling(dict.fromkeys(spellings, _chunk))

@@ -20,6 +20,7 @@ class Recipe:
     """An op that is made of others. `steps` takes the call's own arguments, and may return NotImplemented."""
 
     steps: Callable[..., Any]
+    only_reads: bool = False  # It gives Python's or NumPy's values, and so also serves inside a transform.
 
 
 @dataclass(frozen=True)

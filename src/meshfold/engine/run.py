@@ -32,6 +32,7 @@ class PlannedOp:
         rule = replace(rule, linear=frozenset(n for n in rule.linear if wanted <= {n}))
         self.plan, returned, found = op.plan(rule.bind([source.shape for source in sources]), sources, comm, dtypes)
         self.outputs = [self.plan.output(n, dtype) for n, dtype in enumerate(dtypes)]
+        returned = [layout.for_user() for layout in returned]
         self.returned = self.outputs if returned == self.outputs else returned
         self._shapes = [layout.local_shape(comm.coordinate) for layout in self.outputs]
 

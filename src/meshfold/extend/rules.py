@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from meshfold._torch import dispatch, spellings
-from meshfold.dtensor import keys, table
+from meshfold.dtensor import handlers, keys
 from meshfold.engine import registry
 from meshfold.engine.dry_run import at_real_size
 from meshfold.extend.custom_op import NAMED_FOLDS, CustomOp, Statement, rehearse_custom
@@ -102,5 +102,5 @@ def rule(
     except RuleError as error:
         raise RuleError(f"bad rule for {name}: {error}") from None
     registry.op(overload.name(), dry_run=at_real_size(partial(rehearse_custom, overload)))(partial(CustomOp, statement))
-    table.add(registry.REGISTRY[overload.name()])
+    handlers.add(registry.REGISTRY[overload.name()])
     keys.clear_caches()

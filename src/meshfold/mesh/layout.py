@@ -12,6 +12,8 @@ from torch.distributed.tensor import Placement, Replicate
 from meshfold._torch import dtensor
 from meshfold.mesh.index_set import IndexSet
 
+SMALL_BYTES = 1 << 16
+
 
 def _chunk(indices: range, parts: int, which: int) -> range:
     length = -(-len(indices) // parts)
@@ -143,6 +145,14 @@ class Layout:
     def settled(self) -> "Layout":
         """This layout once its pending reductions are carried out."""
         return self.placed([Replicate() if placement.is_partial() else placement for placement in self.placements])
+
+    @property
+    def is_small_partial(self) -> bool:
+        return self.is_pending and self.nbytes <= SMALL_BYTES
+
+    def for_user(self) -> "Layout":
+        """The layout in which to hand out a result. A small one is never `Partial`, so any one rank can read it."""
+        return self.settled() if self.is_small_partial else self
 
     def replicated(self) -> "Layout":
         return self.placed([Replicate()] * len(self.placements))

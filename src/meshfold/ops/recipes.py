@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold.dtensor.net.derived import Pointwise
+from meshfold._torch import dispatch, dtensor
+from meshfold.dtensor.dispatch.derived import Pointwise
 from meshfold.engine.registry import Recipe, op
 
 # As whole calls, since their ATen forms have scratch space, or a derivative that DTensor cannot take.
@@ -32,6 +33,20 @@ def _narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Any:
 def _multilabel_margin_loss_of_one(input: Tensor, target: Tensor, reduction: int = 1) -> Any:
     """PyTorch's decomposition gives one sample's unreduced loss a dim, and its kernel does not."""
     return torch.ops.aten.multilabel_margin_loss(input[None], target[None], reduction).squeeze()
+
+
+@op("one_hot")
+@Recipe
+def _one_hot(input: DTensor, num_classes: int = -1) -> Any:
+    """For a tensor subclass PyTorch takes a way that checks no class."""
+    if input.dtype == torch.int64 and input.numel() and not (input.is_meta or dispatch.is_recording()):
+        is_within = ((input >= 0) & (input < num_classes) if num_classes != -1 else input >= 0).all()
+        message = "one_hot needs class values that are not negative, and smaller than num_classes"
+        if not input.is_cpu:
+            dispatch.assert_on_device(dtensor.local_of(is_within), message)  # type: ignore[arg-type]
+        elif not is_within:
+            raise RuntimeError(message)
+    return NotImplemented
 
 
 @op("trace", sends="as diagonal_copy", sample="torch.OP(x)")

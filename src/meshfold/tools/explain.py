@@ -19,13 +19,12 @@ from torch.overrides import TorchFunctionMode
 from meshfold._switch import enabled
 from meshfold._torch import dispatch, dtensor, groups, hook, spellings, stack
 from meshfold.dtensor.boundary import Exit, layout_of
-from meshfold.dtensor.net import route
+from meshfold.dtensor.dispatch.table import bypassed
 from meshfold.mesh.comm.communicator import running_mechanism
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
 from meshfold.tools.meter import Listener
 from meshfold.tools.tables import table
-from meshfold.tools.traffic import library_frames
 
 Transfers = list[groups.Transfer]
 Placements = Sequence[Sequence[Placement] | None]
@@ -63,7 +62,7 @@ class _Ear(Listener):
         if transfer is None:
             return
         step = self.running or Step(
-            stack.outermost_op(library_frames([*stack.outward(sys._getframe())])) or transfer.name
+            stack.outermost_op(stack.library_frames(stack.outward(sys._getframe()))) or transfer.name
         )
         step.forward.append(transfer)
         step.algorithms[running_mechanism.get() or "collective"] = None
@@ -144,7 +143,7 @@ class _Stepper(TorchFunctionMode):
         with torch.set_grad_enabled(differentiable and not _tensors(spellings.written(function, *call))):
             if torch.is_grad_enabled():
                 step.backward = _replayed(function, call, self._ear)[1]
-            with route.bypassed():
+            with bypassed():
                 step.stock_forward, step.stock_backward = _replayed(function, call, self._ear)
 
 

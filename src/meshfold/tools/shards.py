@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement
 
 from meshfold._torch import dtensor
 from meshfold.dtensor.boundary import Exit, layout_of, memory_order
-from meshfold.dtensor.pending import settled
+from meshfold.dtensor.partials import settled
 from meshfold.folds import state_dtype
 from meshfold.mesh.layout import Layout
 

@@ -3,12 +3,9 @@
 import json
 import os
 import re
-import site
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
 from types import FrameType
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -17,12 +14,12 @@ from torch.nn import Module
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import groups, stack
-from meshfold.mesh.plan.reports import LIBRARIES, format_bytes
+from meshfold._torch.stack import LIBRARIES, PACKAGES, STANDARD
+from meshfold.mesh.plan.reports import format_bytes
 from meshfold.tools.meter import Listener
 from meshfold.tools.tables import table
 
-_PACKAGES, _STANDARD = (*site.getsitepackages(), site.getusersitepackages()), ("<frozen", sysconfig.get_path("stdlib"))
-_INSTALLED = (*LIBRARIES, *_PACKAGES)
+_INSTALLED = (*LIBRARIES, *PACKAGES)
 
 
 class _Cause(NamedTuple):
@@ -49,8 +46,8 @@ def _line(frames: Sequence[FrameType], in_module: bool) -> str:
     for skipped in (_INSTALLED, LIBRARIES)[in_module:]:
         for frame in frames:
             path = frame.f_code.co_filename
-            if not (path.startswith(skipped) or (path.startswith(_STANDARD) and not path.startswith(_PACKAGES))):
-                folders = (each + os.sep for each in (*_PACKAGES, os.getcwd()) if path.startswith(each + os.sep))
+            if not (path.startswith(skipped) or (path.startswith(STANDARD) and not path.startswith(PACKAGES))):
+                folders = (each + os.sep for each in (*PACKAGES, os.getcwd()) if path.startswith(each + os.sep))
                 return f"{path.removeprefix(next(folders, ''))}:{frame.f_lineno}"
     return ""
 
@@ -58,15 +55,6 @@ def _line(frames: Sequence[FrameType], in_module: bool) -> str:
 def _modules(frames: Sequence[FrameType]) -> list[Module]:
     """Those that are being called, from the innermost."""
     return [each.f_locals["self"] for each in frames if stack.calls_module(each)]
-
-
-def library_frames(frames: Sequence[FrameType]) -> list[FrameType]:
-    """The frames of the op that is running: up to its caller, or to the autograd engine."""
-
-    def belongs(frame: FrameType) -> bool:
-        return frame.f_code.co_filename.startswith(LIBRARIES) and not stack.runs_engine(frame)
-
-    return list(takewhile(belongs, frames))
 
 
 class Traffic:
@@ -143,13 +131,13 @@ class _Recorder(Listener):
 
     def _cause(self, unnamed: str) -> _Cause:
         frames = list(stack.outward(sys._getframe()))
-        own = library_frames(frames)
+        own = stack.library_frames(frames)
         node, implicit = stack.running_node(), stack.is_implicit(own)
         op = stack.outermost_op(own)
         if node is None or op == "FSDP" or (len(own) < len(frames) and not stack.runs_engine(frames[len(own)])):
             return self._place(frames)._replace(op=op or unnamed, implicit=implicit)
-        forward = self._forward.get(node[0]) or self._place(frames)
-        return forward._replace(op=f"{forward.op} backward" if forward.op else node[1], implicit=implicit)
+        forward = self._forward.get(stack.node_number(node)) or self._place(frames)
+        return forward._replace(op=f"{forward.op} backward" if forward.op else node.name(), implicit=implicit)
 
     def heard(self, transfer: groups.Transfer | None) -> None:
         if (made := stack.nodes_made()) != self._nodes and stack.running_node() is None:

@@ -171,6 +171,8 @@ class Ring:
 
     def run(self, queries: Side, keys: Side, work: Callable[[Task, Side, Side], None]) -> None:
         """`work` adds its results to the two sides. Afterwards, this rank's own have those of all ranks."""
+        if self.steps:
+            self.group.comm.announce(queries.inputs[0], None if self.group.mesh_dims[1:] else self.group.mesh_dims[0])
         arrivals = (self._send_inputs(step, queries, keys) for step in self.steps)
         coming, returning = next(arrivals, None), list[Callable[[], None]]()
         work(Task(queries.span, keys.span), queries, keys)

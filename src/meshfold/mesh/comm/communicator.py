@@ -1,15 +1,20 @@
 """All that the engine knows of other ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial
 
 from meshfold._torch import collectives
 from meshfold.folds import is_accelerator
+from meshfold.mesh.comm.agreement.ledger import Ledger, ledger_of
+from meshfold.mesh.comm.agreement.statements import ERROR_TYPES
+from meshfold.mesh.comm.bytewise import from_bytes
 from meshfold.mesh.comm.prices import BETWEEN_HOSTS, HOST, WITHIN_A_HOST, Prices
 
 Coordinate = tuple[int, ...]
@@ -53,17 +58,58 @@ class Communicator:
         """The coordinate of each rank of the default process group, if that group can stand in for the grid."""
         return None
 
-    def reduce(self, placement: Partial, local: Tensor, mesh_dim: int) -> Tensor:
+    def ledger(self, mesh_dim: int | None) -> Ledger:
+        """A `mesh_dim` of None means `world`, here and below."""
+        return ledger_of(self._group(mesh_dim), self.device_type)
+
+    def compare(
+        self, error: Exception | None = None, mesh_dims: Iterable[int] | None = None, waits: bool = False
+    ) -> None:
+        """Compare now what the ranks have yet to. If that fails, or one rank brings an `error`, all of them raise."""
+        for mesh_dim in range(len(self.shape)) if mesh_dims is None else mesh_dims:
+            try:
+                self.ledger(mesh_dim).compare(error, waits)
+            except ERROR_TYPES as found:
+                error = found
+        if error:
+            raise error
+
+    def _group(self, mesh_dim: int | None) -> str | None:
+        return None if mesh_dim is None else self.groups[mesh_dim]
+
+    def _all_reduce(self, placement: Partial, local: Tensor, mesh_dim: int) -> Tensor:
         return collectives.all_reduce(local, placement.reduce_op, self.groups[mesh_dim])
 
+    def reduce(self, placement: Partial, local: Tensor, mesh_dim: int) -> Tensor:
+        def add_up(rows: Tensor) -> Tensor:
+            return from_bytes(rows, (len(rows), *local.shape), local.dtype).sum(0, dtype=local.dtype)
+
+        is_sum = type(placement) is Partial and placement.reduce_op == "sum" and local.dtype != torch.bool
+        work = partial(self._all_reduce, placement, local, mesh_dim)
+        result: Tensor = self.ledger(mesh_dim).run(work, local, add_up if is_sum else None)
+        return result
+
     def all_gather(self, data: Tensor, mesh_dim: int) -> Tensor:
-        return collectives.all_gather(data, self.shape[mesh_dim], self.groups[mesh_dim])
+        """A row for each rank, with its vector of bytes. There may be gaps between the rows."""
+
+        def gather() -> Tensor:
+            return collectives.all_gather(data, self.shape[mesh_dim], self.groups[mesh_dim]).view(-1, len(data))
+
+        rows: Tensor = self.ledger(mesh_dim).run(gather, data, lambda rows: rows)
+        return rows
 
     def all_to_all(self, data: Tensor, received: list[int], sent: list[int], mesh_dim: int | None) -> Tensor:
-        return self.start_all_to_all(data, received, sent, mesh_dim)()
+        result: Tensor = self.ledger(mesh_dim).run(
+            lambda: self.start_all_to_all(data, received, sent, mesh_dim)(), data
+        )
+        return result
+
+    def announce(self, like: Tensor, mesh_dim: int | None) -> None:
+        """Check that the ranks agree, before collectives that do not check for themselves."""
+        self.ledger(mesh_dim).run(lambda: None, like)
 
     def start_all_to_all(
         self, data: Tensor, received: list[int], sent: list[int], mesh_dim: int | None
     ) -> Callable[[], Tensor]:
-        """Gives a function that waits for the result. A `mesh_dim` of None means `world`."""
-        return collectives.start_all_to_all(data, received, sent, None if mesh_dim is None else self.groups[mesh_dim])
+        """Gives a function that waits for the result. It waits for no other rank, so `announce` must come first."""
+        return collectives.start_all_to_all(data, received, sent, self._group(mesh_dim))

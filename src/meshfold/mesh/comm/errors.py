@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from meshfold._torch import dispatch
 from meshfold.folds import Extreme
-from meshfold.mesh.comm import wire
+from meshfold.mesh.comm.agreement.statements import ERROR_TYPES
 from meshfold.mesh.comm.communicator import Communicator, mechanism
 from meshfold.mesh.comm.merge import Folded, merge_across
 
@@ -17,8 +16,6 @@ Result = TypeVar("Result")
 
 _WORST = Extreme(torch.int64, largest=True)
 _NONE = torch.iinfo(torch.int64).min
-_ERROR_TYPES = (dispatch.LinAlgError, NotImplementedError, IndexError, ValueError, RuntimeError)
-_MESSAGE_BYTES = 1024
 
 
 class BadValues:
@@ -57,29 +54,12 @@ class BadValues:
                 raise make_error(value)
 
 
-@mechanism("error check")
-def _from_all(data: list[int], comm: Communicator, mesh_dim: int) -> Tensor:
-    return wire.gather_from_all([torch.tensor(data, dtype=torch.uint8, device=comm.device_type)], comm, mesh_dim)[0]
-
-
 def fail_together(work: Callable[[], Result], comm: Communicator, mesh_dims: Iterable[int]) -> Result:
-    """Run `work`. If it raises on one rank, raise the same on all. Success costs a byte on each of `mesh_dims`."""
-    error: Exception | None = None
+    """Run `work`. If it raises on one rank, raise the same on all. Success costs a header on each of `mesh_dims`."""
     try:
         result = work()
-    except _ERROR_TYPES as caught:
-        caught.add_note(f"This happened on rank {dist.get_rank()}; a batch element's number counts within its shard.")
-        error = caught
-    for mesh_dim in mesh_dims:
-        kind = next((n for n, each in enumerate(_ERROR_TYPES, 1) if isinstance(error, each)), 0)
-        kinds = _from_all([kind], comm, mesh_dim)[:, 0]
-        if kinds.any():
-            text = "\n".join([str(error), *getattr(error, "__notes__", ())]).encode()[:_MESSAGE_BYTES]
-            texts = _from_all(list(text.ljust(_MESSAGE_BYTES)), comm, mesh_dim)
-            first = int(kinds.nonzero()[0])
-            error = error or _ERROR_TYPES[int(kinds[first]) - 1](
-                bytes(texts[first].tolist()).decode(errors="ignore").strip()
-            )
-    if error:
-        raise error
+    except ERROR_TYPES as error:
+        comm.compare(error, mesh_dims, waits=True)
+        raise
+    comm.compare(None, mesh_dims, waits=True)
     return result

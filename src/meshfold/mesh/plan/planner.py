@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch.distributed.tensor import Partial, Placement, Replicate
 
+from meshfold._options import NOTABLE_BYTES
 from meshfold._torch import dtensor
 from meshfold.folds import is_low_precision, may_defer_sum
 from meshfold.mesh.comm import reshard
@@ -20,9 +21,6 @@ from meshfold.mesh.comm.merge import merge_cost
 from meshfold.mesh.comm.prices import HOST, Prices
 from meshfold.mesh.layout import Layout, Ranks
 from meshfold.mesh.plan.rule import BoundRule, Labels
-
-# Finishing a pending sum, or merging a state as large as the shard, is routine for small tensors.
-NOTABLE_BYTES = 1 << 20
 
 
 class Split(NamedTuple):
@@ -51,8 +49,8 @@ class Gather(NamedTuple):
     reason: str
 
 
-def _partial_where(pending: Iterable[bool], kind: Partial | None = None) -> list[Placement]:
-    return [(kind or Partial()) if each else Replicate() for each in pending]
+def _partial_where(pending: Iterable[bool]) -> list[Placement]:
+    return [Partial() if each else Replicate() for each in pending]
 
 
 @dataclass(frozen=True)
@@ -123,7 +121,7 @@ class Plan:
             isinstance(role, Pending) or (rule.defers_sum and m in self.splits) for m, role in enumerate(self.roles)
         ]
         labels, shape = self.rule.outputs[index], self.rule.output_shapes[index]
-        return self._layout(labels, shape, dtype, _partial_where(pending, rule.deferred_as), plain=rule.exchanged)
+        return self._layout(labels, shape, dtype, _partial_where(pending), plain=rule.exchanged)
 
     def gradient(self, operand: int) -> tuple[Layout, Layout]:
         """The layout in which an operand's gradient comes out of the op, and the one in which it is returned."""
@@ -138,7 +136,7 @@ class Plan:
             # DTensor cannot squeeze a sharded dim, as the backward of `x[:, None]` would have to.
             return Replicate() if (sharding := dtensor.sharding(new)) and source.shape[sharding[0]] == 1 else new
 
-        return computed, source.placed([*map(returned, source.placements, rest.placements)])
+        return computed, source.placed([*map(returned, source.placements, rest.placements)]).for_user()
 
     @cached_property
     def state_bytes(self) -> int:

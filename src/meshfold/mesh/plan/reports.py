@@ -1,19 +1,18 @@
 """Tell the user when an op has to move a whole operand."""
 
 import math
-import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-import torch
-
+from meshfold import _options
 from meshfold._cache import BoundedCache
+from meshfold._options import NOTABLE_BYTES
+from meshfold._torch.stack import LIBRARIES
 from meshfold.mesh.comm import reshard
 from meshfold.mesh.comm.communicator import Communicator
 from meshfold.mesh.layout import Layout
-from meshfold.mesh.plan.planner import NOTABLE_BYTES, Gather
+from meshfold.mesh.plan.planner import Gather
 
 
 class GatherError(RuntimeError):
@@ -26,10 +25,6 @@ class GatherWarning(UserWarning):
 
 GatherError.__module__ = GatherWarning.__module__ = "meshfold"
 
-LIBRARIES = (str(Path(__file__).parents[2]) + os.sep, os.path.dirname(torch.__file__) + os.sep)
-
-strict = False
-limit = NOTABLE_BYTES  # in strict mode, the largest tensor that one of DTensor's own ops may gather
 _warned: BoundedCache[bool] = BoundedCache(4096)
 
 
@@ -60,7 +55,7 @@ def _levels_to_user() -> int:
 
 def report(description: str) -> None:
     advice = "Shard it another way, or redistribute it yourself"
-    if strict:
+    if _options.current.strict:
         raise GatherError(f"{description} {advice}, or drop strict=True.")
     if description not in _warned:
         _warned.store(description, True)
@@ -84,6 +79,10 @@ def report_move(op: str, source: Layout, target: Layout, comm: Communicator) -> 
 
 def check_implicit(op: str, source: Layout, target: Layout, names: Sequence[str] | None) -> None:
     """Called before one of DTensor's own ops redistributes an operand. Finishing a pending sum is no gather."""
-    if source.nbytes > limit and (found := list(undone(source, target))):
+    if (
+        _options.current.strict
+        and source.nbytes > _options.current.gather_limit
+        and (found := list(undone(source, target)))
+    ):
         description = describe(f"{op}, which is DTensor's own op,", found, [source], names)
         raise GatherError(f"{description} Redistribute it yourself, raise gather_limit, or drop strict=True.")

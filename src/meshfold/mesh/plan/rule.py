@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torch.distributed.tensor import Partial
-
 from meshfold.folds import RuleError
 
 Term = Sequence[str]  # a word for each dim of a tensor
@@ -35,7 +33,6 @@ class Rule:
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the names that only outputs have
     state_bytes: int = 0  # for each element of the dims that are not folded
     defers_sum: bool = False  # the outputs may stay Partial instead of being merged
-    deferred_as: Partial = field(default_factory=Partial)  # with `defers_sum`: how the ranks' shares make the whole
     never_deferred: frozenset[str] = frozenset()  # of `folded`: the op needs merges across these for its own work
     holds_gradients: bool = False  # among the outputs, whose size then is no sign of a gather
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import hook
-from meshfold.dtensor import calls, view_copies
+from meshfold.dtensor import calls
 from meshfold.dtensor.boundary import layout_of, on_mesh, relayout
-from meshfold.dtensor.pending import assign, settled
+from meshfold.dtensor.partials import assign, settled
+from meshfold.dtensor.views import copies
 from meshfold.engine.dry_run import at_real_size
 from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
 from meshfold.engine.registry import op
@@ -157,7 +158,7 @@ def grouped_matmul_add_(y: Tensor, x: Tensor, w: Tensor, group_ends: Tensor | Se
     _check(y, x, w, group_ends)
     if any(isinstance(each, DTensor) for each in (y, x, w, group_ends)):
         require(isinstance(y, DTensor), _NAME, "y to be a DTensor, like the others", "a plain tensor", TypeError)
-        view_copies.watch(Tensor.add_, (y,), {}, lambda: _add_on_mesh(cast(DTensor, y), x, w, group_ends))
+        copies.watch(Tensor.add_, (y,), {}, lambda: _add_on_mesh(cast(DTensor, y), x, w, group_ends))
     elif torch.is_grad_enabled() and any(each.requires_grad for each in (y, x, w)):
         lengths = [0, *map(len, _rows_of_groups(group_ends, len(x)))]
         y.add_(_products(x, w, lengths, y.dtype).reshape(y.shape))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling, hook
-from meshfold.dtensor import calls, pending
+from meshfold.dtensor import calls, partials
 from meshfold.dtensor.boundary import layout_of
 from meshfold.engine.op import Native, Op, Operand, Runs, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import REGISTRY, Recipe, op
@@ -174,5 +174,5 @@ def _renorm_in_place(input: Tensor, indices: Tensor, max_norm: float, norm_type:
     renormed = calls.call(
         REGISTRY["embedding_renorm"], torch.embedding_renorm_, (input, indices, max_norm, norm_type), {}
     )
-    pending.assign("embedding_renorm_", input, renormed)
+    partials.assign("embedding_renorm_", input, renormed)
     return input

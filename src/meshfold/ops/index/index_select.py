@@ -7,6 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from meshfold._options import NOTABLE_BYTES
 from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import Recipe, op
 from meshfold.mesh.algorithms.by_index import Delivery
@@ -16,7 +17,6 @@ from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.planner import NOTABLE_BYTES
 from meshfold.mesh.plan.rule import Rule, Term, dim_name, dim_names, term
 from meshfold.ops.index import masked, masks
 from meshfold.ops.shape.split_cat import as_view

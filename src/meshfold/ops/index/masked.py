@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dtensor, hook
-from meshfold.dtensor import keys, pending
+from meshfold.dtensor import keys, partials
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave
 from meshfold.engine.registry import Recipe, op
 from meshfold.folds import integer_holding
@@ -303,7 +303,7 @@ op("masked_scatter", sends="as masked_select, from a sharded source", sample="to
 def _masked_scatter_in_place(input: Tensor, mask: Tensor, source: Tensor) -> Any:
     if not isinstance(input, DTensor):
         return NotImplemented
-    pending.assign("masked_scatter_", input, _masked_scatter(input, mask, source, in_place=True))
+    partials.assign("masked_scatter_", input, _masked_scatter(input, mask, source, in_place=True))
     return input
 
 

@@ -1,4 +1,4 @@
-"""The calls that leave rows unsent, from `x[index]` until they are picked back (see `dtensor.shuffles`)."""
+"""The calls that leave rows unsent, from `x[index]` until they are picked back (see `dtensor.deferred.permuted`)."""
 
 from functools import cache
 from typing import Any
@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
+from meshfold import _options
+from meshfold._options import NOTABLE_BYTES
 from meshfold._torch import compiling, dispatch, dtensor, hook
-from meshfold.dtensor import boundary, plain, shuffles
+from meshfold.dtensor import boundary
 from meshfold.dtensor.boundary import Entry, Exit, enter, layout_of, leave, on_mesh, relayout
+from meshfold.dtensor.deferred import permuted
+from meshfold.dtensor.deferred.packing import Packing
+from meshfold.dtensor.deferred.permuted import Shuffle, shuffle_of
 from meshfold.dtensor.group_mesh import GroupMesh
-from meshfold.dtensor.packing import Packing
-from meshfold.dtensor.shuffles import Shuffle, shuffle_of
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.mesh.layout import Layout
-from meshfold.mesh.plan.planner import NOTABLE_BYTES
 from meshfold.ops.linalg.grouped_mm import aligned_product
 
 _ROW_BYTES_FOR_EACH_RANK = 32  # every rank gets the whole index, which must cost much less than its share of the rows
@@ -40,7 +42,13 @@ def _is_cut_by_rows(x: Tensor) -> bool:
 
 def pick(x: DTensor, index: Any) -> Any:
     """`x[index]`, unsent. Only for whole models: a program of DTensors may read the result on one rank alone."""
-    if not (plain.is_on() and isinstance(index, DTensor) and _is_list(index) and x.ndim > 1 and _is_cut_by_rows(x)):
+    if not (
+        _options.current.replicate_plain
+        and isinstance(index, DTensor)
+        and _is_list(index)
+        and x.ndim > 1
+        and _is_cut_by_rows(x)
+    ):
         return NotImplemented
     mesh, row_bytes = x.device_mesh, layout_of(x).resized(0, 1).nbytes
     is_worth_it = len(index) * row_bytes >= NOTABLE_BYTES and row_bytes >= _ROW_BYTES_FOR_EACH_RANK * mesh.size()
@@ -160,4 +168,4 @@ def _without_sending(function: hook.Function, args: Args, kwargs: Kwargs) -> Any
     return NotImplemented
 
 
-shuffles.handlers.append(_without_sending)
+permuted.handlers.append(_without_sending)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dtensor, hook
-from meshfold.dtensor import pending
+from meshfold.dtensor import partials
 from meshfold.dtensor.boundary import is_here, on_mesh
 from meshfold.engine.registry import Recipe, op
 from meshfold.ops.index import masked, masks, picked_rows
@@ -147,8 +147,8 @@ def _as_tensor(value: Any, x: Tensor) -> Tensor:
 def _fill_masked(x: DTensor, mask: Tensor, trailing: int, value: Tensor) -> None:
     with hook.unhooked():
         mask, value = on_mesh(mask, x.device_mesh), on_mesh(value, x.device_mesh)
-    filled = torch.where(mask.bool()[(..., *[None] * trailing)], value.squeeze().to(x.dtype), pending.settled(x))
-    pending.assign(ASSIGNMENT, x, filled)
+    filled = torch.where(mask.bool()[(..., *[None] * trailing)], value.squeeze().to(x.dtype), partials.settled(x))
+    partials.assign(ASSIGNMENT, x, filled)
 
 
 @op("__setitem__")
@@ -168,8 +168,8 @@ def _set(x: DTensor, subscript: Any, value: Any) -> Any:
     if first.dtype in masks.DTYPES and first.ndim and fits and not others and value.numel() == 1:
         _fill_masked(viewed, first, trailing, value)
     elif masks.are_among(indices := _indices(entries)):
-        source = viewed.clone() if pending.is_recorded(viewed, value) else viewed  # the backward may need it
-        pending.assign(ASSIGNMENT, viewed, masked.written(source, indices, value))
+        source = viewed.clone() if partials.is_recorded(viewed, value) else viewed  # the backward may need it
+        partials.assign(ASSIGNMENT, viewed, masked.written(source, indices, value))
     else:
         torch.ops.aten.index_put_(viewed, masks.as_positions(viewed, entries), value)
     return None

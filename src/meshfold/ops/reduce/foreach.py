@@ -12,10 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold._torch import dtensor, hook, spellings
 from meshfold.dtensor.boundary import Exit, communicator, is_here, layout_of
-from meshfold.dtensor.pending import settled
+from meshfold.dtensor.partials import settled
 from meshfold.engine.op import Operand
 from meshfold.engine.registry import Recipe, op
-from meshfold.folds import compute_dtype, may_defer_sum, uses_library
+from meshfold.folds import compute_dtype, uses_library
 from meshfold.mesh.comm.merge import Folded, merge_across
 from meshfold.mesh.layout import Layout
 from meshfold.ops.reduce.base import Reduction
@@ -63,8 +63,7 @@ def _reduce_each(
     **kwargs: Any,
 ) -> Any:
     """`single` and `make_op` are what it does to one tensor, as a call and as an op."""
-    stays_pending = name == "_foreach_powsum" and all(may_defer_sum(x.dtype) for x in input)
-    if stays_pending or (torch.is_grad_enabled() and any(x.requires_grad for x in input)):
+    if torch.is_grad_enabled() and any(x.requires_grad for x in input):
         return tuple(single(x, *options, **kwargs) for x in input)
     with hook.unhooked():
         members: dict[_Kind, dict[int, Tensor]] = defaultdict(dict)

@@ -8,8 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshfold._torch.partial_norm import PartialNorm
-from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, Saves, Tensors
+from meshfold.engine.op import Dim, Gradients, Op, Operand, Saved, Saves
 from meshfold.engine.registry import op
 from meshfold.folds import Dims, Extreme, State, Sum, TypedFold, compute_dtype, may_defer_sum, reusing, uses_library
 from meshfold.kernel.frontend.folding import fold_state
@@ -74,21 +73,10 @@ class VectorNorm(Reduction):
         return Extreme(dtype, self.order > 0) if self.is_extreme else Sum(dtype)
 
     def rule(self, dtype: torch.dtype) -> Rule:
-        rule = replace(super().rule(dtype), defers_sum=may_defer_sum(dtype))
-        if not self.root:
-            return rule
-        # Norms of whole tensors are often stacked, and then share one collective. A backward would need the norm.
-        if rule.defers_sum and self.order > 1 and not (self.input.needs_gradient or rule.outputs[0]):
-            return replace(rule, deferred_as=PartialNorm(self.order))
-        return replace(rule, defers_sum=False)
+        return replace(super().rule(dtype), defers_sum=may_defer_sum(dtype) and not self.root)
 
     def lift(self, x: Tensor, dtype: torch.dtype) -> State:
         return norm_state(x, self.fold(dtype), self.order, self.dims)
-
-    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
-        if self.root and not context.plan.merged and uses_library(*inputs) and inputs[0].numel():
-            return self.native(context.call, inputs)  # the share of a pending norm is the norm of the shard
-        return super().forward(context, *inputs)
 
     def finish(self, state: State) -> Tensor:
         if self.is_extreme:

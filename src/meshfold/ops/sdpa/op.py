@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from meshfold._torch import dispatch
 from meshfold._torch.attention import is_context_parallel
 from meshfold.dtensor import calls
-from meshfold.dtensor.net import noise
+from meshfold.dtensor.dispatch import noise
 from meshfold.engine import arguments
 from meshfold.engine.dry_run import at_real_size
 from meshfold.engine.op import Choice, Op, Operand, Runs, Saves, Tensors

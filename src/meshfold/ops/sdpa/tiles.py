@@ -11,7 +11,7 @@ from torch import Tensor
 
 from meshfold._torch import dispatch
 from meshfold._torch.attention import Block, Kernel, fused_kernel
-from meshfold.dtensor.net import noise
+from meshfold.dtensor.dispatch import noise
 from meshfold.folds import State, compute_dtype, is_accelerator
 from meshfold.local.sort import may_filter
 from meshfold.mesh.algorithms.ring import Side, Task

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import dtensor
-from meshfold.dtensor import keys, pending
+from meshfold.dtensor import keys, partials
 from meshfold.dtensor.boundary import communicator, layout_of
-from meshfold.dtensor.reshape import Reshape, keeps_elements, nearest_layout
+from meshfold.dtensor.views.reshape import Reshape, keeps_elements, nearest_layout
 from meshfold.engine.op import Operand
 from meshfold.engine.registry import View, op
 from meshfold.mesh.layout import Layout
@@ -33,7 +33,7 @@ def _viewed(layout: Layout, x: Any) -> DTensor:
 
 
 def _write(base: Any, new: Any) -> None:
-    pending.overwrite(base, _reshaped(tuple(base.shape), new))
+    partials.overwrite(base, _reshaped(tuple(base.shape), new))
 
 
 _SENDS = "nothing where DTensor can name the result's layout. Otherwise the elements that change hands, in one exchange"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold.dtensor import calls, pending
+from meshfold.dtensor import calls, partials
 from meshfold.engine.dry_run import DryRun, at_real_size
 from meshfold.engine.op import Op, Operand, Runs, Tensors
 from meshfold.engine.registry import REGISTRY, op
@@ -139,6 +139,6 @@ def assign(x: DTensor, places: Sequence[int | range | None], value: Tensor) -> N
     if any(size not in (1, length) for size, (_, length) in zip(value.shape, matched, strict=True)):
         raise RuntimeError(f"a value of shape {list(value.shape)} does not fit {[length for _, length in shown]}")
     box = [range(each, each + 1) if isinstance(each, int) else each for each in places if each is not None]
-    in_place = not pending.is_recorded(x, value)
+    in_place = not partials.is_recorded(x, value)
     arguments = x, value, box, [dim for dim, _ in matched], in_place
-    pending.assign(ASSIGNMENT, x, calls.call(REGISTRY[ASSIGNMENT], result_like, arguments, {}))
+    partials.assign(ASSIGNMENT, x, calls.call(REGISTRY[ASSIGNMENT], result_like, arguments, {}))

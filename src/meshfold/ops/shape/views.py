@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from meshfold._torch import dispatch, dtensor
-from meshfold.dtensor import calls, pending, view_copies
+from meshfold.dtensor import calls, partials
 from meshfold.dtensor.boundary import empty, layout_of, memory_order
-from meshfold.dtensor.net import nodes
+from meshfold.dtensor.views import bases, copies
 from meshfold.engine.op import Operand
 from meshfold.engine.registry import Recipe, View, Views, op
 from meshfold.mesh.layout import Layout
@@ -75,7 +75,7 @@ def _split(input: Operand, split_size: int, dim: int = 0) -> Views | None:
 @op("diagonal", sends="as diagonal_copy", sample="torch.OP(x, 1)")
 def _diagonal(input: Operand, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View | None:
     def write(base: Any, new: Tensor) -> None:
-        pending.overwrite(
+        partials.overwrite(
             base, calls.by_name("diagonal_scatter", torch.diagonal_scatter, base, new, offset, dim1, dim2)
         )
 
@@ -109,7 +109,7 @@ def _zeros_like_base(gradient: DTensor, shape: Sequence[int], dims: Sequence[int
     """`dims` has the dim of the base for each of the gradient. What the view cut is sharded as it was in the base."""
     mesh, placements = gradient.device_mesh, list(gradient.placements)
     uncut = {dim for dim, size in zip(dims, gradient.shape, strict=True) if dim is not None and shape[dim] == size}
-    for m, (own, before) in enumerate(zip(placements, nodes.recall(mesh) or [Replicate()] * mesh.ndim, strict=True)):
+    for m, (own, before) in enumerate(zip(placements, bases.recall(mesh) or [Replicate()] * mesh.ndim, strict=True)):
         sharding, old = dtensor.sharding(own), dtensor.sharding(before)
         if sharding and (dim := dims[sharding[0]]) is not None:
             placements[m] = dtensor.make_shard(dim, sharding[1] if dim in uncut else 1)
@@ -162,7 +162,7 @@ def _new_empty_strided(input: DTensor, size: Sequence[int], stride: Sequence[int
     like = torch.empty_strided(size, stride, device="meta")
     if like.shape != input.shape or options.get("dtype") not in (None, input.dtype) or not dispatch.is_dense(like):
         return NotImplemented
-    return view_copies.restrided(
+    return copies.restrided(
         empty(input.device_mesh, layout_of(input), options.get("device") or input.device, memory_order(like)),
         tuple(stride),
     )

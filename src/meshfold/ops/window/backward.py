@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from meshfold._torch import dtensor, hook
-from meshfold._torch.recording import autograd_of_its_own
+from meshfold._torch.autograd import autograd_of_its_own
 from meshfold.dtensor import calls
 from meshfold.dtensor.boundary import Exit, layout_of, memory_order
 from meshfold.engine.arguments import tensors_in

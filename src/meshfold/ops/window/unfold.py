@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold.dtensor import calls, pending
+from meshfold.dtensor import calls, partials
 from meshfold.engine.dry_run import at_real_size
 from meshfold.engine.op import Op, Operand, Tensors
 from meshfold.engine.registry import Recipe, View, op
@@ -97,7 +97,7 @@ def _unfold(input: Operand, dimension: int, size: int, step: int) -> View | None
         count = summed(changed.to(new.dtype))
         value = summed(torch.where(changed, new, torch.zeros_like(new)))
         value = value if size <= step else (value / count).to(new.dtype)
-        pending.overwrite(base, torch.where(count != 0, value, base))
+        partials.overwrite(base, torch.where(count != 0, value, base))
 
     def read(x: Tensor) -> Any:
         return calls.by_name("unfold_copy", torch.unfold_copy, x, dimension, size, step)

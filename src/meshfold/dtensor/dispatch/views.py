@@ -1,6 +1,7 @@
 """View ops: true views where each element can stay on its rank, and otherwise `view_copies`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, cast
@@ -11,10 +12,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from meshfold._torch import compiling, dispatch, dtensor, watched
 from meshfold._torch.propagation import Proposal
-from meshfold.dtensor import calls, pending, view_copies
-from meshfold.dtensor.boundary import Exit, as_meta, communicator, layout_in, layout_of
-from meshfold.dtensor.net import last_resort, nodes, stock
-from meshfold.dtensor.reshape import keeps_elements
+from meshfold.dtensor import calls, partials
+from meshfold.dtensor.boundary import Exit, as_meta, communicator, empty, layout_in, layout_of
+from meshfold.dtensor.dispatch import gather, stock
+from meshfold.dtensor.views import bases, copies
+from meshfold.dtensor.views.reshape import keeps_elements
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.engine.registry import REGISTRY, View, Views
@@ -28,6 +30,12 @@ _RESHAPES = ("view", "_unsafe_view")
 _NOT_LINEAR = ("view.dtype",)
 
 
+def _are_small_pieces_of_partial(x: Tensor, shapes: Sequence[Sequence[int]]) -> bool:
+    """Such views are copies, which hold the finished values. A small `Partial` base is one that the user has made."""
+    layout = layout_of(x)
+    return not layout.is_small_partial and any(replace(layout, shape=tuple(each)).is_small_partial for each in shapes)
+
+
 def is_stock_right(call: Proposal) -> bool:
     x = call.args[0]
     if not x.numel() or not call.exists:  # on an empty tensor, it may never end
@@ -38,6 +46,8 @@ def is_stock_right(call: Proposal) -> bool:
         if any(getattr(spec.placements[m], "dim", -1) != dims.get(dim) for spec in call.outputs for m, dim in strided):
             return False
     if not stock.is_sound(call) or stock.moved(call):
+        return False
+    if _are_small_pieces_of_partial(x, [spec.shape for spec in call.outputs]):
         return False
     if call.op.__name__ in _NOT_LINEAR:
         return not layout_of(x).is_pending
@@ -85,9 +95,9 @@ def _on_shards(op: dispatch.Overload, dims: dict[int, int], rest: Args, kwargs: 
 
 
 def _resharded(op: dispatch.Overload, target: Layout, x: Any) -> DTensor:
-    last_resort.report(op, x, target)
+    gather.report(op, x, target)
     spec = dtensor.make_spec(x.device_mesh, target.placements, x.shape, x.stride(), x.dtype, target.strided_means_order)
-    return dtensor.wrap(last_resort.moved(x, target).detach(), spec)
+    return dtensor.wrap(gather.moved(x, target).detach(), spec)
 
 
 def _picking(read: Callable[[Tensor], Sequence[Tensor]], n: int) -> View:
@@ -103,22 +113,33 @@ def _of_any_view(op: dispatch.Overload, base: DTensor, rest: Args, kwargs: Kwarg
         return sharding[0] in dims if sharding else op.__name__ not in _NOT_LINEAR
 
     target = source.placed([each if may_stay(each) else Replicate() for each in source.placements])
-    steps = [] if target == source else [View(partial(_resharded, op, target), pending.overwrite)]  # type: ignore[arg-type]
+    steps = [] if target == source else [View(partial(_resharded, op, target), partials.overwrite)]  # type: ignore[arg-type]
     copy = cast(DTensor, steps[0].read(dtensor.alias(base))) if steps else None
     read = partial(_on_shards, op, dims, rest, kwargs)
     results = read(dtensor.alias(base) if copy is None else copy)
-    return [view_copies.as_view(base, x, [*steps, _picking(read, n)], copy) for n, x in enumerate(results)]
+
+    def as_view(n: int, x: DTensor) -> Tensor:
+        if steps or not _are_small_pieces_of_partial(base, [x.shape]):
+            return copies.as_view(base, x, [*steps, _picking(read, n)], copy)
+
+        def finished(piece: DTensor) -> DTensor:
+            return copies.restrided(partials.settled(piece), piece.stride())
+
+        view = View(lambda x: finished(read(x)[n]), lambda x, new: partials.overwrite(read(x)[n], new))
+        return copies.as_view(base, x := finished(x), [view], x)
+
+    return [as_view(n, x) for n, x in enumerate(results)]
 
 
 def _of_declared(views: Views, base: DTensor, metas: Sequence[Tensor]) -> list[Tensor]:
     def with_strides(view: View, strides: tuple[int, ...]) -> View:
-        return View(lambda x: view_copies.restrided(view.read(x), strides), view.write) if view.write else view
+        return View(lambda x: copies.restrided(view.read(x), strides), view.write) if view.write else view
 
     results: list[Tensor] = []
     for x, view, meta in zip(views.read(dtensor.alias(base)), views.each, metas, strict=True):
-        copy = view_copies.restrided(x, meta.stride()) if view.write else None
+        copy = copies.restrided(x, meta.stride()) if view.write else None
         data = cast(DTensor, x) if copy is None else copy
-        results.append(view_copies.as_view(base, data, [with_strides(view, meta.stride())], copy))
+        results.append(copies.as_view(base, data, [with_strides(view, meta.stride())], copy))
     return results
 
 
@@ -178,18 +199,49 @@ def of_copy(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     def read(x: Tensor) -> list[Tensor]:
         return arguments.tensors_in(op(x, *rest, **kwargs))
 
-    return _returned(
-        op, [view_copies.continued(base, cast(DTensor, x), _picking(read, n)) for n, x in enumerate(results)]
+    return _returned(op, [copies.continued(base, cast(DTensor, x), _picking(read, n)) for n, x in enumerate(results)])
+
+
+def as_copy(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    """`permute_copy` and its like."""
+    view = getattr(torch.ops.aten, dispatch.op_name(op).removesuffix("_copy").removeprefix("_unsafe_"))(*args, **kwargs)
+    return dispatch.tree_map_only(Tensor, partial(Tensor.clone, memory_format=torch.contiguous_format), view)
+
+
+def is_about_memory(call: Proposal) -> bool:
+    """Forward-mode AD asks these, so that a tangent lies in memory like its tensor."""
+    return dispatch.op_name(call.op) in ("_has_same_storage_numel", "_new_zeros_with_same_feature_meta")
+
+
+def about_memory(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    tangent, x = args[:2]
+    with dispatch.without_dispatch_modes():
+        found = op(as_meta(tangent), as_meta(x), **kwargs)
+    if not isinstance(found, Tensor):
+        return found
+    mesh, new_dims = next(each.device_mesh for each in (x, tangent) if isinstance(each, DTensor)), found.ndim - x.ndim
+    old = layout_of(x, mesh.shape).settled().placements
+    placements = [dtensor.make_shard(own[0] + new_dims, own[1]) if (own := dtensor.sharding(p)) else p for p in old]
+    zeros = empty(mesh, Layout(tuple(mesh.shape), tuple(placements), tuple(found.shape), found.dtype), x.device)
+    dtensor.local_of(zeros).zero_()
+    return copies.restrided(zeros, found.stride())
+
+
+def may_be_gradient_of_split(call: Proposal) -> bool:
+    dim = call.args[1] if call.args[1:] else 0
+    return call.op is torch.ops.aten.cat.default and any(
+        x.ndim and layout_of(x).cuts[dim % x.ndim] for x in call.args[0]
     )
 
 
-def joined_like_base(pieces: Sequence[Tensor], dim: int = 0) -> DTensor | None:
-    """The gradient of a split of strided shards, in those shards again. None for any other `cat`."""
+def joined_like_base(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    """The gradient of a split of strided shards, in those shards again. NotImplemented for any other `cat`."""
+    pieces, dim = args[0], args[1] if args[1:] else 0
     like = next(x for x in pieces if isinstance(x, DTensor))
-    placements, comm, dim = nodes.recall(like.device_mesh) or (), communicator(like.device_mesh), dim % like.ndim
+    placements, comm, dim = bases.recall(like.device_mesh) or (), communicator(like.device_mesh), dim % like.ndim
     shardings = [dtensor.sharding(each) for each in placements]
-    if not any(each and each[0] == dim and each[1] > 1 for each in shardings) or not nodes.is_of_split():
-        return None
+    if not any(each and each[0] == dim and each[1] > 1 for each in shardings) or not bases.is_of_split():
+        return NotImplemented
     *starts, length = accumulate((x.shape[dim] for x in pieces), initial=0)
     base = Layout(comm.shape, placements, tuple(like.shape), like.dtype).resized(dim, length).settled()
     plain = base.placed(
@@ -203,6 +255,6 @@ def joined_like_base(pieces: Sequence[Tensor], dim: int = 0) -> DTensor | None:
         wanted=lambda c: [base.held(dim, c)],
     )
     (local,) = exchange.carry(
-        [pending.local_share(x, part, like.device_mesh) for x, part in zip(pieces, parts, strict=True)], back=False
+        [partials.local_share(x, part, like.device_mesh) for x, part in zip(pieces, parts, strict=True)], back=False
     )
     return Exit(like.device_mesh, base, base).wrap(local)

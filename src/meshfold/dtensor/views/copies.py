@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import compiling, dispatch, dtensor, hook, spellings, watched
+from meshfold._torch import compiling, dispatch, dtensor, hook, patches, spellings, watched
 from meshfold.dtensor.boundary import in_order, memory_order
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
@@ -49,6 +49,22 @@ class _Storage:
 
     writes: int = 0  # autograd counts none through `.data` or in inference mode
     lent: dict[int, tuple[Tensor, int]] = field(default_factory=dict)  # of copies' local tensors: their versions
+    own_locals: dict[int, Tensor] = field(default_factory=dict)  # the version counters of those that the user has got
+    earlier_local_writes: int = 0  # through local tensors that are gone
+
+    @property
+    def local_writes(self) -> int:
+        return self.earlier_local_writes + sum(map(dtensor.version, tuple(self.own_locals.values())))
+
+    def follow(self, local: Tensor) -> None:
+        """Count the writes through a local tensor of the base, or of a true view of it."""
+        if id(local) not in self.own_locals and (counter := dtensor.version_counter(local)) is not None:
+            self.own_locals[key := id(local)] = counter
+            self.earlier_local_writes -= dtensor.version(counter)
+            weakref.finalize(local, self._retire, key).atexit = False
+
+    def _retire(self, key: int) -> None:
+        self.earlier_local_writes += dtensor.version(self.own_locals.pop(key))
 
 
 _storages: "weakref.WeakKeyDictionary[UntypedStorage, _Storage]" = weakref.WeakKeyDictionary()
@@ -69,11 +85,12 @@ class _Copy:
     def __init__(self, data: DTensor, base: DTensor, path: _Path, read_from: Tensor) -> None:
         self.data, self.base, self.path = data, base, path
         self.storage = _storages.setdefault(dtensor.storage(base), _Storage())
+        self.storage.follow(dtensor.local_of(base))
         self.stamp = self._now(read_from)
         self.source: weakref.ref[_Copy] | None = None  # the copy that this one was cut from
         self.locals: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # its own, and its views'
         self.places: dict[int, tuple[Any, ...]] = {}  # where those lay in the memory that they have let go of
-        self.is_lent = False
+        self.is_lent, self._lease = False, patches.lease()
         alive.add(id(self))
         weakref.finalize(self, alive.discard, id(self))
 
@@ -91,7 +108,7 @@ class _Copy:
 
     def _now(self, x: Tensor, coming: int = 0) -> Hashable:
         """`x` is the base or any view of it: they share one version."""
-        return dtensor.version(x) + (coming and not x.is_inference()), self.storage.writes
+        return dtensor.version(x) + (coming and not x.is_inference()), self.storage.writes, self.storage.local_writes
 
     def let_go(self) -> None:
         """Of its memory, until it is next used."""
@@ -202,16 +219,29 @@ def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     return dispatch.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result) if dispatch.mutates(op) else result
 
 
-def lend(x: DTensor) -> None:
-    """A write to the local tensor of a copy cannot be carried back, since only some ranks may know of it."""
-    if alias := watched.watcher(x):
-        storage, local, alias.copy.is_lent = alias.copy.storage, dtensor.local_of(x), True
+def lend(x: DTensor, local: Tensor) -> Tensor:
+    """Hand the user `local`, which shares its memory with this rank's part of `x`, and notice writes through it.
+
+    After a write to a base, its copies are read again. A write to a copy cannot be carried back, since only some ranks
+    may know of it, and so makes the next use of the base raise.
+    """
+    if type(local) is not Tensor or local.layout != torch.strided or dispatch.is_recording():
+        return local
+    if is_uncounted := local.is_inference():
+        local = dtensor.counting_writes(local)
+    counted = local if is_uncounted else dtensor.local_of(x)
+    if not (alias := watched.watcher(x)):
+        if is_uncounted or dtensor.is_view(x) or dtensor.storage(x) in _storages:
+            _storages.setdefault(dtensor.storage(x), _Storage()).follow(counted)
+    else:
+        storage, alias.copy.is_lent = alias.copy.storage, True
         _lending[dtensor.storage(alias.copy.base)] = storage
-        if id(local) not in storage.lent and (counter := dtensor.version_counter(local)) is not None:
-            storage.lent[id(local)] = counter, dtensor.version(counter)
+        if id(counted) not in storage.lent and (counter := dtensor.version_counter(counted)) is not None:
+            storage.lent[id(counted)] = counter, dtensor.version(counter)
             alive.add(id(counter))
             weakref.finalize(counter, alive.discard, id(counter))
-            weakref.finalize(local.untyped_storage(), _settle_loan, storage, id(local)).atexit = False
+            weakref.finalize(local.untyped_storage(), _settle_loan, storage, id(counted)).atexit = False
+    return local
 
 
 def _settle_loan(storage: _Storage, key: int) -> None:

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Partial
 
 from meshfold._torch import dispatch, dtensor, spellings
 from meshfold._torch.propagation import Proposal
-from meshfold.dtensor import pending
+from meshfold.dtensor import partials
 from meshfold.dtensor.boundary import layout_of
-from meshfold.dtensor.net import last_resort, stock
+from meshfold.dtensor.dispatch import gather, stock
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.engine.registry import REGISTRY
@@ -40,7 +40,7 @@ def _is_linear(call: Proposal, target: DTensor) -> bool:
             and others[0].placements == target.placements
             and (name == "copy_" or _is_pending_sum(target))
         )
-    factors = all(isinstance(x, numbers.Number | Tensor) and not pending.is_pending(x) for x in others)
+    factors = all(isinstance(x, numbers.Number | Tensor) and not partials.is_pending(x) for x in others)
     return name in _SCALINGS and factors and _is_pending_sum(target) and not call.kwargs.get("rounding_mode")
 
 
@@ -52,7 +52,7 @@ def _is_stock_right(call: Proposal, written: list[Tensor]) -> bool:
     pairs = zip(written, call.outputs, strict=False) if len(written) == len(call.outputs) else ()
     if any((layout_of(x).placements, x.shape) != (tuple(spec.placements), spec.shape) for x, spec in pairs):
         return False
-    return all(_is_linear(call, x) for x in written if isinstance(x, DTensor) and pending.is_pending(x))
+    return all(_is_linear(call, x) for x in written if isinstance(x, DTensor) and partials.is_pending(x))
 
 
 def each_by_itself(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -74,7 +74,7 @@ def _one_of_list(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> None:
 
 def _copy(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     target, source = args[:2]
-    pending.assign("copy_", target, source.to(target.device).expand(target.shape))
+    partials.assign("copy_", target, source.to(target.device).expand(target.shape))
     return target
 
 
@@ -83,7 +83,7 @@ def _add(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     target, term = args[:2]
     if not isinstance(term, Tensor):
         term = torch.full((), term, dtype=torch.result_type(target, term), device=target.device)
-    share = pending.local_share(term.to(target.device).expand(target.shape), layout_of(target), target.device_mesh)
+    share = partials.local_share(term.to(target.device).expand(target.shape), layout_of(target), target.device_mesh)
     op(dtensor.local_of(target), share, *args[2:], **kwargs)
     return target
 
@@ -94,12 +94,10 @@ def _aside(functional: dispatch.Overload, op: dispatch.Overload, args: Args, kwa
     for target, result in zip(written, arguments.tensors_in(results), strict=True):
         assert isinstance(target, DTensor)
         if not torch.can_cast(result.dtype, target.dtype):
-            raise RuntimeError(
-                f"{last_resort.name_of(op)} gives {result.dtype}, which cannot be cast to {target.dtype}"
-            )
+            raise RuntimeError(f"{gather.name_of(op)} gives {result.dtype}, which cannot be cast to {target.dtype}")
         if not outs and result.shape != target.shape:
-            raise RuntimeError(f"{last_resort.name_of(op)} cannot write {list(result.shape)} to {list(target.shape)}")
-        pending.assign(last_resort.name_of(op), target, result)
+            raise RuntimeError(f"{gather.name_of(op)} cannot write {list(result.shape)} to {list(target.shape)}")
+        partials.assign(gather.name_of(op), target, result)
     return written[0] if len(written) == 1 else tuple(written)
 
 
@@ -125,13 +123,13 @@ def choose(call: Proposal) -> Way | None:
         return None
     if name.startswith("_foreach_") and name.endswith("_"):
         return each_by_itself if len(written) > 1 else _one_of_list
-    last_resort.refuse_bad_arguments(call.op, call.args, call.kwargs)
+    gather.refuse_bad_arguments(call.op, call.args, call.kwargs)
     if not all(isinstance(x, DTensor) for x in written):
-        return last_resort.run
-    if name in _SUMS and pending.is_pending(written[0]) and _is_pending_sum(written[0]):
+        return gather.run
+    if name in _SUMS and partials.is_pending(written[0]) and _is_pending_sum(written[0]):
         return _add
     if name in (special := {"copy_": _copy, "_index_put_impl_": _put}):
         return special[name]
     if functional is None or dispatch.fresh_tensors_returned(functional) != len(written):
-        return last_resort.run
+        return gather.run
     return partial(_aside, functional)

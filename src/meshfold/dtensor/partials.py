@@ -1,5 +1,6 @@
-"""Read the true value of a Partial tensor, not one rank's share, and write to a tensor in its own layout."""
+"""`Partial` tensors: finish them where a rank's share will not do, and write to a tensor in its own layout."""
 
+import cmath
 from typing import Any, cast
 
 import torch
@@ -8,8 +9,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from meshfold._torch import dispatch, dtensor, hook, watched
-from meshfold.dtensor import shuffles
-from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, relayout
+from meshfold._torch.propagation import Proposal
+from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, memory_order, relayout
+from meshfold.dtensor.deferred import permuted
+from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan import reports
 
@@ -91,7 +94,7 @@ def overwrite(target: DTensor, value: Tensor) -> None:
 
 def replace(target: DTensor, value: Tensor) -> None:
     """`overwrite`; or if the shapes differ, resize `target` as `out=` does."""
-    shuffles.send([target])
+    permuted.send([target])
     if target.shape == value.shape:
         overwrite(target, value)
     elif watched.is_marked(target):
@@ -108,3 +111,48 @@ def assign(op: str, target: DTensor, value: Tensor) -> None:
         mesh = target.device_mesh
         reports.report_move(f"the result of {op}", layout_of(value, mesh.shape), layout_of(target), communicator(mesh))
         replace(target, value)
+
+
+def for_user(result: Any) -> Any:
+    """The result of an op, with its small `Partial` tensors finished."""
+    if isinstance(result, list | tuple):
+        return type(result)(map(for_user, result)) if any(map(is_pending, result)) else result
+    if not (is_pending(result) and layout_of(result).is_small_partial):
+        return result
+    layout, mesh = layout_of(result), result.device_mesh
+    finished = Exit(mesh, layout, layout.settled(), memory_order(result))
+    return finished.wrap(dtensor.local_of(result))
+
+
+_SCALINGS = ("mul", "div", "_foreach_mul", "_foreach_div")
+
+
+def is_at_risk(call: Proposal) -> bool:
+    """Whether doing this op to each rank's share could give another result than doing it to their sum."""
+    name, given = dispatch.op_name(call.op), tensors_in(*call.args)
+    return name in (*_SCALINGS, "_to_copy") and any(map(is_pending, given))
+
+
+def finishing_if_needed(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    """Shares that cancel lose their sum if each is rounded, and give NaN if each is scaled to an infinity."""
+    name, x = dispatch.op_name(op), args[0]
+    if name == "_to_copy":
+        new = kwargs.get("dtype") or x.dtype
+        is_safe = new == x.dtype or (
+            (new.is_floating_point or new.is_complex) and torch.promote_types(x.dtype, new) == new
+        )
+    else:
+        factors = args[1] if isinstance(args[1], list | tuple) else args[1:2]
+        is_safe = all(_keeps_finite(each, divides=name.endswith("div")) for each in factors)
+    if is_safe:
+        return NotImplemented
+    given = tensors_in(*args, *kwargs.values())
+    args, kwargs = replaced(args, kwargs, [settled(x) if isinstance(x, DTensor) else x for x in given])
+    return op(*args, **kwargs)
+
+
+def _keeps_finite(factor: Any, divides: bool) -> bool:
+    """A tensor of factors is taken to be finite, but one of divisors may well hold a zero."""
+    if isinstance(factor, Tensor):
+        return not divides
+    return bool(factor) if divides else cmath.isfinite(factor)

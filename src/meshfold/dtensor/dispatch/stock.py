@@ -3,18 +3,23 @@
 import itertools
 import math
 import warnings
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement
 
-from meshfold._torch import dispatch
+from meshfold import _options
+from meshfold._torch import dispatch, dtensor, hook
 from meshfold._torch.propagation import Proposal
-from meshfold.dtensor.boundary import layout_in, layout_of
+from meshfold.dtensor.boundary import communicator, layout_in, layout_of, on_mesh, relayout
 from meshfold.engine import arguments
+from meshfold.engine.arguments import Args, Kwargs
 from meshfold.mesh.layout import Layout
+from meshfold.mesh.plan import reports
 
 PORTABLE = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
@@ -109,3 +114,54 @@ def is_hard_to_move(source: Layout, placements: tuple[Placement, ...]) -> bool:
             for layout in (source, target)
         )
     )
+
+
+def leaves_small_partial(call: Proposal) -> bool:
+    if not call.exists or dispatch.is_view(call.op) or dispatch.mutates(call.op):
+        return False
+    partial_specs = (x for x in call.outputs if x.tensor_meta and any(each.is_partial() for each in x.placements))
+    return any(
+        layout_in(spec, spec.shape, spec.tensor_meta.dtype).is_small_partial
+        for spec in partial_specs
+        if spec.tensor_meta
+    )
+
+
+def announce_move(mesh: DeviceMesh, old: Sequence[Placement], new: Sequence[Placement], local: Tensor) -> None:
+    """Check that the ranks agree, before DTensor's own collectives."""
+    for mesh_dim, (before, after) in enumerate(zip(old, new, strict=True)):
+        if before != after and not before.is_replicate():
+            communicator(mesh).announce(local, mesh_dim)
+
+
+def before_moving(op: str, source: dtensor.Spec, target: dtensor.Spec, local: Tensor) -> None:
+    """For each operand that one of DTensor's own ops redistributes."""
+    if hook.is_installed() and source.tensor_meta:
+        if _options.current.strict:
+            layout = layout_in(source, source.shape, source.tensor_meta.dtype)
+            reports.check_implicit(op, layout, layout.placed(target.placements), source.mesh.mesh_dim_names)
+        announce_move(source.mesh, source.placements, target.placements, local)
+
+
+def _after_moving(layouts: list[Layout | None], op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    given = arguments.tensors_in(*args, *kwargs.values())
+    mesh = next(x.device_mesh for x in given if isinstance(x, DTensor))
+
+    def move(x: Tensor, layout: Layout | None) -> Tensor:
+        if layout is None:
+            return x
+        reports.check_implicit(dispatch.op_name(op), layout_of(x, mesh.shape), layout, mesh.mesh_dim_names)
+        return relayout(on_mesh(x, mesh), layout)
+
+    args, kwargs = arguments.replaced(args, kwargs, map(move, given, layouts))
+    return op(*args, **kwargs)
+
+
+def way(call: Proposal) -> Callable[[dispatch.Overload, Args, Kwargs], Any] | None:
+    """DTensor's own way, with the moves that it gets wrong made here first. None if there are no such moves."""
+
+    def is_hard(x: Tensor, to: Layout) -> bool:
+        return is_hard_to_move(layout_of(x), to.placements) if isinstance(x, DTensor) else to.has_given_lengths
+
+    hard = [to if is_hard(x, to) else None for x, to in zip(tensors(call), wanted(call), strict=True)]
+    return partial(_after_moving, hard) if any(hard) else None

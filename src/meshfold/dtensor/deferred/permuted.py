@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import compiling, dispatch, dtensor, hook, watched
-from meshfold.dtensor import view_copies
+from meshfold._torch import compiling, dispatch, dtensor, hook, patches, watched
 from meshfold.dtensor.boundary import Exit, communicator, layout_of, on_mesh, relayout
-from meshfold.dtensor.packing import Packing
+from meshfold.dtensor.deferred.packing import Packing
+from meshfold.dtensor.views import copies
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.mesh.algorithms.by_index import Delivery
 from meshfold.mesh.comm.collective import Group
@@ -37,8 +37,9 @@ class Shuffle:
         shards = Packing(self.mesh, self.home.resized(0, count).placed(self.placements)).holders(index.device)
         self.places = (shards * count + by_source).sort().values % count  # of each stored row; in a shard they ascend
         self.slots = torch.empty_like(self.places).scatter_(0, self.places, torch.arange(count, device=index.device))
-        view_copies.alive.add(id(self))  # which keeps the net on for the gradients, too
-        weakref.finalize(self, view_copies.alive.discard, id(self))
+        copies.alive.add(id(self))
+        weakref.finalize(self, copies.alive.discard, id(self))
+        self._lease = patches.lease()  # for the gradients
 
     def sharded(self, x: Tensor) -> DTensor:
         x = on_mesh(x, self.mesh)
@@ -82,7 +83,7 @@ class _Unsent:
     def before_read(self, x: Tensor) -> None:
         shuffle, data, self.shuffle, self._data = self.shuffle, self._data, None, None
         if shuffle and data is not None:
-            with view_copies.below_autograd():
+            with copies.below_autograd():
                 fresh = _in_place_order(data, shuffle.slots)  # new memory: a backward may have kept the stored rows
                 shift = fresh.storage_offset() - dtensor.local_of(data).storage_offset()
                 for local in list(self._locals.values()):
@@ -141,10 +142,18 @@ def send(tensors: list[DTensor]) -> bool:
     return bool(unsent)
 
 
+def below_autograd(op: dispatch.Overload, args: Args, kwargs: Kwargs, spread: list[DTensor]) -> Any:
+    """Run an op that has reached the dispatcher with such rows. NotImplemented if it has none."""
+    with copies.below_autograd():
+        if op is torch.ops.aten.add.Tensor and (shuffle := shared_by(args)):  # Autograd adds up gradients.
+            return shuffle.restored(op(*map(shuffle.stored, args), **kwargs))
+        return op(*args, **kwargs) if send(spread) else NotImplemented
+
+
 def watch(function: hook.Function, args: Args, kwargs: Kwargs, work: Callable[[], Any]) -> Any:
-    """`view_copies.watch`, unless the call can do without the rows being in place."""
+    """`copies.watch`, unless the call can do without the rows being in place."""
     if any(map(shuffle_of, tensors_in(*args))) and not compiling.is_active():
         for handler in handlers:
             if (result := handler(function, args, kwargs)) is not NotImplemented:
                 return result
-    return view_copies.watch(function, args, kwargs, work)
+    return copies.watch(function, args, kwargs, work)

@@ -53,8 +53,9 @@ class _Steps(dispatch.EagerMode):
         return func(*args, **kwargs or {})
 
 
-def has_decomposition(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> bool:
+def has_decomposition(call: propagation.Proposal) -> bool:
     """One that follows no values, and stays among ops that know nothing of memory."""
+    op, args, kwargs = call.op, call.args, call.kwargs
     if (steps := dispatch.decompositions().get(op)) is None:
         return False
     with dispatch.without_dispatch_modes():

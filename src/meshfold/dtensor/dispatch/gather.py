@@ -1,5 +1,6 @@
 """Bring the operands together, and run PyTorch's op on every rank."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, dtensor, spellings
-from meshfold.dtensor import pending
+from meshfold.dtensor import partials
 from meshfold.dtensor.boundary import Exit, as_meta, communicator, in_order, layout_of, memory_order, replicated
+from meshfold.dtensor.dispatch import noise
 from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
@@ -53,19 +55,21 @@ def moved(x: DTensor, target: Layout) -> Tensor:
 def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     given = arguments.tensors_in(*args, *kwargs.values())
     spread = {id(x): x for x in given if isinstance(x, DTensor)}
+    mesh = next(iter(spread.values())).device_mesh
     for x in spread.values():
         report(op, x, layout_of(x).replicated())
     wholes = {key: moved(x, layout_of(x).replicated()) for key, x in spread.items()}
     whole_args, whole_kwargs = arguments.replaced(args, kwargs, [wholes.get(id(x), x) for x in given])
     # Nothing is recorded here, but a kernel may ask the mode whether to keep a workspace for its backward.
     with torch.set_grad_enabled(any(x.requires_grad for x in given)):
-        result = op(*whole_args, **whole_kwargs)
+        work = partial(op, *whole_args, **whole_kwargs)
+        result = noise.of_first_rank(work, mesh, op, args, kwargs) if noise.draws(op, args, kwargs) else work()
     for target in arguments.tensors_in(
         *spellings.written(op, args, kwargs), *args[: torch.Tag.inplace_view in op.tags]
     ):
         if isinstance(target, DTensor):
-            pending.replace(target, replicated(wholes[id(target)], target.device_mesh))
-    originals, mesh = {id(wholes.get(id(x), x)): x for x in given}, next(iter(spread.values())).device_mesh
+            partials.replace(target, replicated(wholes[id(target)], target.device_mesh))
+    originals = {id(wholes.get(id(x), x)): x for x in given}
 
     def returned(x: Tensor) -> Tensor:
         if dispatch.mutates(op) and id(x) in originals:
@@ -80,3 +84,22 @@ def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
         return Exit(mesh, source, source.placed(alike[0].placements), memory_order(x)).wrap(x)
 
     return dispatch.tree_map_only(Tensor, returned, result)
+
+
+def on_one_mesh(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    """Operands that are whole on another mesh are as good as plain ones."""
+    given = arguments.tensors_in(*args, *kwargs.values())
+    spread = [
+        x for x in (*arguments.tensors_in(*spellings.written(op, args, kwargs)), *given) if isinstance(x, DTensor)
+    ]
+    mesh = next((x for x in spread if dispatch.mutates(op) or layout_of(x).sharding_mesh_dims), spread[0]).device_mesh
+
+    def on_mesh(x: Tensor) -> Tensor:
+        if not isinstance(x, DTensor) or x.device_mesh == mesh:
+            return x
+        if layout_of(x).sharding_mesh_dims:
+            raise ValueError(f"{name_of(op)} needs all tensors on one mesh, got {mesh} and {x.device_mesh}")
+        return replicated(moved(x, layout_of(x).replicated()), mesh)
+
+    args, kwargs = arguments.replaced(args, kwargs, map(on_mesh, given))
+    return op(*args, **kwargs)

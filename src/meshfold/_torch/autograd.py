@@ -1,0 +1,105 @@
+"""Autograd's engine and graph, and the transforms of `torch.func`."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import eager_transforms, vmap
+
+from meshfold._torch import dispatch
+from meshfold._torch.patches import Patch, replacing, wrapping
+
+Node = Any
+
+
+@contextmanager
+def autograd_of_its_own(device_type: str) -> Iterator[None]:
+    """Record ops, whatever the caller has turned off. The caller's autocast and saved-tensor hooks do not apply."""
+    with (
+        torch.inference_mode(False),  # this also brings back the dispatch keys that a kernel under autograd lacks
+        torch.enable_grad(),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
+        torch.autocast(device_type, enabled=False),
+        dispatch.without_saved_tensor_hooks(),
+    ):
+        yield
+
+
+def around_backward(wrapper: Callable[..., Any]) -> Iterator[Patch]:
+    """Every backward goes to `wrapper(run, roots, gradients, keeps_graph, creates_graph, inputs, **options)`."""
+    stock = torch.autograd.graph._engine_run_backward
+
+    def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    for module in (torch.autograd, torch.autograd.graph):
+        yield replacing(module, "_engine_run_backward", _engine_run_backward)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_on_engine_thread() -> bool:
+    """Autograd runs each accelerator's nodes on a thread that Python did not start."""
+    return isinstance(threading.current_thread(), threading._DummyThread)
+
+
+def node_of(root: Any) -> Node:
+    """Of a tensor, or of a `GradientEdge`. None for a leaf."""
+    return root.grad_fn if isinstance(root, Tensor) else root.node
+
+
+def is_written_in_python(node: Node) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def edges(roots: Iterable[Node], is_wanted: Callable[[Node], bool] = bool) -> Iterator[tuple[Node, Node]]:
+    """Each edge of the graph below `roots` once, as a node and the one that it passes a gradient to.
+
+    Each root comes with None before it. The walk stops before a node that is not wanted.
+    """
+    waiting = [each for each in dict.fromkeys(roots) if each is not None and is_wanted(each)]
+    seen = set(waiting)
+    yield from ((None, each) for each in waiting)
+    while waiting:
+        node = waiting.pop()
+        for following, _ in node.next_functions:
+            if following is not None and is_wanted(following):
+                yield node, following
+                if following not in seen:
+                    seen.add(following)
+                    waiting.append(following)
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
+
+
+def unwrapped(x: Tensor) -> Tensor:
+    """The tensor inside the wrappers of `torch.func`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
+
+
+def around_transforms(context: Callable[[], AbstractContextManager[Any]]) -> Iterator[Patch]:
+    """Enter a context inside each `vmap`, `grad`, `vjp` and `jvp`, and so in all transforms that are made of those."""
+    own = threading.local()
+
+    def begin(stock: Callable[..., int], *args: Any) -> int:
+        level, entered = stock(*args), ExitStack()
+        entered.enter_context(context())
+        vars(own)[str(level)] = entered
+        return level
+
+    def end(stock: Callable[..., int]) -> int:
+        vars(own).pop(str(level := stock()), ExitStack()).close()
+        return level
+
+    for module, name in ((vmap, "vmap"), (eager_transforms, "grad"), (eager_transforms, "jvp")):
+        yield wrapping(module, f"_{name}_increment_nesting", begin)
+        yield wrapping(module, f"_{name}_decrement_nesting", end)

@@ -1,0 +1,91 @@
+"""What meshfold does before and after each run of autograd's engine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from meshfold._torch import autograd, compiling, dispatch, dtensor, hook, propagation, stack
+from meshfold.dtensor import history
+from meshfold.dtensor.boundary import communicator
+from meshfold.dtensor.dispatch import table
+from meshfold.dtensor.plain import equality, gradients
+from meshfold.dtensor.views import bases
+from meshfold.mesh.comm.agreement.sketch import forget_sketches
+
+
+class _Survey(NamedTuple):
+    meshes: list[DeviceMesh]
+    leaves: list[Tensor]
+    exposed: list[autograd.Node]  # of the plain leaves that might get a DTensor for their gradient
+
+
+def _surveyed(roots: Sequence[Any]) -> _Survey:
+    meshes, leaves, exposed = gradients.meshes_of(roots), {}, dict[autograd.Node, None]()
+    for before, node in autograd.edges(map(autograd.node_of, roots)):
+        if (leaf := autograd.leaf_of(node)) is not None:
+            leaves[node] = leaf
+            if not (isinstance(leaf, DTensor) or getattr(before, "gives_plain_gradient", False)):
+                exposed[node] = None
+        elif autograd.is_written_in_python(node) and isinstance(mesh := getattr(node, "mesh", None), DeviceMesh):
+            meshes.append(mesh)
+    distinct = {id(mesh): mesh for mesh in meshes}.values()
+    return _Survey([mesh for mesh in distinct if mesh.get_coordinate() is not None], [*leaves.values()], [*exposed])
+
+
+@contextmanager
+def _compared(roots: Sequence[DTensor], meshes: Sequence[DeviceMesh]) -> Iterator[None]:
+    """Whatever the gradients depend on is compared among the ranks before the backward returns."""
+    comms, call, doubts = [*map(communicator, meshes)], stack.described("backward", roots, {}), history.doubts_of(roots)
+    ledgers = {ledger: ledger.collectives for comm in comms for ledger in map(comm.ledger, range(len(comm.shape)))}
+    for ledger in ledgers:
+        ledger.backward, ledger.if_it_communicates = call, doubts
+    try:
+        try:
+            yield
+        except RuntimeError as error:
+            # PyTorch looks for NaN in each rank's own tensors, and the other ranks would wait for this one.
+            for comm in comms if torch.is_anomaly_enabled() else ():
+                comm.compare(error)
+            raise
+        # Otherwise this rank may be alone, as when it trains a probe on a replicated result.
+        is_everywhere = any(ledger.collectives != count for ledger, count in ledgers.items())
+        if is_everywhere or torch.is_anomaly_enabled() or not all(map(dtensor.is_replicated, roots)):
+            for note in doubts:
+                note.is_settled = True
+            for comm in comms:
+                if any(comm.ledger(m).is_open for m in range(len(comm.shape))) or torch.is_anomaly_enabled():
+                    comm.compare()
+        else:
+            for root in roots:
+                equality.before_read(root, is_on_host=dtensor.is_on_cpu(root), with_entries=True)
+    finally:
+        for ledger in ledgers:
+            ledger.backward, ledger.if_it_communicates = None, ()
+        forget_sketches()
+
+
+def run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **options: Any) -> Any:
+    """Derivative formulas make plain tensors, such as zeros for an unused output. Those count as replicated."""
+    propagation.check_again()
+    if table.is_bypassed():
+        return engine(roots, *args, **options)
+    with hook.unhooked():
+        survey, spread = _surveyed(roots), [x for x in roots if isinstance(x, DTensor)]
+        is_outermost = not (autograd.is_in_backward() or compiling.is_active() or dispatch.is_recording())
+        if is_outermost and survey.meshes:
+            propagation.check_device_threads({x.device for x in (*spread, *survey.leaves)}, engine)
+    with _compared(spread, survey.meshes) if is_outermost else nullcontext():
+        with propagation.plain_as_replicated(), gradients.kept_plain(survey.exposed):
+            found = engine(roots, *args, **options)
+        if found:
+            inputs = options.get("inputs") or args[3]
+            found = tuple(map(gradients.like, inputs, found))
+    if bases.unattached:
+        with hook.unhooked():
+            bases.attach(found or [x.grad for x in survey.leaves], ends_backward=is_outermost)
+    return found

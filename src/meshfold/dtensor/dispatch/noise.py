@@ -1,0 +1,180 @@
+"""Random ops. Shards get independent noise and replicas the same, however the ranks are seeded.
+
+Ranks that hold the same elements draw from the state of the first one's generator. Each shard then seeds a stream of
+its own from that state and its number. All of this follows from the generators' states, so a checkpoint, which
+restores those, draws the same noise again.
+"""
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshfold._torch import dispatch
+from meshfold.dtensor import calls, partials
+from meshfold.dtensor.boundary import communicator
+from meshfold.dtensor.dispatch.derived import Pointwise
+from meshfold.engine.arguments import Args, Kwargs, tensors_in
+from meshfold.engine.dry_run import on_miniatures
+from meshfold.engine.op import Operand, Runs, Tensors
+from meshfold.engine.registry import Declaration
+from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.plan.context import RankContext
+
+# Each element draws for itself.
+_NAMES = frozenset(
+    {"bernoulli", "binomial", "cauchy", "exponential", "geometric", "log_normal", "native_dropout", "normal"}
+    | {"poisson", "rand_like", "randint_like", "randn_like", "random", "uniform", "_standard_gamma"}
+)
+_drawing = threading.RLock()  # ranks that are threads share the default generator
+
+
+@contextmanager
+def seeded(generator: torch.Generator, seed: int) -> Iterator[None]:
+    """Afterwards, the generator is as it was."""
+    with _drawing:
+        state = generator.get_state()
+        generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            generator.set_state(state)
+
+
+def own_seed(generator: torch.Generator, shard: int) -> int:
+    """The generator moves on by one number, on all ranks alike. The host does not wait for the device."""
+    with _drawing:
+        state = generator.get_state().numpy().tobytes()
+        torch.rand((), generator=generator, device=generator.device)
+    return int.from_bytes(hashlib.blake2b(state, digest_size=7, salt=shard.to_bytes(8)).digest())
+
+
+@contextmanager
+def first_ranks_state(generator: torch.Generator, group: Group) -> Iterator[None]:
+    """Inside, `generator` has the state that it has on the first rank of `group`.
+
+    A rank whose own state is another gets that back afterwards, moved on by one number. Its seed is thus not lost.
+    """
+    with _drawing:
+        first = generator.get_state()
+    for mesh_dim in group.mesh_dims:
+        first = group.comm.ledger(mesh_dim).of_first(first)
+    with _drawing:
+        own = generator.get_state()
+        if not group.mesh_dims or own.numpy().tobytes() == first.numpy().tobytes():
+            yield
+            return
+        generator.set_state(first)
+        try:
+            yield
+        finally:
+            generator.set_state(own)
+            torch.rand((), generator=generator, device=generator.device)
+
+
+def shared_seed(generator: torch.Generator, group: Group, shard: int = 0) -> int:
+    """A seed that is the same on all ranks of `group` that give the same `shard`."""
+    with first_ranks_state(generator, group):
+        return own_seed(generator, shard)
+
+
+def replicas(context: RankContext) -> Group:
+    """The ranks that do the same work."""
+    return Group(
+        context.comm, tuple(m for m, n in enumerate(context.comm.shape) if n > 1 and m not in context.plan.splits)
+    )
+
+
+def _generator(given: Iterable[object], device: torch.device) -> torch.Generator:
+    return next((x for x in given if isinstance(x, torch.Generator)), None) or dispatch.default_generator(device)
+
+
+def _taken_from_first(group: Group, drawn: Tensors) -> Tensors:
+    """A graph can neither read nor set a generator. So in one, the first rank sends what it has drawn."""
+    return [x.copy_(group.owned(group.once(x))) if group.mesh_dims else x for x in drawn]
+
+
+def of_first_rank(work: Callable[[], Any], mesh: DeviceMesh, op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    """Run a random op on whole tensors."""
+    everyone, like = Group(communicator(mesh), tuple(range(mesh.ndim))), tensors_in(*args)[0]
+    if like.is_meta:
+        return work()
+    if dispatch.is_capturing(mesh.device_type):
+        _taken_from_first(everyone, tensors_in(result := work()))
+        return result
+    with first_ranks_state(_generator((*args, *kwargs.values()), like.device), everyone):
+        return work()
+
+
+class _Noise(Pointwise):
+    runs = Runs.ALWAYS
+
+    def __init__(self, outputs: int, /, *args: Operand | Any, **kwargs: Operand | Any) -> None:
+        super().__init__(outputs, *args, **kwargs)
+        self.generators = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
+
+    def _for_all_shards(self, context: RankContext, group: Group, inputs: Tensors) -> Tensors:
+        """A graph cannot seed a generator. So each rank draws for all, and keeps its own."""
+        layout = context.output_layout()
+        own, largest = (layout.local_shape(each) for each in (context.coordinate, (0,) * len(context.coordinate)))
+        padding = [n for size, most in zip(own[::-1], largest[::-1], strict=True) for n in (0, most - size)]
+        stacked = [torch.constant_pad_nd(x.expand(own), padding).expand(group.size, *largest).clone() for x in inputs]
+        return [x[group.rank][tuple(map(slice, own))] for x in self.native(context.call, stacked)]
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        group = Group(context.comm, tuple(context.plan.splits))
+        if inputs[0].is_meta:
+            return self.native(context.call, inputs)
+        if dispatch.is_capturing(context.comm.device_type):
+            drawn = (
+                self._for_all_shards(context, group, inputs) if group.mesh_dims else self.native(context.call, inputs)
+            )
+            return _taken_from_first(replicas(context), drawn)
+        generator = _generator(self.generators, inputs[0].device)
+        with (
+            first_ranks_state(generator, replicas(context)),
+            seeded(generator, own_seed(generator, group.rank)) if group.mesh_dims else nullcontext(),
+        ):
+            return self.native(context.call, inputs)
+
+
+def _without_drawing(op: dispatch.Overload, /, *args: Any, **kwargs: Any) -> Any:
+    generator = _generator((*args, *kwargs.values()), tensors_in(*args)[0].device)
+    with _drawing:
+        state = generator.get_state()
+        try:
+            return op(*args, **kwargs)
+        finally:
+            generator.set_state(state)
+
+
+@cache
+def _declaration(op: dispatch.Overload) -> Declaration:
+    decide = partial(_Noise, dispatch.fresh_tensors_returned(op) or 1)
+    return Declaration(dispatch.op_name(op), decide, on_miniatures(partial(_without_drawing, op)))
+
+
+def draws(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = {each.name: each.default for each in dispatch.parameters(op)}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    return all(given.get(name) not in (0, False) for name in ("dropout", "dropout_p", "train", "training"))
+
+
+def is_elementwise(op: dispatch.Overload) -> bool:
+    return dispatch.op_name(op).removesuffix("_") in _NAMES and not dispatch.out_names(op)
+
+
+def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    result = calls.call(_declaration(op), op, args, kwargs)
+    if not dispatch.mutates(op):
+        return result
+    partials.overwrite(args[0], result)
+    return args[0]

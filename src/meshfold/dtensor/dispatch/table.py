@@ -1,0 +1,252 @@
+"""Choose a way for each op that reaches DTensor's dispatcher: from the hook, from a composite op, or from autograd.
+
+DTensor's C++ dispatcher asks Python for a sharding whenever it has none cached, and meshfold answers. The first row of
+`WAYS` whose test passes gives the way. If that is `STOCK`, DTensor's own proposal is the answer, and later such calls
+never leave C++. Otherwise the way runs the op, and its result is the answer.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from meshfold._cache import BoundedCache
+from meshfold._torch import compiling, dispatch, hook, propagation, spellings, stack, watched
+from meshfold._torch.propagation import Proposal
+from meshfold.dtensor import calls, keys, partials
+from meshfold.dtensor.boundary import is_here, layout_of
+from meshfold.dtensor.deferred import permuted
+from meshfold.dtensor.dispatch import derived, failures, gather, noise, stock, views, writes
+from meshfold.dtensor.dispatch.writes import Way
+from meshfold.dtensor.group_mesh import GroupMesh
+from meshfold.dtensor.views import bases, copies
+from meshfold.engine.arguments import Args, Kwargs
+from meshfold.engine.registry import REGISTRY, Declaration, Recipe
+
+STOCK = None
+
+_MOST_SHAPES = 4096  # for which DTensor's caches may keep entries
+
+running_way = ContextVar[Callable[[str], None] | None]("running_way", default=None)  # hears the name of each way taken
+_bypassed = ContextVar("bypassed", default=False)
+
+
+@contextmanager
+def bypassed() -> Iterator[None]:
+    """Inside, calls run as in stock DTensor."""
+    before = _bypassed.set(True)
+    try:
+        with hook.unhooked():
+            yield
+    finally:
+        _bypassed.reset(before)
+
+
+def is_bypassed() -> bool:
+    return _bypassed.get()
+
+
+class Row(NamedTuple):
+    name: str
+    test: Callable[[Proposal], object]
+    way: Callable[[Proposal], Way | None]  # A way may give NotImplemented, and the rows after its own are then tried.
+    sees_every_call: bool = False  # It looks at more than DTensor's cache does, so that must not answer for it.
+
+
+def _just(way: Way | None) -> Callable[[Proposal], Way | None]:
+    return lambda call: way
+
+
+def _is_whole(call: Proposal) -> bool:
+    return all(each.is_replicate() for x in stock.tensors(call) for each in layout_of(x).placements)
+
+
+def _has_copies(call: Proposal) -> bool:
+    return any(map(watched.is_marked, stock.tensors(call)))
+
+
+def _has_several_meshes(call: Proposal) -> bool:
+    return len({x.device_mesh for x in stock.tensors(call) if isinstance(x, DTensor)}) > 1
+
+
+def _is_of_lists(call: Proposal) -> bool:
+    return dispatch.op_name(call.op).startswith("_foreach_") and len(call.args[0]) > 1
+
+
+def _changes_own_shape(call: Proposal) -> bool:
+    return torch.Tag.inplace_view in call.op.tags and dispatch.op_name(call.op) != "detach_"
+
+
+def _change_shape(call: Proposal) -> Way:
+    return writes.change_view if getattr(spellings.functional(call.op), "is_view", False) else gather.run
+
+
+def _of_lists_on_several_meshes(call: Proposal) -> Way | None:
+    is_right = stock.is_sound(call) and not any(map(partials.is_pending, stock.tensors(call)))
+    return STOCK if is_right else writes.each_by_itself
+
+
+def _declaration(call: Proposal) -> Declaration | None:
+    declaration = REGISTRY.get(dispatch.op_name(call.op)) or REGISTRY.get(call.op.name())
+    if declaration is None or dispatch.is_view(call.op) or dispatch.out_names(call.op):
+        return None
+    return declaration if declaration.when is None or declaration.when(*call.args, **call.kwargs) else None
+
+
+def _declared(call: Proposal) -> Way | None:
+    declaration = _declaration(call)
+    assert declaration
+    if isinstance(declaration.decide, Recipe):
+        return partial(calls.follow, declaration, declaration.decide)
+    is_local = calls.is_local(declaration, call.op, call.args, call.kwargs)
+    return STOCK if is_local and stock.is_sound(call) and not stock.moved(call) else partial(calls.call, declaration)
+
+
+def _write(call: Proposal) -> Way | None:
+    return writes.choose(call) or (stock.way(call) if call.exists else STOCK)
+
+
+def _is_stock_right(call: Proposal) -> bool:
+    if call.needs_long_search and (_is_whole(call) or derived.has_decomposition(call)):
+        return False
+    return stock.is_sound(call) and not (dispatch.is_pointwise(call.op) and stock.gathers(call))
+
+
+def _is_decomposable(call: Proposal) -> bool:
+    gather.refuse_bad_arguments(call.op, call.args, call.kwargs)
+    return derived.has_decomposition(call)
+
+
+WAYS = (
+    Row("a change of shape in place", _changes_own_shape, _change_shape),
+    Row(
+        "a composite op", lambda call: _has_copies(call) and dispatch.is_composite(call.op), _just(dispatch.decomposed)
+    ),
+    Row("a view of a copy", lambda call: _has_copies(call) and dispatch.is_view(call.op), _just(views.of_copy)),
+    Row(
+        "one by one",
+        lambda call: _has_copies(call) and _is_of_lists(call) and dispatch.mutates(call.op),
+        _just(writes.each_by_itself),
+    ),
+    Row("on copies that stand in for views", _has_copies, _just(copies.run)),
+    Row(
+        "lists on several meshes",
+        lambda call: _has_several_meshes(call) and _is_of_lists(call),
+        _of_lists_on_several_meshes,
+    ),
+    Row("several meshes", _has_several_meshes, _just(gather.on_one_mesh)),
+    Row("the gradient of a split", views.may_be_gradient_of_split, _just(views.joined_like_base)),
+    Row("finishing a Partial operand first", partials.is_at_risk, _just(partials.finishing_if_needed), True),
+    Row("its own rule", _declaration, _declared),
+    Row("a composite op", lambda call: dispatch.is_composite(call.op), _just(dispatch.decomposed)),
+    Row("noise for each shard", lambda call: noise.is_elementwise(call.op), _just(noise.run)),
+    Row(
+        "the first rank's noise",
+        lambda call: noise.draws(call.op, call.args, call.kwargs) and _is_whole(call),
+        _just(gather.run),
+    ),
+    Row("a question about memory", views.is_about_memory, _just(views.about_memory)),
+    Row("a view", lambda call: dispatch.is_view(call.op), views.choose),
+    Row("a write", lambda call: dispatch.mutates(call.op), _write),
+    Row(
+        "a copy of a view",
+        lambda call: torch.Tag.view_copy in call.op.tags and not _is_whole(call),
+        _just(views.as_copy),
+    ),
+    Row("DTensor's own", _is_stock_right, stock.way),
+    Row("on whole tensors", _is_whole, _just(gather.run)),
+    Row("pointwise", lambda call: dispatch.is_pointwise(call.op), _just(derived.pointwise)),
+    Row("its decomposition", _is_decomposable, _just(derived.decomposed)),
+    Row("a gather", lambda call: True, _just(gather.run)),
+)
+
+
+class _Choice(NamedTuple):
+    row: int
+    way: Way | None
+    is_cached_by_stock: bool  # If not, DTensor's own way needs something done around it.
+    may_fail: bool
+
+
+_choices: BoundedCache[_Choice] = keys.plan_cache(_MOST_SHAPES)
+_shapes_seen = 0
+
+
+def _choose(call: Proposal, first_row: int) -> _Choice:
+    global _shapes_seen
+    if (_shapes_seen := _shapes_seen + 1) % _MOST_SHAPES == 0:
+        propagation.forget_shapes()
+    row = next(n for n in range(first_row, len(WAYS)) if WAYS[n].test(call))
+    way, may_fail = WAYS[row].way(call), not _has_copies(call) and failures.may_fail(call)
+    is_watched = first_row > 0 and WAYS[first_row - 1].sees_every_call
+    needs_nothing = way is STOCK and not (is_watched or may_fail or stock.leaves_small_partial(call))
+    return _Choice(row, way, needs_nothing, may_fail)
+
+
+def _run(call: Proposal, key: tuple[Any, ...]) -> Any:
+    result, first_row = NotImplemented, 0
+    while result is NotImplemented:
+        choice = _choices.get((key, first_row)) or _choices.store((key, first_row), _choose(call, first_row))
+        if listener := running_way.get():
+            listener(WAYS[choice.row].name)
+        if choice.is_cached_by_stock:
+            return call.accept()
+        work = partial(choice.way, call.op, call.args, call.kwargs) if choice.way else call.run
+        result, first_row = failures.together(call, work) if choice.may_fail else work(), choice.row + 1
+    return result if dispatch.is_view(call.op) or dispatch.mutates(call.op) else partials.for_user(result)
+
+
+def _with_symbolic_sizes(call: Proposal, key: tuple[Any, ...]) -> Any:
+    """A plan needs numbers, so DTensor's own way is preferred while sizes are dynamic."""
+    changes_target = call.op.is_view or dispatch.mutates(call.op)
+    is_usable = call.exists and not (changes_target and any(x is call.args[0] for x in stock.moved(call)))
+    if is_usable and not stock.leaves_small_partial(call) and not noise.draws(call.op, call.args, call.kwargs):
+        return call.accept()
+    args, kwargs = compiling.with_static_sizes(dispatch.op_name(call.op), key, (call.args, call.kwargs)) or ((), {})
+    return call.op(*args, **kwargs)
+
+
+def _is_hashable(key: object) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
+
+
+def _is_on(x: DTensor) -> bool:
+    """Results of meshfold keep their backward after it is switched off."""
+    if _bypassed.get():
+        return False
+    is_on = hook.is_installed() or copies.carrying.get() or isinstance(x.device_mesh, GroupMesh)
+    return is_on or bases.recall(x.device_mesh) is not None
+
+
+@stack.entrance
+def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    key, given = keys.described(func, args, kwargs)
+    spread = [x for x in given if isinstance(x, DTensor)]
+    if has_copies := any(map(watched.is_marked, spread)):
+        if (result := permuted.below_autograd(func, args, kwargs, spread)) is not NotImplemented:
+            return result
+    elif not _is_on(spread[0]):
+        return call.accept_unchecked()
+    elif not all(map(is_here, spread)):
+        return call.accept()
+    if dispatch.is_composite(func) and dispatch.op_name(func) not in REGISTRY and hook.is_installed():
+        propagation.always_decompose(func)
+    is_of_view = dispatch.is_differentiable_view(func) or (has_copies and dispatch.mutates(func))
+    with bases.remembering(spread[0], not func.is_view) if is_of_view else nullcontext(), copies.below_autograd():
+        if not compiling.is_active() or _is_hashable(key):
+            return _run(call, (*key, has_copies))
+        row = next((row for row in WAYS[:5] if row.test(call)), None)
+        return row.way(call)(func, args, kwargs) if row else _with_symbolic_sizes(call, key)  # type: ignore[misc]
+
+
+def answer(call: Proposal) -> Any:
+    with hook.unhooked():
+        return _answer(call, call.op, call.args, call.kwargs)

@@ -1,0 +1,108 @@
+"""Calls that reach a tensor's memory. A DTensor has none of its own, so in stock they get a null pointer.
+
+A replicated tensor answers with its local tensor. No pointer could stand for a sharded one, so that raises.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshfold._torch import compiling, dtensor, hook, stack
+from meshfold.dtensor.boundary import is_here, layout_of, replicated
+from meshfold.dtensor.plain import equality
+from meshfold.dtensor.views import copies
+from meshfold.engine import arguments
+from meshfold.engine.arguments import Args, Kwargs
+
+
+def whole_memory(what: str, x: Tensor) -> Tensor:
+    """A plain tensor with the memory of `x`, which may be one already."""
+    if not isinstance(x, DTensor):
+        return x
+    with hook.unhooked():
+        if not (is_here(x) and dtensor.is_replicated(x)):
+            raise RuntimeError(
+                f"{what} needs all of a tensor in this rank's memory, but this {layout_of(x)} is {x.placements}. "
+                "Use .to_local() for this rank's part, or .full_tensor() on all ranks for the whole."
+            )
+        equality.before_read(x, is_on_host=dtensor.is_on_cpu(x))
+        return copies.lend(x, dtensor.local_of(x).detach())
+
+
+def _on_memory(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """PyTorch's own code knows DTensors, and tells them by their null pointer."""
+    if compiling.is_active() or (func in _ASKED_BY_PYTORCH and stack.is_called_by_pytorch()):
+        return NotImplemented
+    with hook.unhooked():
+        if func is Tensor.untyped_storage and not dtensor.is_replicated(args[0]):
+            return NotImplemented  # That storage refuses to be read.
+        name = "__cuda_array_interface__" if func.__name__ == "__get__" else func.__name__
+        given = arguments.tensors_in(*args, *kwargs.values())
+        locals_ = [
+            whole_memory(name, x).requires_grad_(x.requires_grad) if isinstance(x, DTensor) else x for x in given
+        ]
+    args, kwargs = arguments.replaced(args, kwargs, locals_)
+    result = func(*args, **kwargs)
+    return given[0] if result is locals_[0] else result
+
+
+def _on_shards(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """For calls that treat each element by itself."""
+    with hook.unhooked():
+        x = args[0]
+        if len(arguments.tensors_in(*args)) > 1 or layout_of(x).is_pending:
+            return _on_memory(func, args, kwargs)
+        result = func(local := copies.lend(x, dtensor.local_of(x).detach()), *args[1:], **kwargs)
+    return x if result is local else result
+
+
+def _in_collective(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """A collective of `torch.distributed` takes a replicated tensor for this rank's own copy."""
+    with hook.unhooked():
+        given = arguments.tensors_in(*args, *kwargs.values())
+        locals_ = [whole_memory(f"dist.{func.__name__}", x) for x in given]
+    args, kwargs = arguments.replaced(args, kwargs, locals_)
+    return func(*args, **kwargs)
+
+
+def set_data(x: Tensor, value: Any) -> None:
+    """`x.data = value`. The hook hears of it only if `x` is a DTensor, so this replaces the setter of all tensors."""
+    if not isinstance(value, Tensor) or not (isinstance(x, DTensor) or isinstance(value, DTensor)):
+        dtensor.set_data(x, value)
+    elif not isinstance(x, DTensor):
+        dtensor.set_data(x, whole_memory("assigning to .data of a plain tensor", value))
+    elif isinstance(value, DTensor):
+        dtensor.become(x, value)
+    else:
+        whole_memory("assigning a plain tensor to .data", x)
+        with hook.unhooked():
+            dtensor.become(x, replicated(value.detach(), x.device_mesh))
+
+
+def _set(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """`x.set_(source)`, which is the same but for autograd."""
+    x, *sources = arguments.tensors_in(*args, *kwargs.values())
+    if not isinstance(x, DTensor):
+        return _on_memory(func, args, kwargs)
+    if len(args) + len(kwargs) != 2 or not sources:
+        raise RuntimeError("set_ of a DTensor needs a tensor, and takes no storage, offset, size or stride")
+    set_data(x, sources[0])
+    return x
+
+
+def to_dlpack(stock: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return stock(whole_memory("to_dlpack", x), *args, **kwargs)
+
+
+_ASKED_BY_PYTORCH = (Tensor.data_ptr, Tensor.untyped_storage)
+_COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "gather", "reduce", "send", "isend")
+HANDLERS: dict[hook.Function, hook.Handler] = {
+    **dict.fromkeys([*_ASKED_BY_PYTORCH, Tensor.__dlpack__, Tensor.storage], _on_memory),
+    Tensor.__cuda_array_interface__.__get__: _on_memory,
+    **dict.fromkeys([Tensor.share_memory_, Tensor.is_shared, Tensor.apply_, Tensor.map_, Tensor.map2_], _on_shards),
+    **dict.fromkeys([getattr(dist, name) for name in _COLLECTIVES], _in_collective),
+    Tensor.set_: _set,
+}

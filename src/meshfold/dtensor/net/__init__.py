@@ -1,1 +1,0 @@
-"""The net under all ops: whatever one process can compute, a DTensor computes."""

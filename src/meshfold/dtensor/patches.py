@@ -1,0 +1,117 @@
+"""Every patch that meshfold makes to PyTorch, and when each is installed. docs/architecture.md lists them.
+
+The patches above autograd are there while meshfold is on. Those below it stay for as long as something that meshfold
+has made may still need them: a copy that stands in for a view, or a backward that has yet to run.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+import torch.utils.dlpack
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshfold import _options
+from meshfold._options import Options
+from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches, propagation, stack
+from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
+from meshfold.dtensor import backward, handlers, keys, memory, methods, sharded_tensor
+from meshfold.dtensor.dispatch import stock, table
+from meshfold.dtensor.plain import gradients
+from meshfold.dtensor.torch_function import torch_function
+from meshfold.engine.registry import REGISTRY
+from meshfold.mesh.comm.communicator import mechanism
+
+
+def _above_autograd() -> Iterator[Patch]:
+    compiling.hide(torch_function)
+    yield replacing(DTensor, "__torch_function__", classmethod(torch_function))
+    yield from (wrapping(DTensor, name, method) for name, method in methods.METHODS.items())
+    yield replacing(hook, "installed", [None])
+
+
+def _while_enabled() -> Iterator[Patch]:
+    """`across` does without these, since changing `Tensor` at each call would slow every tensor down."""
+    yield replacing(DTensor, "__setstate__", methods.set_state)
+    yield replacing(Tensor, "data", property(dtensor.get_data, memory.set_data))
+    yield from (wrapping(module, "to_dlpack", memory.to_dlpack) for module in (torch, torch.utils.dlpack))
+    yield from autograd.around_transforms(gradients.in_transform)
+    yield sharded_tensor.chunking()
+
+
+def _below_autograd() -> Iterator[Patch]:
+    compat.require()
+    handlers.add_all()
+    yield propagation.listening(table.answer)
+    yield propagation.taking_over({*REGISTRY, "as_strided"})
+    yield propagation.before_redistributing(stock.before_moving, mechanism("DTensor's own, with a redistribution"))
+    yield from autograd.around_backward(backward.run)
+    propagation.doubt_all_caches()
+
+
+_STACKS = _below, _above, _enabled = Stack(_below_autograd), Stack(_above_autograd), Stack(_while_enabled)
+_switching = threading.Lock()
+_chosen: Options | None = None  # by `enable`, while that holds
+_borrowers = 0
+_own_lease: Lease | None = None  # Installing is slow, so once meshfold has been on, the next `across` finds all ready.
+
+
+def _update() -> None:
+    is_on = _chosen is not None or _borrowers > 0
+    wanted = is_on or patches.is_leased(), is_on, _chosen is not None
+    for each, is_wanted in zip(_STACKS, wanted, strict=True):
+        each.install() if is_wanted else each.remove()
+    options = _chosen or Options()
+    _options.current = replace(options, replicate_plain=True) if _borrowers else options
+
+
+def _when_leases_end() -> None:
+    """The garbage collector calls this at any moment. Whoever holds the lock is about to update anyway."""
+    if _switching.acquire(blocking=False):
+        try:
+            _update()
+        finally:
+            _switching.release()
+
+
+Lease.on_end = _when_leases_end
+
+
+def chosen() -> Options | None:
+    """The options of `enable`, or None while meshfold is off."""
+    return _chosen
+
+
+def switch(options: Options | None) -> None:
+    """Turn meshfold on with these options, or off."""
+    global _chosen, _own_lease
+    with _switching:
+        if options and not _chosen:
+            compat.require()
+            handlers.add_all()
+            propagation.doubt_all_caches()
+        if (options is None) != (_chosen is None):
+            compiling.forget_graphs()
+        if options is None:
+            keys.clear_caches()
+            stack.forget_specs()
+        _chosen, _own_lease = options, None
+        _update()
+
+
+@contextmanager
+def borrowed() -> Iterator[None]:
+    """As if enabled with `replicate_plain`. Unlike `enabled`, it is quick, keeps all plans, and suits threads."""
+    global _borrowers, _own_lease
+    try:
+        with _switching:
+            _borrowers, _own_lease = _borrowers + 1, patches.lease()
+            _update()
+        yield
+    finally:
+        with _switching:
+            _borrowers -= 1
+            _update()

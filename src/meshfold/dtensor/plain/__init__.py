@@ -1,0 +1,1 @@
+"""Plain tensors beside DTensors: they count as replicated, must be equal on all ranks, and get plain gradients."""
