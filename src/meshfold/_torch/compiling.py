@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from meshfold._torch import dispatch
+from meshfold._torch.patches import Patch, replacing
 from meshfold._version import __version__
 
 
@@ -37,6 +38,18 @@ def hide(function: Callable[..., Any]) -> None:
     types = torch._dynamo.types
     skip = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
     torch._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
+
+
+def constructing_quickly() -> Patch:
+    """`DTensor.__init__` only serves `torch.export`, but takes a sixth of a small op's time. This pays for the hook."""
+    stock, is_exporting = DTensor.__init__, torch.compiler.is_exporting
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        if is_exporting():
+            stock(*args, **kwargs)
+
+    hide(__init__)
+    return replacing(DTensor, "__init__", __init__)
 
 
 def _guard_global_shapes() -> None:

@@ -13,7 +13,7 @@ _MOST_SHORTCUTS = 8192  # Any callable may reach the hook.
 HANDLERS: dict[hook.Function, hook.Handler] = dict(memory.HANDLERS)  # Each may give NotImplemented.
 READERS: set[hook.Function] = set(memory.HANDLERS)  # Their results have no derivative.
 
-# Calls that can go to PyTorch with no more ado: always (True), never (None), or unless a test of their arguments passes.
+# Calls that can go straight to PyTorch: always (True), never (None), or unless a test of their arguments passes.
 SHORTCUTS: dict[hook.Function, Callable[..., bool] | Literal[True] | None] = {}
 _tests: dict[hook.Function, Callable[..., bool] | None] = {}
 

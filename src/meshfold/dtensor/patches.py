@@ -35,6 +35,7 @@ def _above_autograd() -> Iterator[Patch]:
 
 def _while_enabled() -> Iterator[Patch]:
     """`across` does without these, since changing `Tensor` at each call would slow every tensor down."""
+    yield compiling.constructing_quickly()
     yield replacing(DTensor, "__setstate__", methods.set_state)
     yield replacing(Tensor, "data", property(dtensor.get_data, memory.set_data))
     yield from (wrapping(module, "to_dlpack", memory.to_dlpack) for module in (torch, torch.utils.dlpack))
