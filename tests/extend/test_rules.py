@@ -185,9 +185,9 @@ def test_what_is_no_op_or_no_fold_is_refused():
 
 
 def test_the_lift_of_a_fold_runs_as_a_kernel(ranks, monkeypatch):
-    compiled, kernels = [], user_code._kernels
+    compiled, kernels = [], user_code.Fused._kernels
     monkeypatch.setattr(user_code, "SMALLEST_TO_TRACE", 1)
-    monkeypatch.setattr(user_code, "_kernels", lambda *args: compiled.append(kernels(*args)) or compiled[-1])
+    monkeypatch.setattr(user_code.Fused, "_kernels", lambda *args: compiled.append(kernels(*args)) or compiled[-1])
     observed = agree(ranks, spread, (torch.randn(3, 40), S(1)))
     assert len(compiled) == 4
     assert all(compiled)

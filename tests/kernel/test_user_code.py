@@ -15,7 +15,6 @@ from meshfold.kernel.user_code import user_kernel
 @pytest.fixture(autouse=True)
 def _small_is_large(monkeypatch):
     monkeypatch.setattr(user_code, "SMALLEST_TO_TRACE", 100)
-    user_code._compiled.clear()
 
 
 def extremes(x, scale):
@@ -56,6 +55,8 @@ def test_the_target_is_that_of_the_local_stages(monkeypatch):
         lambda x, scale: [(x[:, 1:] * scale[1:]).T.amax(0), 3, None],
         lambda x, scale: (x * scale).abs_().amax(-1),
         lambda x, scale: tuple((x * torch.arange(37)).max(-1)),
+        lambda x, scale: (x * torch.arange(37)).max(-1),
+        lambda x, scale: {"peak": x.amax(-1)},
     ],
 )
 def test_forms_of_result(launches, function):
@@ -103,8 +104,6 @@ AS_IT_IS = {
     "pointer": lambda x, scale: x * bool(x.data_ptr()),
     "matrix_product": lambda x, scale: x @ scale,
     "complex": lambda x, scale: (x * 1j).sum(-1),
-    "named_result": lambda x, scale: x.max(-1),
-    "dict_result": lambda x, scale: {"peak": x.amax(-1)},
     "own_autograd": with_own_autograd,
     "caught_error": with_own_fallback,
 }
@@ -133,18 +132,18 @@ def test_python_state_is_read_on_each_call(launches):
 def test_what_the_function_keeps_is_real(launches):
     table, calls, last, (x, _) = functools.cache(lambda n: torch.arange(n) * 0.5), torch.zeros(()), {}, inputs()
     same(user_kernel(lambda x: (x * table(37)).amax(-1))(x), (x * table(37)).amax(-1))
-    assert len(launches) == 1
+    assert len(launches) == 2  # one of them for the table
     user_kernel(lambda x: (calls.add_(1), x.amax(-1))[1])(x)
     user_kernel(lambda x: (last.update(doubled=x * 2), x.amax(-1))[1])(x)
     same([calls, last["doubled"]], [torch.ones(()), x * 2])
 
 
-def test_a_function_that_cannot_be_traced_is_tried_once():
+def test_a_function_that_cannot_be_traced_runs_once_a_call():
     calls = []
     lift = user_kernel(lambda x, scale: (calls.append(1), x.cumsum(-1))[1])
     for _ in range(3):
         lift(*inputs())
-    assert len(calls) == 4
+    assert len(calls) == 3
 
 
 def test_its_own_errors_are_raised():

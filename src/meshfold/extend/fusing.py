@@ -23,11 +23,12 @@ from meshfold.extend.graph_dims import GraphDims, LocalGraph
 from meshfold.folds import State, integer_holding
 from meshfold.kernel.backend import Backend, Run
 from meshfold.kernel.frontend.graph import Graph, Input
-from meshfold.kernel.fused import TARGETS, Arguments, Fused, Returned
+from meshfold.kernel.fused import TARGETS, Arguments, Returned
 from meshfold.kernel.ir.kinds import Kind
 from meshfold.kernel.ir.nodes import Node, walk
 from meshfold.kernel.ir.strides import row_major
 from meshfold.kernel.pipeline import Pipeline, Scheduler
+from meshfold.kernel.user_code import Fused
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.merge import merge_across
 from meshfold.mesh.plan.context import RankContext
@@ -89,6 +90,8 @@ class _MeshBackend(Backend):
 
     mesh: DeviceMesh
     identity: int  # of the mesh: those of different process groups can compare equal
+
+    is_distributed = True
 
     @property
     def _local(self) -> Backend:
@@ -169,8 +172,7 @@ def fuse(
     schedule: gets a `meshfold.kernel.Schedule` for each forward kernel on plain tensors, and shapes its loops.
         It may return NotImplemented to leave one to the automatic scheduler.
 
-    `fn` is traced once for each layout of its arguments, and again when a `torch.nn.Module` that it uses changes.
-    It should depend on no other Python state.
+    The Python code of `fn` runs on each call, so it may read and change any state. Only its tensor ops are put off.
     """
     return FusedAnywhere(fn, target, schedule)
 

@@ -110,7 +110,7 @@ class LocalGraph(WholeGraph):
     def __init__(
         self, dims: GraphDims, lengths: Mapping[str, int], ranks: Mapping[str, int], index_dtype: torch.dtype
     ) -> None:
-        super().__init__(Graph(numbers=dims.graph.numbers))
+        super().__init__(Graph(numbers=dims.graph.numbers, current=dims.graph.current))
         self._dims, self._lengths, self._ranks = dims, lengths, ranks
         for n, layout in enumerate(dims.graph.inputs):
             self.add_input(self.shape(n), layout.dtype)

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch
+from meshfold._torch import checkpoints, dispatch, stand_ins
 from meshfold.kernel.frontend.gradient import gradient_graph, moved_by, reading
 from meshfold.kernel.frontend.graph import Graph, Input
-from meshfold.kernel.ir.nodes import Node
+from meshfold.kernel.ir.kinds import Kind
+from meshfold.kernel.ir.nodes import Node, walk
+from meshfold.kernel.ir.strides import row_major
 from meshfold.kernel.pipeline import Pipeline, Scheduler
 from meshfold.kernel.targets.base import Target
 
@@ -24,6 +27,8 @@ class Backend:
 
     target: Target
     device: torch.device | None
+
+    is_distributed: ClassVar[bool] = False  # whether kernels take and give DTensors
 
     def describe(self, x: Tensor) -> Input | None:
         """None if no kernel may read `x`."""
@@ -47,10 +52,22 @@ class Backend:
         return torch.randint(2**63 - 1, (), device=self.device)
 
 
+class Variant(NamedTuple):
+    """What may differ between two calls of the same kernels."""
+
+    numbers: tuple[float, ...]
+    by_pytorch: Run | None  # the same function as PyTorch ops, unless it draws random numbers
+
+
 class _Gradient(NamedTuple):
     function: "Differentiable"
     reached: list[int]  # the inputs that its outputs are for
     read: list[int]  # the kept values that it takes last
+
+
+class _Needs(NamedTuple):
+    constant: list[int]  # the outputs that no wanted input affects
+    saved: list[int]  # the inputs that the backward reads
 
 
 class Differentiable:
@@ -60,18 +77,30 @@ class Differentiable:
         self, graph: Graph, backend: Backend, scheduler: Scheduler | None = None, kept: Sequence[Node] = ()
     ) -> None:
         self.graph, self.backend, self.kept = graph, backend, kept
-        self.run = backend.compile(replace(graph, outputs=[(x, x.dtype) for x in kept] + graph.outputs), scheduler)
-        self._constant: BoundedCache[list[int]] = BoundedCache(16)
+        self._run = backend.compile(replace(graph, outputs=[(x, x.dtype) for x in kept] + graph.outputs), scheduler)
+        self._needs: BoundedCache[_Needs] = BoundedCache(16)
         self._gradients: BoundedCache[_Gradient] = BoundedCache(16)
 
-    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        return _Recorded.apply(self, *inputs) if recorded and self.graph.outputs else self.run(inputs)[len(self.kept) :]
+    def __call__(self, inputs: Sequence[Tensor], variant: Variant) -> Sequence[Tensor]:
+        if torch.is_grad_enabled() and any(x.requires_grad for x in inputs) and self.graph.outputs:
+            outputs: Sequence[Tensor] = _Recorded.apply(self, variant, *inputs)
+            return outputs
+        return self.run(inputs, variant)[len(self.kept) :]
 
-    def constant_outputs(self, wanted: tuple[bool, ...]) -> list[int]:
-        if (found := self._constant.get(wanted)) is None:
-            moved = moved_by(self.graph, wanted)
-            found = self._constant.store(wanted, [n for n, (x, _) in enumerate(self.graph.outputs) if x not in moved])
+    def run(self, inputs: Sequence[Tensor], variant: Variant) -> Sequence[Tensor]:
+        self.graph.current.values = variant.numbers
+        with checkpoints.unseen():
+            return self._run(inputs)
+
+    def needs(self, wanted: tuple[bool, ...]) -> _Needs:
+        if (found := self._needs.get(wanted)) is None:
+            moved, values = moved_by(self.graph, wanted), [x for x, _ in self.graph.outputs]
+            given = [Input(x.shape, row_major(x.shape), x.dtype) if x in moved else None for x in values]
+            backward, _ = gradient_graph(self.graph, wanted, given)
+            read = {each.index for each in walk(x for x, _ in backward.outputs) if each.op is Kind.INPUT}
+            # A plan for a mesh needs the placements of all inputs.
+            saved = [n for n in range(len(wanted)) if n in read or self.backend.is_distributed]
+            found = self._needs.store(wanted, _Needs([n for n, x in enumerate(values) if x not in moved], saved))
         return found
 
     def gradient(
@@ -84,27 +113,70 @@ class Differentiable:
             self._gradients.store(key, found)
         return found
 
+    def restored(self, n: int, x: Tensor) -> Tensor:
+        """Input `n` as the kernels expect it in memory. A hook for saved tensors may hand it back otherwise."""
+        layout = self.graph.inputs[n]
+        if x.is_complex() or self.backend.describe(x) == layout:
+            return x
+        once = [size if stride else 1 for size, stride in zip(layout.shape, layout.strides, strict=True)]
+        copy = torch.empty_strided(once, layout.strides, dtype=layout.dtype, device=self.backend.device)
+        return copy.copy_(x[tuple(map(slice, once))]).expand(layout.shape)
+
+
+def _gradients_by_pytorch(
+    forward: Run, graph: Graph, reached: Sequence[int], outputs: Sequence[int], tensors: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """What a generated backward gives for `tensors`: the graph's inputs, and then the gradients of these `outputs`."""
+    count, is_recorded = len(graph.inputs), torch.is_grad_enabled()
+    with torch.enable_grad():
+        # An input that was not saved does not affect the gradients. Views keep apart those that depend on each other.
+        inputs = [
+            x.view_as(x)
+            if x.numel()
+            else torch.ones(shape, dtype=dtype, device=x.device, requires_grad=dtype.is_floating_point)
+            for x, (shape, _, dtype) in zip(tensors, graph.inputs, strict=False)
+        ]
+        results = forward(inputs)
+    pairs = [(results[n], g) for n, g in zip(outputs, tensors[count:], strict=False) if results[n].requires_grad]
+    ends, gradients = [y for y, _ in pairs], [g for _, g in pairs]
+    starts = [inputs[n] for n in reached]
+    return torch.autograd.grad(ends, starts, gradients, create_graph=is_recorded, materialize_grads=True)
+
 
 class _Recorded(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, function: Differentiable, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.function, results = function, function.run(inputs)
+    def forward(ctx: Any, function: Differentiable, variant: Variant, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.function, ctx.variant, results = function, variant, function.run(inputs, variant)
         kept, outputs = results[: len(function.kept)], results[len(function.kept) :]
-        constant = function.constant_outputs(ctx.needs_input_grad[1:])
-        ctx.mark_non_differentiable(*(x for n, x in enumerate(outputs) if n in constant))
+        needs = function.needs(ctx.needs_input_grad[2:])
+        ctx.mark_non_differentiable(*(outputs[n] for n in needs.constant if n < len(outputs)))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs, *kept)
+        ctx.save_for_backward(*(x if n in needs.saved or x.is_complex() else None for n, x in enumerate(inputs)), *kept)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        backend, wanted = ctx.function.backend, ctx.needs_input_grad[1:]
-        given = [g if g is None else backend.admitted(g.resolve_neg(), g.requires_grad) for g in gradients]
-        layouts = tuple(g if g is None else backend.describe(g) for g in given)
-        if any(g is not None and not layout for g, layout in zip(given, layouts, strict=True)):
-            raise NotImplementedError("the backward of a fused function needs ordinary gradients, so no vmap")
-        saved = ctx.saved_tensors
-        kept = () if torch.is_grad_enabled() else saved[len(wanted) :]  # a second derivative must see how they arose
-        function, reached, read = ctx.function.gradient(wanted, layouts, tuple(map(backend.describe, kept)))
-        found = function([*saved[: len(wanted)], *(g for g in given if g is not None), *(kept[n] for n in read)])
-        return None, *map(dict(zip(reached, found, strict=True)).get, range(len(wanted)))
+        forward, wanted, saved = ctx.function, ctx.needs_input_grad[2:], ctx.saved_tensors
+        backend, (numbers, by_pytorch) = forward.backend, ctx.variant
+        unread = torch.empty(0, device=backend.device)
+        inputs = [unread if x is None else forward.restored(n, x) for n, x in enumerate(saved[: len(wanted)])]
+        given = {n: g for n, g in enumerate(gradients) if g is not None}
+        if stand_ins.is_transforming() or any(map(stand_ins.is_batched, given.values())):
+            layouts: Any = dict.fromkeys(given)
+        else:
+            given = {n: backend.admitted(g.resolve_neg(), g.requires_grad) for n, g in given.items()}
+            layouts = {n: backend.describe(g) for n, g in given.items()}
+        if all(layouts.values()):
+            kept = (
+                () if torch.is_grad_enabled() else saved[len(wanted) :]
+            )  # a second derivative must see how they arose
+            described = tuple(map(layouts.get, range(len(gradients)))), tuple(map(backend.describe, kept))
+            function, reached, read = forward.gradient(wanted, *described)
+            by_pytorch = by_pytorch and partial(_gradients_by_pytorch, by_pytorch, forward.graph, reached, [*given])
+            found = function([*inputs, *given.values(), *(kept[n] for n in read)], Variant(numbers, by_pytorch))
+        elif by_pytorch:
+            reached = [n for n, each in enumerate(wanted) if each]
+            found = _gradients_by_pytorch(by_pytorch, forward.graph, reached, [*given], [*inputs, *given.values()])
+        else:
+            raise NotImplementedError("a fused function that draws random numbers takes no batched or dual gradients")
+        return None, None, *map(dict(zip(reached, found, strict=True)).get, range(len(wanted)))

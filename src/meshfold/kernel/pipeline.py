@@ -1,6 +1,7 @@
 """Run all the passes for a graph, and then its kernels."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -33,20 +34,30 @@ class Pipeline:
             for stage, binding in self.stages
         ]
         self.launches: Sequence[Launch] = ()
+        self._last: tuple[tuple[float, ...], Sequence[Launch]] = (), ()
         self._buffers, self._outputs = list(cut.buffers.values()), cut.outputs
         self.layouts = [Input(x.shape, x.strides or (), x.dtype) for x in map(cut.buffers.__getitem__, cut.outputs)]
 
     def load(self, device: torch.device) -> "Pipeline":
-        pairs = zip(self.kernels, self.stages, strict=True)
-        self.device, self.launches = (
-            device,
-            [self._target.load(kernel, binding, device) for kernel, (_, binding) in pairs],
-        )
+        self.device = device
+        self.launches = self._launches_with(self.graph.numbers)
         return self
+
+    def _launches_with(self, numbers: Sequence[float]) -> Sequence[Launch]:
+        bindings = (replace(each, scalars=tuple(numbers[n] for n in each.places)) for _, each in self.stages)
+        return [self._target.load(*pair, self.device) for pair in zip(self.kernels, bindings, strict=True)]
+
+    def _current_launches(self) -> Sequence[Launch]:
+        """With the numbers of this thread's call."""
+        if not (numbers := self.graph.current.values):
+            return self.launches
+        if (last := self._last)[0] is not numbers:
+            last = self._last = numbers, self._launches_with([*numbers, *self.graph.numbers[len(numbers) :]])
+        return last[1]
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         tensors = [*inputs, *[self._target.allocate(buffer, self.device) for buffer in self._buffers]]
-        for launch in self.launches:
+        for launch in self._current_launches():
             launch(tensors)
         outputs = [tensors[buffer] for buffer in self._outputs]
         for error, message in reversed(self.graph.errors):

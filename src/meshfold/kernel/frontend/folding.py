@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from meshfold.folds import (
     Dims,
@@ -30,6 +31,8 @@ def fold_state(fold: TypedFold, dims: Dims, *inputs: Tensor) -> State:
     x = inputs[0]
     if isinstance(x, Traced):
         return folded(fold, dims, cast(tuple[Traced, ...], inputs))
+    if not torch.compiler.is_compiling() and has_torch_function_unary(None):  # a mode is on, perhaps a tape
+        return handle_torch_function(fold_state, (), fold, dims, *inputs)
     if x.numel() == 0 and not (x.requires_grad and torch.is_grad_enabled()):  # ranks must record alike
         return fold.empty(kept_shape(x.shape, dims), x.device)
     if dims and uses_library(*inputs) and type(fold).lift_by_library is not TypedFold.lift_by_library:

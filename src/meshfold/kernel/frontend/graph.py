@@ -1,5 +1,6 @@
 """A traced function."""
 
+import threading
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,12 +20,19 @@ class Input(NamedTuple):
 Refusal = tuple[type[Exception], str]
 
 
+class CurrentNumbers(threading.local):
+    """The numbers that this thread's call has in place of a graph's first ones. All graphs made from it share them."""
+
+    values: tuple[float, ...] = ()
+
+
 @dataclass
 class Graph:
     inputs: list[Input] = field(default_factory=list)
     numbers: list[float] = field(default_factory=list)
     outputs: list[tuple[Node, torch.dtype]] = field(default_factory=list)
     errors: list[Refusal] = field(default_factory=list)  # each is raised if its flag, at the end of `outputs`, is set
+    current: CurrentNumbers = field(default_factory=CurrentNumbers)
 
     def add_input(self, layout: Input) -> Node:
         self.inputs.append(layout)
@@ -37,4 +45,4 @@ class Graph:
 
     def continued(self) -> "Graph":
         """A graph without outputs, in which this one's nodes are valid too."""
-        return Graph(list(self.inputs), list(self.numbers))
+        return Graph(list(self.inputs), list(self.numbers), current=self.current)

@@ -33,6 +33,7 @@ Describe = Callable[[Tensor], Input | None]
 SEED = torch.empty((), dtype=torch.int64, device="meta")  # among the captured tensors, it stands for each call's own
 
 _TAKES_SHAPE_AT = {"full": 0, "zeros": 0, "ones": 0, "new_full": 1, "new_zeros": 1, "new_ones": 1}
+_BETTER_IN_PYTORCH = ("mm", "bmm", "addmm", "mv", "dot", "topk", "gather")
 
 
 def _mapped(function: Callable[[Any], Any], given: Any) -> Any:
@@ -79,7 +80,7 @@ class Tracer(dispatch.EagerMode):
         self._adopted: dict[int, Traced] = {}
         self.captured: list[Tensor] = []
         self.refusals: list[tuple[Node, Refusal]] = []
-        self.draws = self.largest = 0
+        self.draws = self.largest = self.ops = 0
 
     def number(self, value: float, dtype: torch.dtype) -> Node:
         if isinstance(value, complex):
@@ -94,16 +95,21 @@ class Tracer(dispatch.EagerMode):
 
     def add_input(self, x: Tensor) -> Traced:
         layout = Input((), (), x.dtype) if x is SEED else self._describe(x)
-        if not (layout and self.graph) or (x.is_complex() and x.requires_grad and self.recorded):
+        if not layout or (x.is_complex() and x.requires_grad and self.recorded):
             raise UnsupportedDtypeError(
                 f"this target has no kernels for a {type(x).__name__} of {x.dtype} on {x.device}"
             )
-        if x.is_complex():  # its node is the pairs of real numbers, for `view_as_real` to hand out
-            pairs = Input((*layout.shape, 2), (*(2 * stride for stride in layout.strides), 1), x.dtype.to_real())
-            result = Traced.make(layout.shape, layout.strides, x.dtype)
+        return self.input_like(layout)
+
+    def input_like(self, layout: Input) -> Traced:
+        if not self.graph:
+            raise UnsupportedDtypeError("the code of a fold reads no tensors but its arguments")
+        if layout.dtype.is_complex:  # its node is the pairs of real numbers, for `view_as_real` to hand out
+            pairs = Input((*layout.shape, 2), (*(2 * stride for stride in layout.strides), 1), layout.dtype.to_real())
+            result = Traced.make(layout.shape, layout.strides, layout.dtype)
             result.node = traced(self.graph.add_input(pairs), pairs.dtype).node
         else:
-            result = traced(self.graph.add_input(layout), x.dtype)
+            result = traced(self.graph.add_input(layout), layout.dtype)
         result.writable = False
         return result
 
@@ -116,10 +122,9 @@ class Tracer(dispatch.EagerMode):
         return self._adopted[id(x)]
 
     def __torch_dispatch__(self, func: dispatch.Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ops += 1
         args, kwargs = _mapped(self.adopt, (args, kwargs or {}))
         name = dispatch.op_name(func)
-        if self.recorded and not torch.is_grad_enabled():
-            raise UnsupportedDtypeError("autograd must follow a function that has a no_grad block or its own backward")
         if kwargs.get("device") is not None and kwargs["device"].type != "cpu":
             if not self._describe(torch.empty(0, device=kwargs["device"])):
                 raise UnsupportedDtypeError(f"this target has no kernels for {kwargs['device']}")
@@ -190,6 +195,27 @@ class Tracer(dispatch.EagerMode):
             )
         target.node = result.node
         return target
+
+
+class FaithfulTracer(Tracer):
+    """Refuses what a kernel would do otherwise than PyTorch, or more slowly, and rounds where PyTorch does."""
+
+    _is_inside_op = False
+
+    def __torch_dispatch__(self, func: dispatch.Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_inside_op:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags or dispatch.op_name(func) in _BETTER_IN_PYTORCH:
+            raise UnsupportedDtypeError(f"{func} is left to PyTorch")
+        self._is_inside_op = True
+        try:
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+        finally:
+            self._is_inside_op = False
+        for x in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(x, Traced) and not func.is_view and x.node.op is not Kind.WINDOW:
+                x.node = rounded(x.node, x.dtype)  # PyTorch stores 16-bit floats after each op
+        return result
 
 
 def _typed(value: Node, dtype: torch.dtype) -> Traced:

@@ -50,6 +50,7 @@ class Binding:
     extents: tuple[int, ...]
     addresses: tuple[Address, ...]
     scalars: tuple[float, ...]
+    places: tuple[int, ...]  # of the scalars, among the numbers of the graph
 
 
 def _memory_order(domain: Domain, loads: Sequence[Address]) -> Dims:
@@ -120,4 +121,5 @@ def make_stage(
         writes=tuple(enumerate(rewrite((result.value for result in results), renumbered.get), start=len(reads))),
     )
     extents = tuple(extent for extent, _ in axes) or (1,)
-    return stage, Binding(extents, tuple(addresses), tuple(numbers[leaf.index] for leaf in scalars))
+    places = tuple(leaf.index for leaf in scalars)
+    return stage, Binding(extents, tuple(addresses), tuple(numbers[n] for n in places), places)
