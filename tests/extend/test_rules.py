@@ -192,3 +192,28 @@ def test_the_lift_of_a_fold_runs_as_a_kernel(ranks, monkeypatch):
     assert len(compiled) == 4
     assert all(compiled)
     assert collectives(observed) == 1
+
+
+SETTINGS = {}
+
+
+@custom
+def best(x: Tensor) -> Tensor:
+    return x.topk(SETTINGS["count"]).values * SETTINGS["scale"]
+
+
+def test_state_may_change_values_but_not_shapes(ranks):
+    def job(mesh):
+        with pytest.raises(meshfold.RuleError, match="for the same arguments before"):
+            best(distribute(x, mesh, [S(0)]))
+        return True
+
+    x = torch.randn(8, 5)
+    meshfold.rule(best, "row n -> row best", whole="n")
+    for scale in (1, 2):
+        SETTINGS.update(count=2, scale=scale)
+        assert all(on(ranks, (2,), lambda mesh: torch.equal(best(distribute(x, mesh, [S(0)])).full_tensor(), best(x))))
+    SETTINGS["count"] = 3
+    assert all(on(ranks, (2,), job))
+    meshfold.rule(best, "row n -> row best", whole="n")
+    agree(ranks, best, (x, S(0)))

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold._torch import dispatch
+from meshfold._torch import compiling, dispatch
 from meshfold.engine.arguments import tensors_in
 from meshfold.engine.dry_run import small_sizes
 from meshfold.engine.empty_shards import on_nonempty
-from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
+from meshfold.engine.op import Native, Op, Operand, Runs, Saves, Tensors
 from meshfold.folds import Fold, RuleError
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.communicator import Coordinate
@@ -85,6 +85,7 @@ class CustomOp(Op):
         if statement.may_fail:
             self.runs, self.traceable = Runs.WHEN_SPLIT, False
         self.shapes = [each.shape for each in tensors_in(_on_meta(statement.op, Operand, args, kwargs))]
+        self._first_results: list[tuple[torch.dtype, list[int]]] | None = None
 
     def rule(self, dtype: torch.dtype) -> Rule:
         statement, name = self.statement, dispatch.op_name(self.statement.op)
@@ -181,5 +182,20 @@ class CustomOp(Op):
             return self._by_fold(context, by, result) if folds else tensors_in(result)
         return self._by_name(context, by, tensors_in(result))
 
+    def _checked(self, results: Tensors) -> Tensors:
+        """The plan is kept, and would describe the results wrongly if the op's own state changed their form."""
+        if not compiling.is_active():
+            forms = [(x.dtype, list(x.shape)) for x in results]
+            if forms != (first := self._first_results or forms):
+                raise RuleError(
+                    f"{dispatch.op_name(self.statement.op)} gave {forms} on this rank, but {first} for the same "
+                    "arguments before. Make what has changed an argument, or call meshfold.rule again."
+                )
+            self._first_results = forms
+        return results
+
+    def native(self, call: Native, inputs: Tensors) -> Tensors:
+        return self._checked(super().native(call, inputs))
+
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
-        return on_nonempty(context, inputs, partial(self._run, context), fill=1)
+        return on_nonempty(context, inputs, lambda padded: self._checked(self._run(context, padded)), fill=1)
