@@ -27,8 +27,9 @@ class Attention(TypedFold):
         peak = torch.maximum(left[1], right[1])
         weights = [total * torch.exp(own - finite_or_zero(peak)) for _, own, total in (left, right)]
         total = weights[0] + weights[1]
-        share = weights[1] / total.clamp(min=torch.finfo(total.dtype).tiny)
-        return torch.lerp(left[0].to(total.dtype), right[0].to(total.dtype), share), peak, total
+        divisor = total.clamp(min=torch.finfo(total.dtype).tiny)
+        # `lerp` would subtract the outputs, and so turn an infinite one into NaN.
+        return torch.addcmul(left[0] * (weights[0] / divisor), right[0], weights[1] / divisor), peak, total
 
     def merge_by_library(self, stacked: State) -> State:
         outputs, peaks, totals = stacked

@@ -16,9 +16,15 @@ def _shifted(bits: Tensor, places: int) -> Tensor:
     return (bits >> places).bitwise_and_((1 << 64 - places) - 1)
 
 
-def uniform(seed: Tensor, shape: Sequence[int]) -> Tensor:
-    """float64, strictly between 0 and 1. Element i is number `seed + i` of one sequence, so keep seeds far apart."""
-    bits = torch.arange(math.prod(shape), device=seed.device).add_(seed).mul_(_STEP)
+def scrambled(counters: Tensor) -> Tensor:
+    """64 random bits for each int64."""
+    bits = counters * _STEP
     for places, factor in _ROUNDS:
         bits = bits.bitwise_xor_(_shifted(bits, places)).mul_(factor)
+    return bits
+
+
+def uniform(seed: Tensor, shape: Sequence[int]) -> Tensor:
+    """float64, strictly between 0 and 1. Element i is number `seed + i` of one sequence, so keep seeds far apart."""
+    bits = scrambled(torch.arange(math.prod(shape), device=seed.device).add_(seed))
     return _shifted(bits, 12).double().add_(0.5).mul_(2.0**-52).view(shape)

@@ -4,9 +4,22 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch.backends import cuda
+
+from meshfold._torch import attention as adapter
+from meshfold.ops.sdpa import tiles
 
 _library = torch.library.Library("aten", "IMPL")
+_LOG2_E = math.log2(math.e)
 calls = []
+
+
+def install(monkeypatch):
+    """Tiles of CPU tensors choose among these kernels as CUDA's would, by what `sdpa_kernel` allows."""
+    monkeypatch.setattr(tiles, "fused_kernel", adapter.cuda_kernel)
+    monkeypatch.setattr(cuda, "can_use_flash_attention", lambda call: cuda.flash_sdp_enabled())
+    monkeypatch.setattr(cuda, "can_use_efficient_attention", lambda call: cuda.mem_efficient_sdp_enabled())
+    calls.clear()
 
 
 def _scores(query, key, bias, scale, diagonal):
@@ -16,34 +29,51 @@ def _scores(query, key, bias, scale, diagonal):
     return scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(diagonal + 1), -math.inf)
 
 
-def _forward(query, key, value, bias, scale, diagonal):
-    scores = _scores(query, key, bias, scale, diagonal)
-    log_total = scores.logsumexp(-1).nan_to_num(neginf=0)  # so a masked row gives 0
-    values = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
-    return (scores - log_total[..., None]).exp() @ values, log_total
+def _seed(dropout):
+    """Without dropout, the kernels leave it uninitialised."""
+    return torch.randint(1 << 60, (2,)) if dropout else torch.full((2,), -1)
 
 
-def _backward(gradient, query, key, value, bias, output, log_total, scale, diagonal):
+def _kept(scores, dropout, seed):
+    if not dropout:
+        return 1
+    assert seed.shape == (2,) and seed[0] >= 0, "the seed is not one that a forward has drawn"
+    return (torch.rand(scores.shape, generator=torch.Generator().manual_seed(int(seed[0]))) >= dropout) / (1 - dropout)
+
+
+def _forward(query, key, value, bias, scale, diagonal, dropout, seed):
+    """The output, and the peak and total of each row. Both kernels work in powers of 2, and so may overflow."""
+    scores = _scores(query, key, bias, scale, diagonal) * _LOG2_E
+    peak = scores.amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
+    weights = (scores - peak).exp2()
+    total, values = weights.sum(-1, keepdim=True), value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+    output = weights * _kept(scores, dropout, seed) @ values / total.where(total != 0, 1)
+    return output, peak.squeeze(-1) / _LOG2_E, total.squeeze(-1)
+
+
+def _backward(gradient, query, key, value, bias, output, log_total, scale, diagonal, dropout, seed):
     group = query.shape[1] // key.shape[1]
     weights = (_scores(query, key, bias, scale, diagonal) - log_total[..., None]).exp()
-    key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    of_scores = weights * (gradient @ value.mT - (gradient * output).sum(-1, keepdim=True))
-    shared = (x.unflatten(1, (-1, group)).sum(2) for x in (of_scores.mT @ query * scale, weights.mT @ gradient))
-    return of_scores @ key * scale, *shared, of_scores
+    key, value, kept = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), _kept(weights, dropout, seed)
+    of_scores = weights * (gradient @ value.mT * kept - (gradient * output).sum(-1, keepdim=True))
+    of_pairs = of_scores.mT @ query * scale, (weights * kept).mT @ gradient
+    return of_scores @ key * scale, *(x.unflatten(1, (-1, group)).sum(2) for x in of_pairs), of_scores
 
 
 def flash(query, key, value, dropout=0.0, causal=False, debug=False, *, scale):
     calls.append("flash")
-    found = _forward(query, key, value, None, scale, key.shape[2] - query.shape[2] if causal else None)
-    return *found, *[torch.empty(0)] * 2, query.shape[2], key.shape[2], *[torch.empty(0)] * 3
+    diagonal, seed, nothing = key.shape[2] - query.shape[2] if causal else None, _seed(dropout), torch.empty(0)
+    output, peak, total = _forward(query, key, value, None, scale, diagonal, dropout, seed)
+    log_total = torch.where((total == 0) | total.isnan(), math.inf, peak + total.log())
+    return output, log_total, nothing, nothing, query.shape[2], key.shape[2], seed, nothing, nothing
 
 
 def flash_backward(gradient, query, key, value, output, log_total, *others, scale):
-    _, _, queries, keys, _, causal, _, _ = others
+    calls.append("flash backward")
+    _, _, queries, keys, dropout, causal, seed, _ = others
     assert (queries, keys) == (query.shape[2], key.shape[2]) and log_total.is_contiguous()
-    return _backward(gradient, query, key, value, None, output, log_total, scale, keys - queries if causal else None)[
-        :3
-    ]
+    diagonal = keys - queries if causal else None
+    return _backward(gradient, query, key, value, None, output, log_total, scale, diagonal, dropout, seed)[:3]
 
 
 def _check_efficient(query, key, bias):
@@ -56,15 +86,18 @@ def _check_efficient(query, key, bias):
 def efficient(query, key, value, bias, wants_log_total, dropout=0.0, causal=False, *, scale):
     calls.append("efficient")
     _check_efficient(query, key, bias)
-    output, log_total = _forward(query, key, value, bias, scale, 0 if causal else None)
-    return output, F.pad(log_total, (0, -query.shape[2] % 32), value=math.inf), torch.empty(0), torch.empty(0)
+    seed = _seed(dropout)
+    output, peak, total = _forward(query, key, value, bias, scale, 0 if causal else None, dropout, seed)
+    log_total = peak + total.where(total != 0, 1).log()  # so a row of -inf gives 0
+    return output, F.pad(log_total, (0, -query.shape[2] % 32), value=math.inf), seed, torch.empty(0)
 
 
-def efficient_backward(gradient, query, key, value, bias, output, log_total, *others, scale):
+def efficient_backward(gradient, query, key, value, bias, output, log_total, seed, offset, dropout, *others, scale):
+    calls.append("efficient backward")
     _check_efficient(query, key, bias)
     assert log_total.shape[2] % 32 == 0 and output.transpose(1, 2).is_contiguous()
-    diagonal = 0 if len(others) > 4 and others[4] else None
-    return _backward(gradient, query, key, value, bias, output, log_total[..., : query.shape[2]], scale, diagonal)
+    log_total, diagonal = log_total[..., : query.shape[2]], 0 if len(others) > 1 and others[1] else None
+    return _backward(gradient, query, key, value, bias, output, log_total, scale, diagonal, dropout, seed)
 
 
 for _name, _kernels in (("flash", (flash, flash_backward)), ("efficient", (efficient, efficient_backward))):

@@ -265,8 +265,8 @@ def test_narrow_floats_and_autocast(ranks, small_tiles, dtype):
 
 @pytest.mark.parametrize("name", ["causal", "causal, more keys", "grouped", "boolean mask", "bias"])
 def test_the_conventions_of_the_cuda_kernels(as_on_an_accelerator, ranks, small_tiles, monkeypatch, name):
-    def chosen(block, has_bias, of_bias):
-        return adapter.CudaEfficient() if has_bias or name == "grouped" else adapter.CudaFlash()
+    def chosen(block, bias_dtype):
+        return adapter.CudaEfficient() if bias_dtype or name == "grouped" else adapter.CudaFlash()
 
     monkeypatch.setattr(tiles, "fused_kernel", chosen)
     cuda_kernels.calls.clear()

@@ -1,5 +1,6 @@
 """The forward and the backward of attention across ranks: tiles here, a ring, and a merge of states."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,6 @@ from torch import Tensor
 from meshfold._torch import dispatch
 from meshfold.folds import compute_dtype
 from meshfold.folds.attention import Attention
-from meshfold.folds.totals import finite_or_zero
 from meshfold.mesh.algorithms.ring import Results, Ring, Side
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.lockstep import Tether
@@ -64,10 +64,11 @@ class AttentionAcross(dispatch.AutogradFunction):
             Side(share.keys, [key, value], _sums()),
         )
         with dispatch.without_autocast():
-            share.ring.run(queries, keys, Tiles(share.tiling, (query, key, value), mask, None, True).forward)
+            share.ring.run(queries, keys, Tiles(share.tiling, query, mask, None, True).forward)
             state = tuple(queries.results(as_they_are=not share.merging.mesh_dims))
             ((output, peak, total),) = share.merging.merge([(fold, state)])
-        output, log_total = output.to(query.dtype).detach(), finite_or_zero(peak + total.log())
+        # The backward must find no weight in a row of -inf, and only NaN in a row with +inf.
+        output, log_total = output.to(query.dtype).detach(), (peak + total.log()).nan_to_num(math.nan, math.nan, 0)
         # Where a huge mask has swallowed the logarithm, the backward would find weights that add up to this.
         has_numbers = mask is not None and mask.is_floating_point()
         excess = torch.where(log_total == peak, total, 1) if has_numbers else None
@@ -97,7 +98,7 @@ def _gradients(share: Share, tensors: Tensors, rows: Tensors, for_mask: bool) ->
     if not may_fuse and any(share.tiling.random_states.values()):
         raise RuntimeError("the derivative of attention's fused dropout cannot be differentiated again")
     queries, keys = Side(share.queries, [query, *rows], _sums(query)), Side(share.keys, [key, value], _sums(key, value))
-    share.ring.run(queries, keys, Tiles(share.tiling, tensors[:3], mask, of_mask, may_fuse).backward)
+    share.ring.run(queries, keys, Tiles(share.tiling, query, mask, of_mask, may_fuse).backward)
     found = [*queries.results(as_they_are=True), *keys.results(as_they_are=True)]
     return found if of_mask is None else [*found, of_mask]
 

@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch
-from meshfold._torch.attention import is_context_parallel
+from meshfold._torch.attention import allowing, is_context_parallel
 from meshfold.dtensor import calls
-from meshfold.dtensor.net import noise
 from meshfold.engine import arguments
 from meshfold.engine.dry_run import at_real_size
 from meshfold.engine.op import Choice, Op, Operand, Runs, Saves, Tensors
@@ -32,9 +31,10 @@ from meshfold.mesh.plan.planner import Plan, Split
 from meshfold.mesh.plan.rule import BoundRule, Rule
 from meshfold.ops.fused.checks import require, require_tensors
 from meshfold.ops.sdpa.across import AttentionAcross, Share
+from meshfold.ops.sdpa.dropout import Dropout
 from meshfold.ops.sdpa.pattern import Band, Pattern, stretches_of
 from meshfold.ops.sdpa.planning import KEYS, RING, SHARED_HEADS, Planner, result_layout
-from meshfold.ops.sdpa.tiles import Tiling
+from meshfold.ops.sdpa.tiles import Kernels, Tiling
 
 _BYTES_A_FLOP_TO_HELP = 2  # what a helper is sent for a query, over what it computes for each of its keys
 
@@ -106,7 +106,8 @@ class AttentionOp(Op):
     def plan(
         self, rule: BoundRule, sources: Sequence[Layout], comm: Communicator, dtypes: Sequence[torch.dtype]
     ) -> Choice:
-        gradients = [x.needs_gradient for x in self.operands]
+        # A fused kernel's dropout depends on the plan, and a reentrant checkpoint runs first without gradients.
+        gradients = [n < 3 if self.dropout else x.needs_gradient for n, x in enumerate(self.operands)]
         plan = Planner(rule, tuple(sources), comm, dtypes[0], self.band, self.has_documents, gradients).cheapest()
         if self.runs is Runs.WHEN_SPLIT and self._suits_pytorch(plan, dtypes[0]):
             self.runs = Runs.ON_EMPTY_SHARD
@@ -169,6 +170,7 @@ class AttentionOp(Op):
         if self.mask:
             mask = inputs[3].view(*[1] * (len(shape) + 2 - inputs[3].ndim), *inputs[3].shape)
             is_wide = mask.dtype == torch.float32 and context.dtypes[0].itemsize == 2
+            is_wide &= mask.is_meta or not torch.is_autocast_enabled(mask.device.type)
             mask = mask if mask.dtype == torch.bool or is_wide else mask.to(context.dtypes[0])
         pattern, steps = Pattern(self.band), self._steps
         if self.has_documents and inputs[3].numel():
@@ -177,9 +179,10 @@ class AttentionOp(Op):
         queries, keys = (self._span(context, n, context.coordinate) for n in (0, 1))
         has_keys = self.mask and "masked_key" in context.plan.rule.inputs[3]
         corner = queries.start, context.held(self.operands[3].ndim - 1, 3).run.start if has_keys else 0
-        shard = _group(context, bool).rank
-        seed = noise.own_seed(dispatch.default_generator(tensors[0].device), shard) if self.dropout else 0
-        tiling = Tiling(pattern, self.scale, self.dropout, seed, shape[:-1], corner, ids)
+        query, key, value = tensors
+        dropout = Dropout.drawn(self.dropout, context, query) if self.dropout else None
+        kernels = Kernels.chosen(query, key, value, mask, self.dropout)
+        tiling = Tiling(pattern, self.scale, kernels, dropout, shape[:-1], corner, ids)
         share = Share(tiling, queries, keys, Ring(_group(context, RING.__eq__), steps), _group(context, KEYS.__eq__))
         return context.followed(partial(_attend, share), *tensors, *[] if mask is None else [mask])
 
@@ -207,8 +210,11 @@ def _rehearse(
         stand_ins: list[Any] = [x if x is None else make(x) for x in tensors]
         return F.scaled_dot_product_attention(*stand_ins, 0.0, causal, **options)  # type: ignore[call-arg]
 
-    result = attend(lambda x: x.new_zeros([1] * x.ndim, requires_grad=x.requires_grad), is_causal)
-    attend(lambda x: torch.empty(x.shape, dtype=x.dtype if x.dtype == torch.bool else None, device="meta"), False)
+    # No fused CUDA kernel takes single elements, and only the fused kernels take a mask beside `is_causal`.
+    with allowing("math"):
+        causal = is_causal and query.is_cpu
+        result = attend(lambda x: x.new_zeros([1] * x.ndim, requires_grad=x.requires_grad), causal)
+        attend(lambda x: torch.empty(x.shape, dtype=x.dtype if x.dtype == torch.bool else None, device="meta"), False)
     if key.shape[-2] != value.shape[-2]:
         raise RuntimeError(f"attention needs as many values as keys, got {value.shape[-2]} and {key.shape[-2]}")
     return result

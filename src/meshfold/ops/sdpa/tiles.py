@@ -4,22 +4,35 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from meshfold._torch import dispatch
 from meshfold._torch.attention import Block, Kernel, fused_kernel
-from meshfold.dtensor.net import noise
-from meshfold.folds import State, compute_dtype, is_accelerator
+from meshfold.folds import is_accelerator
 from meshfold.local.sort import may_filter
 from meshfold.mesh.algorithms.ring import Side, Task
+from meshfold.ops.sdpa.dropout import Dropout
 from meshfold.ops.sdpa.pattern import Limits, Pattern, Sight, Tile
+from meshfold.ops.sdpa.states import state_of
 from meshfold.ops.sdpa.unfused import Unfused
 
 # For the host and for an accelerator: the queries of a masked tile, and the elements of its mask or scores.
 _QUERIES, _ELEMENTS = (128, 2048), (1 << 21, 1 << 26)
+
+
+class Kernels(NamedTuple):
+    """The fused kernels for tiles with a bias and for the rest. None stands for plain ops."""
+
+    for_masked: Kernel | None = None
+    for_plain: Kernel | None = None
+
+    @staticmethod
+    def chosen(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> "Kernels":
+        like = Block(query, key, value, None, False, 1.0, dropout)
+        for_masked = fused_kernel(like, mask.dtype if mask is not None and mask.is_floating_point() else query.dtype)
+        return Kernels(for_masked, fused_kernel(like, None) if mask is None else for_masked)
 
 
 @dataclass
@@ -28,8 +41,8 @@ class Tiling:
 
     pattern: Pattern
     scale: float
-    dropout: float
-    seed: int  # of the dropout, which no other rank's tiles share
+    kernels: Kernels  # chosen once, since `sdpa_kernel` may say something else by the time of the backward
+    dropout: Dropout | None
     batch_shape: tuple[int, ...]  # what the batch was flattened from
     corner: tuple[int, int]  # the first query and key of the mask
     document_ids: Tensor | None
@@ -40,17 +53,17 @@ class Tiles:
     """One pass, forward or backward. The dims of `mask` stand for `batch_shape`, heads, queries and keys."""
 
     def __init__(
-        self, tiling: Tiling, tensors: Sequence[Tensor], mask: Tensor | None, of_mask: Tensor | None, may_fuse: bool
+        self, tiling: Tiling, query: Tensor, mask: Tensor | None, of_mask: Tensor | None, may_fuse: bool
     ) -> None:
-        self.tiling, self.mask, self.of_mask, (query, key, value) = tiling, mask, of_mask, tensors
+        self.tiling, self.mask, self.of_mask = tiling, mask, of_mask
         self._dtype, self._device = query.dtype, query.device
         self._band_masks: dict[tuple[int, ...], Tensor] = {}
-        # With dropout, both passes must cut the same tiles.
-        of_bias = of_mask is not None or (bool(tiling.dropout) and mask is not None and mask.requires_grad)
-        like = Block(query, key, value, None, False, tiling.scale, tiling.dropout)
-        self._for_masked, self._for_plain = (
-            fused_kernel(like, has_bias, of_bias) if may_fuse else None for has_bias in (True, mask is not None)
-        )
+        self._has_numbers = mask is not None and mask.is_floating_point()
+        if of_mask is not None and (kernel := tiling.kernels.for_masked):
+            may_fuse &= kernel.differentiates_bias
+        self._for_masked, self._for_plain = tiling.kernels if may_fuse else Kernels()
+        # A fused dropout draws for each tile, so the tiles may not depend on whether the mask needs a gradient.
+        of_bias = of_mask is not None or (tiling.dropout is not None and self._has_numbers)
         queries, elements = (each[is_accelerator(query.device.type)] for each in (_QUERIES, _ELEMENTS))
         holds_scores = of_bias or not (self._for_masked and self._for_plain)
         layers = math.prod(query.shape[:2]) if holds_scores else math.prod(mask.shape[:-2]) if mask is not None else 1
@@ -90,44 +103,34 @@ class Tiles:
         """With each, what else the work reads of its queries."""
         if not math.prod(queries.inputs[0].shape[:2] if queries.inputs else [0]):
             return
+        dropout = self.tiling.dropout
         for tile in self.tiling.pattern.tiles(task.queries, task.keys, self._limits):
             bias, rows = self._bias(tile), slice(None) if tile.row is None else slice(tile.row, tile.row + 1)
             if self.mask is not None and bias is not None and may_filter(bias) and bias.amax() == -math.inf:
                 continue
             query, *others = (x[rows] for x in queries.read(tile.queries))
             key, value = (x[rows] for x in keys.read(tile.keys))
-            block = Block(query, key, value, bias, tile.sight is Sight.CAUSAL, self.tiling.scale, self.tiling.dropout)
-            yield tile, (self._for_plain if bias is None else self._for_masked) or Unfused(), block, others
+            top = bias.detach().amax(-1, keepdim=True) if bias is not None and self._has_numbers else None
+            chance = dropout.chance if dropout else 0.0
+            block = Block(query, key, value, bias, tile.sight is Sight.CAUSAL, self.tiling.scale, chance, top)
+            fused = self._for_plain if bias is None else self._for_masked
+            yield tile, fused or Unfused(dropout.kept(tile) if dropout else None), block, others
 
-    def _seeded(self, tile: Tile) -> AbstractContextManager[Any]:
-        if not self.tiling.dropout:
-            return nullcontext()
-        seed = hash((self.tiling.seed, tile.row or 0, tile.queries.start, tile.keys.start))
-        return noise.seeded(dispatch.default_generator(self._device), seed)
-
-    def _state(self, tile: Tile, bias: Tensor | None, output: Tensor, log_total: Tensor) -> State:
-        peak = log_total.unsqueeze(-1).to(compute_dtype(self._dtype))
-        if bias is None or (self.mask is None and tile.sight is Sight.BAND):  # every query sees some key
-            return output, peak, torch.ones_like(peak)
-        top = bias.amax(-1, keepdim=True)
-        is_blind, total = top == -math.inf, torch.ones_like(peak)
-        if self.mask is not None and self.mask.is_floating_point():
-            is_swallowed = top < -2 / torch.finfo(peak.dtype).eps
-            total = torch.where(is_swallowed, (bias == top).sum(-1, keepdim=True), total)
-        return output, peak.masked_fill(is_blind, -math.inf), total.masked_fill(is_blind, 0)
+    def _seeded(self, tile: Tile, kernel: Kernel) -> AbstractContextManager[Any]:
+        dropout = self.tiling.dropout
+        return dropout.seeded(tile) if dropout and not isinstance(kernel, Unfused) else nullcontext()
 
     def forward(self, task: Task, queries: Side, keys: Side) -> None:
         for tile, kernel, block, _ in self._blocks(task, queries, keys):
-            with self._seeded(tile):
+            with self._seeded(tile, kernel):
                 output, log_total, *self.tiling.random_states[tile] = kernel.forward(block)
-            queries.add(tile.queries, self._state(tile, block.bias, output, log_total), tile.row)
+            queries.add(tile.queries, state_of(kernel, block, output, log_total), tile.row)
 
     def backward(self, task: Task, queries: Side, keys: Side) -> None:
         """The queries come with the gradient, the output, its log-sum-exp, and perhaps the gradient of that."""
         for tile, kernel, block, (gradient, output, *columns) in self._blocks(task, queries, keys):
             results = output, *(x.squeeze(-1) for x in columns), *self.tiling.random_states.get(tile, ())
-            with self._seeded(tile):
-                found = kernel.backward(block, gradient, results, self.of_mask is not None)
+            found = kernel.backward(block, gradient, results, self.of_mask is not None)
             queries.add(tile.queries, found[:1], tile.row)
             keys.add(tile.keys, found[1:3], tile.row)
             if self.of_mask is not None:

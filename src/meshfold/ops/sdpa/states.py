@@ -1,0 +1,60 @@
+"""Turn what a kernel gives for one tile into a state that can be merged with other tiles'.
+
+A row is *blind* in a tile if all its scores there are -inf, be it through the bias, infinite keys or an overflow. It
+must then count for nothing. But some kernels give it an output and a log-sum-exp of 0, just as they do for a row that
+sees one key and one value of zeros. So such rows are looked at again.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from meshfold._torch.attention import Block, Kernel, is_swallowed
+from meshfold.folds import State, compute_dtype
+from meshfold.local.sort import may_filter
+from meshfold.ops.reduce.base import widened
+
+_NEARLY_INFINITE = -1e30  # a kernel may overflow where our own product does not, as it scales at another step
+
+
+def _score_of_a_key_in_sight(block: Block) -> Tensor:
+    """For each query, with the key that has its largest bias."""
+    query, key, bias = widened(block.query).unflatten(1, (block.key.shape[1], -1)), block.key, block.bias
+    top: Tensor | float = 0.0
+    if bias is None:
+        picked = (key if block.causal else key[:, :, :1]).unsqueeze(2)
+    else:
+        top, places = bias.max(-1, keepdim=True)
+        places = places.expand(*block.query.shape[:3], 1).reshape(*key.shape[:2], -1, 1)
+        picked = key.gather(2, places.expand(-1, -1, -1, key.shape[3])).view(query.shape)
+    return (query * picked).sum(-1, keepdim=True).flatten(1, 2) * block.scale + top
+
+
+def _with_blind_rows(kernel: Kernel, block: Block, output: Tensor, peak: Tensor) -> Tensor:
+    """The log-sum-exp, with -inf for the blind rows."""
+    is_blind, may_look = peak == 0, may_filter(peak)
+    if may_look and not is_blind.any():
+        return peak
+    score = _score_of_a_key_in_sight(block)
+    is_blind = is_blind & ~(output.any(-1, keepdim=True) | (score > _NEARLY_INFINITE))
+    if may_look and (is_blind & _sees_keys(block)).any():
+        # One score is strong evidence, and this is proof: the weights of any other row add up to 1.
+        totals = kernel.forward(block._replace(value=torch.ones_like(block.value), dropout=0.0))[0]
+        is_blind = is_blind & (totals[..., :1] == 0)
+    return peak.masked_fill(is_blind, -math.inf)
+
+
+def _sees_keys(block: Block) -> Tensor | bool:
+    return block.bias is None or block.bias.amax(-1, keepdim=True) > -math.inf
+
+
+def state_of(kernel: Kernel, block: Block, output: Tensor, log_total: Tensor) -> State:
+    """A state of `folds.Attention`. A peak of -inf leaves the row out of a merge."""
+    peak = log_total.unsqueeze(-1).to(compute_dtype(block.query.dtype))
+    peak = _with_blind_rows(kernel, block, output, peak) if kernel.hides_blind_rows else peak
+    if block.bias is None or block.top is None:
+        return output, peak, torch.ones_like(peak)
+    # A huge bias has swallowed the logarithm of the number of keys, too.
+    ties = (block.bias == block.top).sum(-1, keepdim=True)
+    return output, peak, torch.where(is_swallowed(block.top), ties, torch.ones_like(peak))
