@@ -175,6 +175,12 @@ def fused_kernel(block: Block, bias_dtype: torch.dtype | None) -> Kernel | None:
     return CpuFlash() if (query.is_cpu or query.is_meta) and is_plain and cuda.flash_sdp_enabled() else None
 
 
+def op_names(device: torch.device) -> list[str]:
+    """The ATen ops of which one process would run one for the whole call."""
+    kinds = ["flash_attention", "efficient_attention", "cudnn_attention"]
+    return [f"_scaled_dot_product_{kind}" for kind in (["flash_attention_for_cpu"] if device.type == "cpu" else kinds)]
+
+
 def is_context_parallel() -> bool:
     """Whether PyTorch's own `context_parallel` is at work. Its shards are in an order that only it knows."""
     return _aten._scaled_dot_product_flash_attention.default in DTensor._op_dispatcher._custom_op_handlers

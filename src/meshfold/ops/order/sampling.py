@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from meshfold._torch import selective
 from meshfold.dtensor import calls
 from meshfold.engine.dry_run import at_real_size
 from meshfold.engine.op import Op, Operand, Runs, Tensors
@@ -116,6 +117,7 @@ def nucleus(logits: DTensor, top_p: float) -> Tensor:
     return kept
 
 
+@selective.shielded()
 def _on_plain_tensor(logits: Tensor, *options: Any) -> Tensor:
     found, layout = Sample(calls.operand(0, logits), *options), Layout.whole(logits.shape, logits.dtype)
     return PlannedOp("sample", found, [layout], [torch.int64], Communicator()).run([logits])[0]

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from meshfold._torch import dispatch
+from meshfold._torch import dispatch, selective
+from meshfold._torch.attention import op_names
 from meshfold.folds import compute_dtype
 from meshfold.folds.attention import Attention
 from meshfold.mesh.algorithms.ring import Results, Ring, Side
@@ -28,6 +30,7 @@ class Share:
     keys: range
     ring: Ring
     merging: Group  # the ranks that have the same queries, and other keys
+    shapes: Sequence[Sequence[int]]  # of the whole query, key, value and result
 
 
 def _states(fold: Attention, query: Tensor, value: Tensor) -> Results:
@@ -53,26 +56,35 @@ def _sums(*like: Tensor) -> Results:
     return Results(blank, absorb)
 
 
+def _attended(
+    share: Share, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tiling, Tensor, Tensor, Tensor | None]:
+    """All that the backward needs: the tiling with its dropout, the output, its log-sum-exp and the excess."""
+    fold = Attention(query.dtype)
+    queries, keys = Side(share.queries, [query], _states(fold, query, value)), Side(share.keys, [key, value], _sums())
+    share.ring.run(queries, keys, Tiles(share.tiling, query, mask, None, True).forward)
+    state = tuple(queries.results(as_they_are=not share.merging.mesh_dims))
+    ((output, peak, total),) = share.merging.merge([(fold, state)])
+    # The backward must find no weight in a row of -inf, and only NaN in a row with +inf.
+    log_total = (peak + total.log()).nan_to_num(math.nan, math.nan, 0)
+    # Where a huge mask has swallowed the logarithm, the backward would find weights that add up to this.
+    excess = torch.where(log_total == peak, total, 1) if mask is not None and mask.is_floating_point() else None
+    return share.tiling, output.to(query.dtype).detach(), log_total, excess
+
+
 class AttentionAcross(dispatch.AutogradFunction):
     """Gives the output and its log-sum-exp. The backward computes each tile's scores again."""
 
     @staticmethod
     def forward(ctx: Any, share: Share, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensors:
-        fold = Attention(query.dtype)
-        queries, keys = (
-            Side(share.queries, [query], _states(fold, query, value)),
-            Side(share.keys, [key, value], _sums()),
-        )
+        def whole_tensors() -> Tensors:
+            return [torch.empty(shape, dtype=query.dtype, device="meta") for shape in share.shapes]
+
+        # A selective checkpoint that saves attention gets one result rather than each tile's, and skips the ring.
         with dispatch.without_autocast():
-            share.ring.run(queries, keys, Tiles(share.tiling, query, mask, None, True).forward)
-            state = tuple(queries.results(as_they_are=not share.merging.mesh_dims))
-            ((output, peak, total),) = share.merging.merge([(fold, state)])
-        # The backward must find no weight in a row of -inf, and only NaN in a row with +inf.
-        output, log_total = output.to(query.dtype).detach(), (peak + total.log()).nan_to_num(math.nan, math.nan, 0)
-        # Where a huge mask has swallowed the logarithm, the backward would find weights that add up to this.
-        has_numbers = mask is not None and mask.is_floating_point()
-        excess = torch.where(log_total == peak, total, 1) if has_numbers else None
-        ctx.share = share
+            work = partial(_attended, share, query, key, value, mask)
+            tiling, output, log_total, excess = selective.as_one_op(work, op_names(query.device), whole_tensors)
+        ctx.share = replace(share, tiling=tiling)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(query, key, value, mask, output, log_total, excess)
         return output, log_total

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dispatch
+from meshfold._torch import dispatch, selective
 from meshfold._torch.attention import allowing, is_context_parallel
 from meshfold.dtensor import calls
 from meshfold.engine import arguments
@@ -183,7 +183,9 @@ class AttentionOp(Op):
         dropout = Dropout.drawn(self.dropout, context, query) if self.dropout else None
         kernels = Kernels.chosen(query, key, value, mask, self.dropout)
         tiling = Tiling(pattern, self.scale, kernels, dropout, shape[:-1], corner, ids)
-        share = Share(tiling, queries, keys, Ring(_group(context, RING.__eq__), steps), _group(context, KEYS.__eq__))
+        ring, merging = Ring(_group(context, RING.__eq__), steps), _group(context, KEYS.__eq__)
+        shapes = [*(x.shape for x in self.operands[:3]), context.output_layout().shape]
+        share = Share(tiling, queries, keys, ring, merging, shapes)
         return context.followed(partial(_attend, share), *tensors, *[] if mask is None else [mask])
 
 
@@ -259,6 +261,7 @@ def _sparse(
     return found
 
 
+@selective.shielded()
 def _on_plain_tensors(*args: Any) -> Tensor:
     tensors = [x for x in args[:4] if x is not None]
     with dispatch.without_dispatch_modes(), dispatch.without_saved_tensor_hooks():
