@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import compiling, propagation
+from meshfold._torch import compiling, propagation, selective
 from meshfold._torch.propagation import unchecked
 from meshfold._torch.redispatch import step_into
 
@@ -61,6 +61,9 @@ def replacements(
     def torch_function(
         cls: type, func: Function, types: Any, args: Any = (), kwargs: Any = None, inside_watch: bool = False
     ) -> Any:
+        if selective.count_modes() and selective.is_watching():
+            with selective.shielded():
+                return torch_function(cls, func, types, args, kwargs, inside_watch)
         if unchecked:
             propagation.check_again()
         if watched and not inside_watch:

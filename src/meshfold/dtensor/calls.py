@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import compiling, dispatch, hook, spellings
+from meshfold._torch import compiling, dispatch, hook, selective, spellings
 from meshfold.dtensor import keys
 from meshfold.dtensor.boundary import is_here, layout_of
 from meshfold.dtensor.crossing import Crossing
@@ -151,7 +151,8 @@ def _run(name: str, found: _Call, function: hook.Function, args: Args, kwargs: K
 
 def by_name(name: str, function: hook.Function, *args: Any) -> Any:
     """Straight to a declared op, so that this also works while meshfold is off."""
-    result = call(REGISTRY[name], function, args, {})
+    with selective.shielded():
+        result = call(REGISTRY[name], function, args, {})
     if result is NotImplemented:
         raise RuntimeError(f"{name} was called on a rank that is not in the mesh of its arguments")
     return result
