@@ -7,7 +7,7 @@ is square, since the kernels align a rectangle's diagonal differently.
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 _aten = torch.ops.aten
 _switching = threading.RLock()  # the switches of `sdpa_kernel` belong to the whole process
-_SWITCHES = {
+_SWITCHES: dict[str, tuple[Callable[[], bool], Callable[[bool], object]]] = {
     "math": (cuda.math_sdp_enabled, cuda.enable_math_sdp),
     "flash": (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
     "efficient": (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),

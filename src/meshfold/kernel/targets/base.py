@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshfold._torch import saving
 from meshfold.kernel.ir.instructions import Program
 from meshfold.kernel.ir.statements import Body
 from meshfold.kernel.passes.schedule import Loops, Schedule
@@ -48,7 +49,7 @@ class Launch(ABC):
         ]
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        return [tensors[buffer].data_ptr() + offset for buffer, offset in self._places]
+        return [saving.address(tensors[buffer]) + offset for buffer, offset in self._places]
 
     @abstractmethod
     def __call__(self, tensors: Sequence[Tensor]) -> None: ...

@@ -28,7 +28,8 @@ def _score_of_a_key_in_sight(block: Block) -> Tensor:
         top, places = bias.max(-1, keepdim=True)
         places = places.expand(*block.query.shape[:3], 1).reshape(*key.shape[:2], -1, 1)
         picked = key.gather(2, places.expand(-1, -1, -1, key.shape[3])).view(query.shape)
-    return (query * picked).sum(-1, keepdim=True).flatten(1, 2) * block.scale + top
+    products: Tensor = (query * picked).sum(-1, keepdim=True).flatten(1, 2)
+    return products * block.scale + top
 
 
 def _with_blind_rows(kernel: Kernel, block: Block, output: Tensor, peak: Tensor) -> Tensor:

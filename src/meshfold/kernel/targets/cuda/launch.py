@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from meshfold._torch import saving
 from meshfold.kernel.passes.nest import build_nest
 from meshfold.kernel.passes.schedule import Loops, Schedule
 from meshfold.kernel.passes.stage import Binding, Stage
@@ -60,7 +61,7 @@ class GpuLaunch(Launch):
 
     def __call__(self, tensors: Sequence[Tensor]) -> None:
         """Only an input can start at an odd place, as a slice may. That is rare, and costs a copy."""
-        odd = [n in self._in_vectors and x.data_ptr() % facts.VECTOR_BYTES for n, x in enumerate(tensors)]
+        odd = [n in self._in_vectors and saving.address(x) % facts.VECTOR_BYTES for n, x in enumerate(tensors)]
         self.start([_aligned(x) if is_odd else x for x, is_odd in zip(tensors, odd, strict=True)])
 
     @abstractmethod
