@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import compiling, dispatch, hook, selective, spellings
+from meshfold._torch import compiling, dispatch, hook, saving, selective, spellings
 from meshfold.dtensor import keys
 from meshfold.dtensor.boundary import is_here, layout_of
 from meshfold.dtensor.crossing import Crossing
@@ -55,8 +55,10 @@ def _answer(declaration: Declaration, function: hook.Function, args: Args, kwarg
     if not all(is_here(x) for x in tensors if isinstance(x, DTensor)):
         return _DECLINED
 
+    miniatures: list[Tensor] = []
+
     def tried(*args: Any, **kwargs: Any) -> Any:
-        stand_in = declaration.dry_run.stand_in
+        stand_in, miniatures[:] = declaration.dry_run.stand_in, tensors_in(args, *kwargs.values())
         return stand_in(*args, **declaration.keywords(kwargs)) if stand_in else function(*args, **kwargs)
 
     result = rehearse(
@@ -73,7 +75,11 @@ def _answer(declaration: Declaration, function: hook.Function, args: Args, kwarg
     for x in (*operands, *outs):
         if isinstance(x, DTensor) and x.device_mesh != mesh:
             return _DECLINED
-    crossing = Crossing(declaration.public_name, op, operands, tensors_in(result), mesh)
+    how = declaration.dry_run
+    saved = saving.saved_places(miniatures, tensors_in(result), is_exact=not (how.stand_in or how.shapes))
+    if how.stand_in and not (saved and saved.arguments):  # it has not run the op on these tensors
+        saved = None
+    crossing = Crossing(declaration.public_name, op, operands, tensors_in(result), mesh, saved)
     packed = None if isinstance(result, Tensor) else type(result) if result is not None else lambda _: None
     is_one_shard = (
         crossing.is_plain and len(tensors) == 1 and not (outs or packed) and any(x is tensors[0] for x in args[:1])

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dtensor
+from meshfold._torch import dtensor, saving
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, memory_order
 from meshfold.dtensor.pending import overwrite
-from meshfold.engine.op import Native, Op
+from meshfold.engine.op import Native, Op, Saves
 from meshfold.engine.run import PlannedOp
 from meshfold.mesh.comm.reshard import move
 from meshfold.mesh.layout import Layout
@@ -26,8 +26,15 @@ class Crossing:
     """Built once for each kind of call, and cached."""
 
     def __init__(
-        self, name: str, op: Op, operands: Sequence[Tensor], rehearsed: Sequence[Tensor], mesh: DeviceMesh
+        self,
+        name: str,
+        op: Op,
+        operands: Sequence[Tensor],
+        rehearsed: Sequence[Tensor],
+        mesh: DeviceMesh,
+        saved: saving.SavedPlaces | None = None,
     ) -> None:
+        """`saved` is what PyTorch's own op has saved in the dry run, if that is known."""
         sources = [layout_of(x, mesh.shape) for x in operands]
         self.op, self.mesh = op, mesh
         self.planned = planned = PlannedOp(name, op, sources, [x.dtype for x in rehearsed], communicator(mesh))
@@ -44,7 +51,15 @@ class Crossing:
         stays = in_place and all(isinstance(x, DTensor) for x in operands)
         self._direct = stays and not planned.records
         as_called = planned.is_native_alone and type(op).native is Op.native
-        self.is_plain = stays and as_called and not (op.writes or planned.gather)
+        # A later write must raise just where it does in one process. What else the backward reads is a snapshot.
+        self._guarded = op.guards or op.saves
+        if saved and not op.guards:
+            kept = [n for n, each in enumerate(op.operands) if each.position in saved.arguments and n not in op.writes]
+            self._guarded = Saves(kept, sorted(saved.results))
+        unguarded = ([n for n in ours if n not in its] for ours, its in zip(op.saves, self._guarded, strict=True))
+        is_safe = not planned.records or (as_called and saved and saved.is_exact)
+        self._snapshots = Saves() if is_safe else Saves(*unguarded)
+        self.is_plain = stays and as_called and not (op.writes or planned.gather or any(self._snapshots))
 
     def run_on_shard(self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> DTensor:
         """A short way for a plain call of one operand: small ops should cost no more than in stock DTensor."""
@@ -55,7 +70,7 @@ class Crossing:
         return self._exits[0].wrap(function(local.detach() if local.requires_grad else local, *args[1:], **kwargs))
 
     def _watched(self, operands: Sequence[Tensor], outputs: int) -> list[Tensor | int]:
-        return [operands[n] for n in self.op.saves.inputs] + [n for n in self.op.saves.outputs if n < outputs]
+        return [operands[n] for n in self._guarded.inputs] + [n for n in self._guarded.outputs if n < outputs]
 
     @cached_property
     def _entries(self) -> list[Entry]:
@@ -82,6 +97,8 @@ class Crossing:
             inputs = [enter(x, entry) for x, entry in zip(operands, self._entries, strict=True)]
         for n in self.op.writes:
             inputs[n] = inputs[n].clone()
+        for n in self._snapshots.inputs:
+            inputs[n] = saving.snapshot(inputs[n], inputs[n].is_floating_point() and not self.op.operands[n].sharded)
         given = [dtensor.local_of(x) if isinstance(x, DTensor) else x for x in operands] if planned.validates else None
         outputs = planned.run(inputs, native, given)
         for n in self.op.writes:
@@ -89,6 +106,7 @@ class Crossing:
         if not planned.records:
             return list(map(Exit.wrap, self._exits, outputs))
         outputs = [x if wanted else x.detach() for x, wanted in zip(outputs, self._differentiable, strict=True)]
+        outputs = [saving.snapshot(x) if n in self._snapshots.outputs else x for n, x in enumerate(outputs)]
         return leave(outputs, self._exits, self._watched(operands, len(outputs)))
 
     @torch.no_grad()

@@ -93,6 +93,7 @@ class Op(ABC):
     operands: tuple[Operand, ...]
     runs = Runs.WHEN_NEEDED
     saves = Saves()
+    guards: Saves | None = None  # what PyTorch's own op saves, if the dry run cannot show that
     writes: tuple[int, ...] = ()  # operands that the op changes in place
     copied_gradients: tuple[int, ...] = ()  # operands whose gradient is another's very tensor
     keeps_channels_last = False
