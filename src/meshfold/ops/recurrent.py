@@ -22,6 +22,7 @@ class Recurrent(NativeOnNonempty):
         self.states, self.weights, self.operands = states, weights, (input, *states, *weights)
         self.leading = ["batch", "time"] if batch_first else ["time", "batch"]
         self.width, self.saves = directions * states[0].shape[2], Saves(inputs=range(len(self.operands)))
+        self.guards = Saves(inputs=range(1 + len(states), len(self.operands)))  # only some kernels save the rest
 
     def rule(self, dtype: torch.dtype) -> Rule:
         states = [["layer", "batch", f"state{n}"] for n in range(len(self.states))]

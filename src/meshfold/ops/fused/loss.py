@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfold._torch import saving
 from meshfold.dtensor import calls
 from meshfold.engine.library import FusedOp, Result
-from meshfold.engine.op import Gradients, Operand, Saved, Tensors
+from meshfold.engine.op import Gradients, Operand, Saved, Saves, Tensors
 from meshfold.engine.registry import op
 from meshfold.folds import Sum, compute_dtype, reusing, state_dtype
 from meshfold.kernel.fused import local_kernel
@@ -120,6 +121,7 @@ def with_z_loss(
     arguments = (x, target, weight, REDUCTIONS[reduction], *(() if soft else (ignore_index,)))
     loss = (_OfProbabilities if soft else _OfLabels)(*arguments, smoothing=label_smoothing)
     loss.z_loss, loss.return_aux = z_loss, return_aux
+    loss.guards = Saves(inputs=range(1, len(loss.operands)))  # as in `F.cross_entropy`, the logits may be written to
     return loss
 
 
@@ -148,6 +150,8 @@ def cross_entropy(
     loss, and one number for each row, at least float32. All four carry gradients.
     """
     require_tensors("cross_entropy", x=x, target=target, **({} if weight is None else {"weight": weight}))
+    if not torch.compiler.is_compiling() and type(x) is Tensor and x.requires_grad and torch.is_grad_enabled():
+        x = saving.snapshot(x)  # without a mesh, autograd itself saves it
     arguments = x, target, weight, reduction, ignore_index, label_smoothing, z_loss, return_aux
     loss, *_, z_term, logsumexp, log_prob = calls.anywhere(torch.ops.meshfold.cross_entropy.default, *arguments)
     return (loss, log_prob, z_term, logsumexp) if return_aux else loss

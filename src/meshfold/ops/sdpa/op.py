@@ -111,8 +111,19 @@ class AttentionOp(Op):
         plan = Planner(rule, tuple(sources), comm, dtypes[0], self.band, self.has_documents, gradients).cheapest()
         if self.runs is Runs.WHEN_SPLIT and self._suits_pytorch(plan, dtypes[0]):
             self.runs = Runs.ON_EMPTY_SHARD
+        self.guards = self._saved_by_pytorch(dtypes[0])
         pending = (each for each in plan.gathers() if sources[each.operand].placements[each.mesh_dim].is_partial())
         return Choice(plan, [result_layout(plan, dtypes[0])], tuple(pending))
+
+    def _saved_by_pytorch(self, dtype: torch.dtype) -> Saves:
+        """It saves copies of what it casts. Its plain form saves only the values as they are."""
+        query, _, value = self.operands[:3]
+        needs_plain_form = (
+            self.dropout or query.shape[-1] != value.shape[-1] or (self.mask and self.mask.needs_gradient)
+        )
+        is_fused = query.ndim == 4 and (query.on_accelerator or not needs_plain_form)
+        uncast = [n for n, x in enumerate(self.operands) if x.dtype == dtype and (is_fused or n == 2)]
+        return Saves(uncast, (0,) if is_fused else ())
 
     def _suits_pytorch(self, plan: Plan, dtype: torch.dtype) -> bool:
         """Whether its own call on the shards is right, and takes a fused kernel. That may be one which we lack."""
