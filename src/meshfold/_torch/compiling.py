@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
-from meshfold._torch import dispatch
+from meshfold._torch import dispatch, graph_collectives
 from meshfold._version import __version__
 
 
@@ -29,6 +29,7 @@ def _set_cache_tag(ours: str) -> None:
 def forget_graphs() -> None:
     """Call when the hook comes or goes: no guard would notice."""
     _set_cache_tag("")
+    graph_collectives.set_pinning(False)
     torch._dynamo.reset_code_caches()
 
 
@@ -37,6 +38,19 @@ def hide(function: Callable[..., Any]) -> None:
     types = torch._dynamo.types
     skip = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
     torch._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
+
+
+def as_one_call(function: Callable[..., Any], is_traceable: bool = False) -> Callable[..., Any]:
+    """For an op that does not pass through the hook, and whose code Dynamo must not read.
+
+    The graph breaks at the call, or if `is_traceable` records it. The arguments must then be tensors and numbers.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        return function
+    wrap: Callable[[Any], Callable[..., Any]] = (
+        torch._dynamo.nonstrict_trace if is_traceable else torch.compiler.disable
+    )
+    return wrap(function)
 
 
 def _guard_global_shapes() -> None:
@@ -113,5 +127,6 @@ def admit(op: str, eager: bool) -> None:
     if eager:
         raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} outside the graph")
     _guard_global_shapes()
+    graph_collectives.set_pinning(True)
     # A graph holds its rank's offsets, and all ranks share the cache on disk.
     _set_cache_tag(f"<meshfold {__version__} rank {dist.get_rank()}>")

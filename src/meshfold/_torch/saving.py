@@ -34,7 +34,8 @@ def saved_places(arguments: Sequence[Tensor], results: Sequence[Tensor], is_exac
     for node in nodes:  # the list grows meanwhile
         nodes += {each for each, _ in node.next_functions if each and each not in nodes}
     try:
-        memory = {x.untyped_storage()._cdata for node in nodes for x in _saved_by(node)}
+        with dispatch.without_dispatch_modes():
+            memory = {x.untyped_storage()._cdata for node in nodes for x in _saved_by(node)}
         first, second = (
             frozenset(n for n, x in enumerate(side) if x.untyped_storage()._cdata in memory)
             for side in (arguments, results)

@@ -239,3 +239,15 @@ def test_dropout_under_a_reentrant_checkpoint(ranks, backends, one_seed, monkeyp
 
     with sdpa_kernel(backends):
         assert all(on(ranks, (4,), job)) and len(plans) == 1
+
+
+@with_kernels("flash")
+def test_all_ranks_refuse_to_differentiate_a_fused_dropout_twice(ranks, backends):
+    tensors = qkv(3)  # the last rank has no tiles
+
+    def job(mesh):
+        placed = [distribute(x, mesh, [S(2)]).requires_grad_() for x in tensors]
+        with pytest.raises(RuntimeError, match="cannot be differentiated again"):
+            torch.autograd.grad(attend(*placed, dropout_p=0.5).sum(), placed, create_graph=True)
+
+    on(ranks, (4,), job)

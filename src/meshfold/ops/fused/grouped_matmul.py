@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import hook
+from meshfold._torch import compiling, hook
 from meshfold.dtensor import calls, view_copies
 from meshfold.dtensor.boundary import layout_of, on_mesh, relayout
 from meshfold.dtensor.pending import assign, settled
@@ -157,7 +158,8 @@ def grouped_matmul_add_(y: Tensor, x: Tensor, w: Tensor, group_ends: Tensor | Se
     _check(y, x, w, group_ends)
     if any(isinstance(each, DTensor) for each in (y, x, w, group_ends)):
         require(isinstance(y, DTensor), _NAME, "y to be a DTensor, like the others", "a plain tensor", TypeError)
-        view_copies.watch(Tensor.add_, (y,), {}, lambda: _add_on_mesh(cast(DTensor, y), x, w, group_ends))
+        add = partial(_add_on_mesh, cast(DTensor, y), x, w, group_ends)
+        compiling.as_one_call(view_copies.watch)(Tensor.add_, (y,), {}, add)
     elif torch.is_grad_enabled() and any(each.requires_grad for each in (y, x, w)):
         lengths = [0, *map(len, _rows_of_groups(group_ends, len(x)))]
         y.add_(_products(x, w, lengths, y.dtype).reshape(y.shape))

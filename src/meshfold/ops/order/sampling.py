@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import selective
+from meshfold._torch import compiling, selective
 from meshfold.dtensor import calls
 from meshfold.engine.dry_run import at_real_size
 from meshfold.engine.op import Op, Operand, Runs, Tensors
@@ -147,7 +147,7 @@ def sample(
         require(share is None or 0 <= share <= 1, name, f"{what} to be between 0 and 1", share)
     args = logits.detach(), generator, float(temperature), top_k, top_p, min_p
     if isinstance(logits, DTensor):
-        tokens: Tensor = calls.by_name("ops.sample", _on_plain_tensor, *args)
+        tokens: Tensor = compiling.as_one_call(calls.by_name)("ops.sample", _on_plain_tensor, *args)
     else:
         tokens = torch.compiler.disable(_on_plain_tensor)(*args)
     return tokens

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold._torch import dispatch, selective
+from meshfold._torch import dispatch, graph_collectives, selective
 from meshfold._torch.attention import op_names
 from meshfold.folds import compute_dtype
 from meshfold.folds.attention import Attention
@@ -81,7 +82,8 @@ class AttentionAcross(dispatch.AutogradFunction):
             return [torch.empty(shape, dtype=query.dtype, device="meta") for shape in share.shapes]
 
         # A selective checkpoint that saves attention gets one result rather than each tile's, and skips the ring.
-        with dispatch.without_autocast():
+        is_compiled_ring = share.ring.steps and dispatch.is_recording()
+        with dispatch.without_autocast(), graph_collectives.not_recomputed() if is_compiled_ring else nullcontext():
             work = partial(_attended, share, query, key, value, mask)
             tiling, output, log_total, excess = selective.as_one_op(work, op_names(query.device), whole_tensors)
         ctx.share = replace(share, tiling=tiling)
@@ -107,7 +109,7 @@ def _gradients(share: Share, tensors: Tensors, rows: Tensors, for_mask: bool) ->
     (query, key, value), mask = tensors[:3], next(iter(tensors[3:]), None)
     of_mask = torch.zeros_like(tensors[3], dtype=compute_dtype(query.dtype)) if for_mask else None
     may_fuse = len(rows) == 3 and not torch.is_grad_enabled()
-    if not may_fuse and any(share.tiling.random_states.values()):
+    if not may_fuse and share.tiling.dropout and any(share.tiling.kernels):  # also on a rank that has no tiles
         raise RuntimeError("the derivative of attention's fused dropout cannot be differentiated again")
     queries, keys = Side(share.queries, [query, *rows], _sums(query)), Side(share.keys, [key, value], _sums(key, value))
     share.ring.run(queries, keys, Tiles(share.tiling, query, mask, of_mask, may_fuse).backward)

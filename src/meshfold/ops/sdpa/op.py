@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dispatch, selective
+from meshfold._torch import compiling, dispatch, selective
 from meshfold._torch.attention import allowing, is_context_parallel
 from meshfold.dtensor import calls
 from meshfold.engine import arguments
@@ -37,6 +37,10 @@ from meshfold.ops.sdpa.planning import KEYS, RING, SHARED_HEADS, Planner, result
 from meshfold.ops.sdpa.tiles import Kernels, Tiling
 
 _BYTES_A_FLOP_TO_HELP = 2  # what a helper is sent for a query, over what it computes for each of its keys
+
+
+def _scale_for(features: int) -> float:
+    return 1 / math.sqrt(max(features, 1))
 
 
 def _group(context: RankContext, is_member: Callable[[Split], bool]) -> Group:
@@ -86,7 +90,7 @@ class AttentionOp(Op):
     ) -> None:
         self.operands, self.mask = (*tensors, *([extra] if extra else [])), None if has_documents else extra
         self.band, self.dropout, self.has_documents = band, dropout, has_documents
-        self.scale = 1 / math.sqrt(max(tensors[0].shape[-1], 1)) if scale is None else scale
+        self.scale = _scale_for(tensors[0].shape[-1]) if scale is None else scale
         self.saves, self.traceable = Saves(range(len(self.operands)), (0,)), not (dropout or has_documents)
 
     def rule(self, dtype: torch.dtype) -> Rule:
@@ -283,6 +287,11 @@ def _on_plain_tensors(*args: Any) -> Tensor:
     return PlannedOp("attention", found, layouts, [dtype], Communicator()).run(tensors)[0]
 
 
+def _banded_on_mesh(query: Tensor, key: Tensor, value: Tensor, causal: bool, window: int, scale: float) -> Any:
+    """A graph can record this call, which has 0 for no window."""
+    return calls.by_name("ops.attention", _on_plain_tensors, query, key, value, None, causal, window or None, scale)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -310,10 +319,14 @@ def attention(
         require([*document_ids.shape] == shape, name, f"document_ids of shape {shape}", [*document_ids.shape])
         require(not (kind.is_floating_point or kind.is_complex), name, "document_ids to be integers", kind, TypeError)
     args = query, key, value, document_ids, bool(causal), window, scale
-    if any(isinstance(x, DTensor) for x in args):
-        result: Tensor = calls.by_name("ops.attention", _on_plain_tensors, *args)
+    is_on_mesh = any(isinstance(x, DTensor) for x in args)
+    if is_on_mesh and document_ids is None:
+        options = bool(causal), window or 0, _scale_for(query.shape[3]) if scale is None else scale
+        result: Tensor = compiling.as_one_call(_banded_on_mesh, is_traceable=True)(query, key, value, *options)
+    elif is_on_mesh:
+        result = compiling.as_one_call(calls.by_name)("ops.attention", _on_plain_tensors, *args)
     elif window is None and document_ids is None:
         result = F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale, enable_gqa=True)
     else:
-        result = torch.compiler.disable(_on_plain_tensors)(*args)
+        result = compiling.as_one_call(_on_plain_tensors)(*args)
     return result

@@ -18,36 +18,32 @@ from meshfold.ops.reduce.base import widened
 _NEARLY_INFINITE = -1e30  # a kernel may overflow where our own product does not, as it scales at another step
 
 
-def _score_of_a_key_in_sight(block: Block) -> Tensor:
-    """For each query, with the key that has its largest bias."""
-    query, key, bias = widened(block.query).unflatten(1, (block.key.shape[1], -1)), block.key, block.bias
-    top: Tensor | float = 0.0
-    if bias is None:
+def _score_of_one_key(block: Block, places: Tensor | None) -> Tensor:
+    """For each query and without the bias: of the key at `places`, or else of one that the query sees."""
+    query, key = widened(block.query).unflatten(1, (block.key.shape[1], -1)), block.key
+    if places is None:
         picked = (key if block.causal else key[:, :, :1]).unsqueeze(2)
     else:
-        top, places = bias.max(-1, keepdim=True)
         places = places.expand(*block.query.shape[:3], 1).reshape(*key.shape[:2], -1, 1)
         picked = key.gather(2, places.expand(-1, -1, -1, key.shape[3])).view(query.shape)
-    products: Tensor = (query * picked).sum(-1, keepdim=True).flatten(1, 2)
-    return products * block.scale + top
+    return (query * picked).sum(-1, keepdim=True).flatten(1, 2) * block.scale
 
 
 def _with_blind_rows(kernel: Kernel, block: Block, output: Tensor, peak: Tensor) -> Tensor:
     """The log-sum-exp, with -inf for the blind rows."""
-    is_blind, may_look = peak == 0, may_filter(peak)
-    if may_look and not is_blind.any():
+    may_look = may_filter(peak)
+    if may_look and peak.all():
         return peak
-    score = _score_of_a_key_in_sight(block)
-    is_blind = is_blind & ~(output.any(-1, keepdim=True) | (score > _NEARLY_INFINITE))
-    if may_look and (is_blind & _sees_keys(block)).any():
+    places = None
+    if block.bias is not None:
+        top, places = block.bias.max(-1, keepdim=True)
+        peak = peak.masked_fill(top == -math.inf, -math.inf)
+    is_blind = (peak == 0) & (_score_of_one_key(block, places) < _NEARLY_INFINITE) & ~output.any(-1, keepdim=True)
+    if may_look and is_blind.any():
         # One score is strong evidence, and this is proof: the weights of any other row add up to 1.
         totals = kernel.forward(block._replace(value=torch.ones_like(block.value), dropout=0.0))[0]
         is_blind = is_blind & (totals[..., :1] == 0)
     return peak.masked_fill(is_blind, -math.inf)
-
-
-def _sees_keys(block: Block) -> Tensor | bool:
-    return block.bias is None or block.bias.amax(-1, keepdim=True) > -math.inf
 
 
 def state_of(kernel: Kernel, block: Block, output: Tensor, log_total: Tensor) -> State:
