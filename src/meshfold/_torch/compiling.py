@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
-from meshfold._torch import dispatch
+from meshfold._torch import dispatch, graph_collectives
 from meshfold._torch.patches import Patch, replacing
 from meshfold._version import __version__
 
@@ -30,6 +30,7 @@ def _set_cache_tag(ours: str) -> None:
 def forget_graphs() -> None:
     """Call when the hook comes or goes: no guard would notice."""
     _set_cache_tag("")
+    graph_collectives.set_pinning(False)
     torch._dynamo.reset_code_caches()
 
 
@@ -50,6 +51,19 @@ def constructing_quickly() -> Patch:
 
     hide(__init__)
     return replacing(DTensor, "__init__", __init__)
+
+
+def as_one_call(function: Callable[..., Any], is_traceable: bool = False) -> Callable[..., Any]:
+    """For an op that does not pass through the hook, and whose code Dynamo must not read.
+
+    The graph breaks at the call, or if `is_traceable` records it. The arguments must then be tensors and numbers.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        return function
+    wrap: Callable[[Any], Callable[..., Any]] = (
+        torch._dynamo.nonstrict_trace if is_traceable else torch.compiler.disable
+    )
+    return wrap(function)
 
 
 def _guard_global_shapes() -> None:
@@ -126,5 +140,6 @@ def admit(op: str, eager: bool) -> None:
     if eager:
         raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} outside the graph")
     _guard_global_shapes()
+    graph_collectives.set_pinning(True)
     # A graph holds its rank's offsets, and all ranks share the cache on disk.
     _set_cache_tag(f"<meshfold {__version__} rank {dist.get_rank()}>")

@@ -9,11 +9,9 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
-from torch.utils import checkpoint
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
-    _get_current_dispatch_mode_stack,
     is_traceable_wrapper_subclass,
 )
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
@@ -219,14 +217,6 @@ def has_dispatch_modes() -> bool:
 def unobserved() -> AbstractContextManager[Any]:
     """`without_dispatch_modes`, at no cost where there are none."""
     return without_dispatch_modes() if has_dispatch_modes() else nullcontext()
-
-
-def is_caching_results() -> bool:
-    """Whether a selective checkpoint is at work. It may answer an op with the result of an earlier call."""
-    modes = _get_current_dispatch_mode_stack()
-    return any(
-        isinstance(mode, (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)) for mode in modes
-    )
 
 
 def is_capturing(device_type: str) -> bool:

@@ -49,7 +49,7 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def function_name(function: Any) -> str:
-    name = str(getattr(function, "__name__", function))
+    name = str(getattr(function, "__name__", type(function).__name__))
     return _SUBSCRIPTS.get(name) or name.partition(".")[0].removeprefix("__").removesuffix("__")
 
 

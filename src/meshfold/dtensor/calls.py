@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import compiling, dispatch, hook, spellings
+from meshfold._torch import compiling, dispatch, hook, saving, selective, spellings
 from meshfold.dtensor import keys
 from meshfold.dtensor.boundary import is_here, layout_of
 from meshfold.dtensor.crossing import Crossing
 from meshfold.dtensor.partials import assign
+from meshfold.dtensor.plain import equality
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.engine.dry_run import rehearse
@@ -55,8 +57,10 @@ def _answer(declaration: Declaration, function: hook.Function, args: Args, kwarg
     if not all(is_here(x) for x in tensors if isinstance(x, DTensor)):
         return _DECLINED
 
+    miniatures: list[Tensor] = []
+
     def tried(*args: Any, **kwargs: Any) -> Any:
-        stand_in = declaration.dry_run.stand_in
+        stand_in, miniatures[:] = declaration.dry_run.stand_in, tensors_in(args, *kwargs.values())
         return stand_in(*args, **declaration.keywords(kwargs)) if stand_in else function(*args, **kwargs)
 
     result = rehearse(
@@ -73,7 +77,11 @@ def _answer(declaration: Declaration, function: hook.Function, args: Args, kwarg
     for x in (*operands, *outs):
         if isinstance(x, DTensor) and x.device_mesh != mesh:
             return _DECLINED
-    crossing = Crossing(declaration.public_name, op, operands, tensors_in(result), mesh)
+    how = declaration.dry_run
+    saved = saving.saved_places(miniatures, tensors_in(result), is_exact=not (how.stand_in or how.shapes))
+    if how.stand_in and not (saved and saved.arguments):  # it has not run the op on these tensors
+        saved = None
+    crossing = Crossing(declaration.public_name, op, operands, tensors_in(result), mesh, saved)
     packed = None if isinstance(result, Tensor) else type(result) if result is not None else lambda _: None
     is_one_shard = (
         crossing.is_plain and len(tensors) == 1 and not (outs or packed) and any(x is tensors[0] for x in args[:1])
@@ -151,7 +159,10 @@ def _run(name: str, found: _Call, function: hook.Function, args: Args, kwargs: K
 
 def by_name(name: str, function: hook.Function, *args: Any) -> Any:
     """Straight to a declared op, so that this also works while meshfold is off."""
-    result = call(REGISTRY[name], function, args, {})
+    with selective.shielded():
+        result = equality.around(
+            function, args, {}, tensors_in(*args), partial(call, REGISTRY[name], function, args, {})
+        )
     if result is NotImplemented:
         raise RuntimeError(f"{name} was called on a rank that is not in the mesh of its arguments")
     return result

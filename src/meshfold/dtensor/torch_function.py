@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold import _options
-from meshfold._torch import compiling, dtensor, hook, propagation, spellings, stack
+from meshfold._torch import dtensor, hook, propagation, selective, spellings, stack
 from meshfold._torch.dispatch import is_transforming
 from meshfold._torch.hook import Function, pass_on
 from meshfold._torch.propagation import set_takes_plain, takes_plain, unchecked
-from meshfold.dtensor import handlers, history
+from meshfold._torch.selective import count_modes
+from meshfold.dtensor import handlers
 from meshfold.dtensor.deferred import permuted
 from meshfold.dtensor.dispatch.writes import each_by_itself
 from meshfold.dtensor.handlers import HANDLERS, READERS
@@ -40,7 +41,7 @@ _find, _shortcut = HANDLERS.get, handlers.SHORTCUTS.get
 
 @stack.entrance
 def torch_function(cls: type, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-    if unchecked or alive or doubted or _options.current.replicate_plain:
+    if unchecked or alive or doubted or _options.current.replicate_plain or count_modes():
         return _with_care(func, types, args, kwargs or {})
     for each in (*args, *kwargs.values()) if kwargs else args:
         if type(each) not in _USUAL:
@@ -127,6 +128,9 @@ def _with_plain(func: Function, args: Args, kwargs: Kwargs, given: Sequence[Tens
 
 
 def _with_care(func: Function, types: Any, args: Args, kwargs: Kwargs) -> Any:
+    if count_modes() and selective.is_watching():
+        with selective.shielded():
+            return _with_care(func, types, args, kwargs)
     if unchecked:
         propagation.check_again()
     if len(types) > 1 and (others := hook.foreign_types(types)):
@@ -136,11 +140,7 @@ def _with_care(func: Function, types: Any, args: Args, kwargs: Kwargs) -> Any:
     if type(func) is FunctionType and func not in HANDLERS and _enters(func, kwargs):
         # The calls inside it come back here. Only they know which of the plain tensors meet a DTensor.
         return _run(func, args, kwargs, allows_plain=len(spread) == len(given))
-    doubts = equality.before_call(func, args, kwargs, given) if doubted or len(spread) < len(given) else ()
-    if alive:
-        result = permuted.watch(func, args, kwargs, partial(_with_plain, func, args, kwargs, given, spread))
-    else:
-        result = _with_plain(func, args, kwargs, given, spread)
-    if spread and (doubts or _options.current.replicate_plain) and not compiling.is_active():
-        history.record(func, args, kwargs, spread, result, doubts)
-    return result
+    work = partial(_with_plain, func, args, kwargs, given, spread)
+    return equality.around(
+        func, args, kwargs, given, partial(permuted.watch, func, args, kwargs, work) if alive else work
+    )

@@ -16,6 +16,7 @@ from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch, dtensor, hook
 from meshfold.dtensor.boundary import as_meta, communicator, on_mesh
 from meshfold.dtensor.crossing import Crossing
+from meshfold.dtensor.plain import equality
 from meshfold.engine.op import Op, Operand, Runs, Tensors
 from meshfold.extend.blocks.graphs import WholeGraph
 from meshfold.extend.blocks.program import Program, is_for_library
@@ -106,6 +107,12 @@ class _MeshBackend(Backend):
 
     def admitted(self, x: Tensor, needs_gradient: bool) -> Tensor:
         return on_mesh(x, self.mesh)
+
+    def around(
+        self, function: Callable[..., Any], inputs: Sequence[Tensor], work: Callable[[], Sequence[Tensor]]
+    ) -> Sequence[Tensor]:
+        results: Sequence[Tensor] = equality.around(function, tuple(inputs), {}, inputs, work)
+        return results
 
     def compile(self, graph: Graph, scheduler: Scheduler | None = None) -> Run:
         crossings: BoundedCache[Crossing] = BoundedCache(16)

@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dispatch
-from meshfold._torch.attention import is_context_parallel
+from meshfold._torch import compiling, dispatch, selective
+from meshfold._torch.attention import allowing, is_context_parallel
 from meshfold.dtensor import calls
-from meshfold.dtensor.dispatch import noise
 from meshfold.engine import arguments
 from meshfold.engine.dry_run import at_real_size
 from meshfold.engine.op import Choice, Op, Operand, Runs, Saves, Tensors
@@ -32,11 +31,16 @@ from meshfold.mesh.plan.planner import Plan, Split
 from meshfold.mesh.plan.rule import BoundRule, Rule
 from meshfold.ops.fused.checks import require, require_tensors
 from meshfold.ops.sdpa.across import AttentionAcross, Share
+from meshfold.ops.sdpa.dropout import Dropout
 from meshfold.ops.sdpa.pattern import Band, Pattern, stretches_of
 from meshfold.ops.sdpa.planning import KEYS, RING, SHARED_HEADS, Planner, result_layout
-from meshfold.ops.sdpa.tiles import Tiling
+from meshfold.ops.sdpa.tiles import Kernels, Tiling
 
 _BYTES_A_FLOP_TO_HELP = 2  # what a helper is sent for a query, over what it computes for each of its keys
+
+
+def _scale_for(features: int) -> float:
+    return 1 / math.sqrt(max(features, 1))
 
 
 def _group(context: RankContext, is_member: Callable[[Split], bool]) -> Group:
@@ -86,8 +90,9 @@ class AttentionOp(Op):
     ) -> None:
         self.operands, self.mask = (*tensors, *([extra] if extra else [])), None if has_documents else extra
         self.band, self.dropout, self.has_documents = band, dropout, has_documents
-        self.scale = 1 / math.sqrt(max(tensors[0].shape[-1], 1)) if scale is None else scale
+        self.scale = _scale_for(tensors[0].shape[-1]) if scale is None else scale
         self.saves, self.traceable = Saves(range(len(self.operands)), (0,)), not (dropout or has_documents)
+        self.runs = Runs.ALWAYS if dropout else self.runs  # PyTorch's own op would follow each rank's own seed.
 
     def rule(self, dtype: torch.dtype) -> Rule:
         (query, key, value), ndim = self.operands[:3], max(x.ndim for x in self.operands[:3])
@@ -106,12 +111,24 @@ class AttentionOp(Op):
     def plan(
         self, rule: BoundRule, sources: Sequence[Layout], comm: Communicator, dtypes: Sequence[torch.dtype]
     ) -> Choice:
-        gradients = [x.needs_gradient for x in self.operands]
+        # A fused kernel's dropout depends on the plan, and a reentrant checkpoint runs first without gradients.
+        gradients = [n < 3 if self.dropout else x.needs_gradient for n, x in enumerate(self.operands)]
         plan = Planner(rule, tuple(sources), comm, dtypes[0], self.band, self.has_documents, gradients).cheapest()
         if self.runs is Runs.WHEN_SPLIT and self._suits_pytorch(plan, dtypes[0]):
             self.runs = Runs.ON_EMPTY_SHARD
+        self.guards = self._saved_by_pytorch(dtypes[0])
         pending = (each for each in plan.gathers() if sources[each.operand].placements[each.mesh_dim].is_partial())
         return Choice(plan, [result_layout(plan, dtypes[0])], tuple(pending))
+
+    def _saved_by_pytorch(self, dtype: torch.dtype) -> Saves:
+        """It saves copies of what it casts. Its plain form saves only the values as they are."""
+        query, _, value = self.operands[:3]
+        needs_plain_form = (
+            self.dropout or query.shape[-1] != value.shape[-1] or (self.mask and self.mask.needs_gradient)
+        )
+        is_fused = query.ndim == 4 and (query.on_accelerator or not needs_plain_form)
+        uncast = [n for n, x in enumerate(self.operands) if x.dtype == dtype and (is_fused or n == 2)]
+        return Saves(uncast, (0,) if is_fused else ())
 
     def _suits_pytorch(self, plan: Plan, dtype: torch.dtype) -> bool:
         """Whether its own call on the shards is right, and takes a fused kernel. That may be one which we lack."""
@@ -169,6 +186,7 @@ class AttentionOp(Op):
         if self.mask:
             mask = inputs[3].view(*[1] * (len(shape) + 2 - inputs[3].ndim), *inputs[3].shape)
             is_wide = mask.dtype == torch.float32 and context.dtypes[0].itemsize == 2
+            is_wide &= mask.is_meta or not torch.is_autocast_enabled(mask.device.type)
             mask = mask if mask.dtype == torch.bool or is_wide else mask.to(context.dtypes[0])
         pattern, steps = Pattern(self.band), self._steps
         if self.has_documents and inputs[3].numel():
@@ -177,10 +195,13 @@ class AttentionOp(Op):
         queries, keys = (self._span(context, n, context.coordinate) for n in (0, 1))
         has_keys = self.mask and "masked_key" in context.plan.rule.inputs[3]
         corner = queries.start, context.held(self.operands[3].ndim - 1, 3).run.start if has_keys else 0
-        shard = _group(context, bool).rank
-        seed = noise.own_seed(dispatch.default_generator(tensors[0].device), shard) if self.dropout else 0
-        tiling = Tiling(pattern, self.scale, self.dropout, seed, shape[:-1], corner, ids)
-        share = Share(tiling, queries, keys, Ring(_group(context, RING.__eq__), steps), _group(context, KEYS.__eq__))
+        query, key, value = tensors
+        dropout = Dropout.drawn(self.dropout, context, query) if self.dropout else None
+        kernels = Kernels.chosen(query, key, value, mask, self.dropout)
+        tiling = Tiling(pattern, self.scale, kernels, dropout, shape[:-1], corner, ids)
+        ring, merging = Ring(_group(context, RING.__eq__), steps), _group(context, KEYS.__eq__)
+        shapes = [*(x.shape for x in self.operands[:3]), context.output_layout().shape]
+        share = Share(tiling, queries, keys, ring, merging, shapes)
         return context.followed(partial(_attend, share), *tensors, *[] if mask is None else [mask])
 
 
@@ -207,8 +228,11 @@ def _rehearse(
         stand_ins: list[Any] = [x if x is None else make(x) for x in tensors]
         return F.scaled_dot_product_attention(*stand_ins, 0.0, causal, **options)  # type: ignore[call-arg]
 
-    result = attend(lambda x: x.new_zeros([1] * x.ndim, requires_grad=x.requires_grad), is_causal)
-    attend(lambda x: torch.empty(x.shape, dtype=x.dtype if x.dtype == torch.bool else None, device="meta"), False)
+    # No fused CUDA kernel takes single elements, and only the fused kernels take a mask beside `is_causal`.
+    with allowing("math"):
+        causal = is_causal and query.is_cpu
+        result = attend(lambda x: x.new_zeros([1] * x.ndim, requires_grad=x.requires_grad), causal)
+        attend(lambda x: torch.empty(x.shape, dtype=x.dtype if x.dtype == torch.bool else None, device="meta"), False)
     if key.shape[-2] != value.shape[-2]:
         raise RuntimeError(f"attention needs as many values as keys, got {value.shape[-2]} and {key.shape[-2]}")
     return result
@@ -253,6 +277,7 @@ def _sparse(
     return found
 
 
+@selective.shielded()
 def _on_plain_tensors(*args: Any) -> Tensor:
     tensors = [x for x in args[:4] if x is not None]
     with dispatch.without_dispatch_modes(), dispatch.without_saved_tensor_hooks():
@@ -261,6 +286,11 @@ def _on_plain_tensors(*args: Any) -> Tensor:
     found = _sparse(*described)
     layouts = [Layout.whole(x.shape, x.dtype) for x in tensors]
     return PlannedOp("attention", found, layouts, [dtype], Communicator()).run(tensors)[0]
+
+
+def _banded_on_mesh(query: Tensor, key: Tensor, value: Tensor, causal: bool, window: int, scale: float) -> Any:
+    """A graph can record this call, which has 0 for no window."""
+    return calls.by_name("ops.attention", _on_plain_tensors, query, key, value, None, causal, window or None, scale)
 
 
 def attention(
@@ -290,10 +320,14 @@ def attention(
         require([*document_ids.shape] == shape, name, f"document_ids of shape {shape}", [*document_ids.shape])
         require(not (kind.is_floating_point or kind.is_complex), name, "document_ids to be integers", kind, TypeError)
     args = query, key, value, document_ids, bool(causal), window, scale
-    if any(isinstance(x, DTensor) for x in args):
-        result: Tensor = calls.by_name("ops.attention", _on_plain_tensors, *args)
+    is_on_mesh = any(isinstance(x, DTensor) for x in args)
+    if is_on_mesh and document_ids is None:
+        options = bool(causal), window or 0, _scale_for(query.shape[3]) if scale is None else scale
+        result: Tensor = compiling.as_one_call(_banded_on_mesh, is_traceable=True)(query, key, value, *options)
+    elif is_on_mesh:
+        result = compiling.as_one_call(calls.by_name)("ops.attention", _on_plain_tensors, *args)
     elif window is None and document_ids is None:
         result = F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale, enable_gqa=True)
     else:
-        result = torch.compiler.disable(_on_plain_tensors)(*args)
+        result = compiling.as_one_call(_on_plain_tensors)(*args)
     return result

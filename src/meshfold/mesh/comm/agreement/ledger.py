@@ -190,7 +190,7 @@ class Ledger:
             if self.host_may_wait:  # A dispatch mode, such as `traffic`, must see the collective itself.
                 is_carried = is_small and self._as_messages and not dispatch.has_dispatch_modes()
                 rows, _ = self._exchange(sized, as_bytes(data) if is_carried else None)
-            elif is_small and not dispatch.is_caching_results():
+            elif is_small:
                 rows = self._ride(sized, as_bytes(data))
             else:
                 self._digest, self._last_call = zlib.crc32(sized.tag.to_bytes(4), self._digest), call
