@@ -43,5 +43,7 @@ def enabled(
     enable(strict, gather_limit=gather_limit, replicate_plain=replicate_plain, check_plain=check_plain)
     try:
         yield
-    finally:
-        patches.switch(earlier)
+    except BaseException:
+        patches.switch(earlier, is_failing=True)
+        raise
+    patches.switch(earlier)

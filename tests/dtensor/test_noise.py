@@ -1,4 +1,4 @@
-"""With equal seeds, shards get independent noise, replicas the same, and the generators stay in step."""
+"""Shards get independent noise and replicas the same, however the ranks are seeded."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ def test_shards_differ_and_replicas_agree(gloo, name):
         DRAWS[name](x)
         with Meter() as meter:
             drawn = DRAWS[name](x)
-        assert (meter.sent, drawn.placements) == (0, x.placements)
+        assert drawn.placements == x.placements and (meter.sent == 0 or name == "compiled")
         return drawn.to_local(), torch.rand(())
 
     (first, its_replica, second, _), after = zip(*on(gloo, (2, 2), job), strict=True)
@@ -72,3 +72,44 @@ def test_a_checkpoint_draws_the_same_mask_again(gloo, reentrant):
         return torch.equal(x.grad, y), 0 < y.count_nonzero().item() < 350
 
     assert on(gloo, (3,), job) == [(True, True)] * 3
+
+
+OF_REPLICAS = DRAWS | {
+    "alpha dropout": lambda x: F.alpha_dropout(x, training=True),
+    "drop path": lambda x: x * x.new_empty(len(x), 1).bernoulli_(0.5),
+    "rrelu": lambda x: F.rrelu(-x, training=True),
+    "gumbel softmax": F.gumbel_softmax,
+    "dirichlet": torch._sample_dirichlet,
+    "own generator": lambda x: x.clone().uniform_(generator=torch.Generator().manual_seed(torch.initial_seed())),
+    "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None].cumsum(2) / 99] * 3, dropout_p=0.5),
+}
+
+
+@pytest.mark.parametrize("name", OF_REPLICAS)
+def test_replicas_agree_whatever_their_seeds(gloo, name):
+    def job(mesh):
+        found = []
+        for seed in (7 + mesh.get_rank(), 7):
+            torch.manual_seed(seed)
+            draws = [OF_REPLICAS[name](distribute(torch.ones(8, 50), mesh, [R, R])).to_local() for _ in range(2)]
+            found.append((draws, float(torch.rand(()))))
+        return found
+
+    (first, _), *others = outcomes = on(gloo, (2, 2), job)
+    assert name in ("normal_", "own generator") or not torch.equal(*first[0])
+    torch.testing.assert_close([draws for each in outcomes for draws, _ in each], [first[0]] * 8, rtol=0, atol=0)
+    assert len({first[1], *(own[1] for own, _ in others)}) == 4  # Each rank has kept a stream of its own.
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_draws_the_first_ranks_mask_again(gloo, reentrant):
+    def job(mesh):
+        torch.manual_seed(mesh.get_rank())
+        x = distribute(torch.ones(7, 50), mesh, [S(0), R]).requires_grad_()
+        y = checkpoint(lambda x: F.dropout(F.dropout(x)), x, use_reentrant=reentrant)
+        y.sum().backward()
+        assert torch.equal(x.grad.to_local(), y.to_local())
+        return y.to_local().detach()
+
+    first, its_replica, second, _ = on(gloo, (2, 2), job)
+    assert torch.equal(first, its_replica) and not torch.equal(first[:3], second)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import P, R, S, leaf, on
+from support import P, S, leaf, on
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -41,6 +41,8 @@ CALLS = {
     "cast": lambda x, plain: plain.float().to(x).type_as(x) + x,
     "written into": lambda x, plain: (x * 1).mul_(plain),
     "added to": into_a_copy(torch.Tensor.add_),
+    "added to by ATen's name": into_a_copy(torch.ops.aten.add_),
+    "added to by an overload": into_a_copy(torch.ops.aten.add_.Tensor),
     "copied to": into_a_copy(torch.Tensor.copy_),
     "assigned to": into_a_copy(assigned),
 }
@@ -79,15 +81,57 @@ def test_without_the_option_mixing_raises_and_names_it(ranks):
     assert all(isinstance(each, RuntimeError) and str(each).count("replicate_plain=True") == 1 for each in outcomes)
 
 
-def test_the_check_finds_a_plain_tensor_that_differs(_threads):
-    def job(mesh):
-        x = distribute(torch.ones(4), mesh, [S(0), R]) * torch.ones(4, dtype=torch.bfloat16)
-        return x + torch.full((4,), mesh.get_rank() == 2)
+class Tagged(torch.Tensor):
+    pass
 
-    with meshfold.enabled(replicate_plain=True, check_plain=True):
-        assert all("add got a plain tensor" in str(each) and "[2]" in str(each) for each in _threads.run((2, 2), job))
-    with pytest.raises(ValueError, match="needs replicate_plain"):
-        meshfold.enable(check_plain=True)
+
+class Tracing(torch.Tensor):
+    """Like MONAI's MetaTensor, it adds to what PyTorch's default does."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@pytest.mark.parametrize("kind", [Tagged, Tracing])
+def test_a_subclass_with_ordinary_data_counts_as_plain(_threads, kind):
+    def call(x, plain):
+        other = plain.as_subclass(kind)
+        results = other * x, x + other, x / other.sum(), F.mse_loss(x, other), (other * 1).add_(x.sum(0))
+        return [each if isinstance(each, DTensor) else each.as_subclass(torch.Tensor) for each in results]
+
+    with meshfold.enabled(replicate_plain=True):
+        Trial(call, [leaf(5, 7), leaf(5, 7)]).check(_threads, (3,), [[S(0)], None])
+
+
+@pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
+@pytest.mark.parametrize("replicate_plain", [False, True])
+@pytest.mark.parametrize("name", ["sum", "mean", "amax", "softmax", "var", "logsumexp", "norm", "cumsum", "argmax"])
+def test_plain_tensors_that_pytorch_makes_in_python(_threads, name, replicate_plain):
+    def call(x, mask):
+        return getattr(torch.masked, name)(x, dim=1, mask=mask), getattr(torch.masked, name)(x, dim=1)
+
+    with meshfold.enabled(replicate_plain=replicate_plain):
+        Trial(call, [leaf(5, 7), torch.arange(35).view(5, 7) % 3 > 0]).check(_threads, (3,), [[S(1)], [S(1)]])
+
+
+@pytest.mark.parametrize("bag", [False, True])
+def test_a_sparse_embedding_gets_a_sparse_gradient(_threads, bag):
+    table = nn.EmbeddingBag(50, 4, sparse=True, padding_idx=3) if bag else nn.Embedding(50, 4, 3, sparse=True)
+    batches = torch.randint(12, (2, 3, 7))
+
+    def train(place):
+        own = copy.deepcopy(table)
+        optimizer = torch.optim.SparseAdam(own.parameters(), 0.1)
+        for ids in batches:
+            optimizer.zero_grad()
+            own(place(ids)).relu().square().sum().backward()
+            optimizer.step()
+        return own.weight.detach(), own.weight.grad.coalesce().indices()
+
+    with meshfold.enabled(replicate_plain=True):
+        found = on(_threads, (3,), lambda mesh: train(lambda ids: distribute(ids, mesh, [S(0 if bag else 1)])))
+    torch.testing.assert_close(found, [train(lambda ids: ids)] * 3)
 
 
 def test_ddp_averages_the_gradients_of_two_sharded_batches(gloo):

@@ -146,8 +146,9 @@ def version_counter(x: Tensor) -> Tensor | None:
     """A tensor that shares the version of `x`, but does not keep its data alive."""
     if x.is_inference() or dispatch.is_recording():
         return None
-    counter = x.detach()
-    set_data(counter, torch.empty(0, dtype=x.dtype, device=x.device))
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False), dispatch.inference_like(x):
+        counter = x.detach()
+        set_data(counter, torch.empty(0, dtype=x.dtype, device=x.device))
     return counter
 
 
@@ -224,6 +225,14 @@ def is_replicated(x: DTensor) -> bool:
 def restore_state(x: DTensor, state: Any) -> None:
     """What unpickling does by default."""
     torch._utils._set_obj_state(x, state)
+
+
+def is_connected(mesh: DeviceMesh) -> bool:
+    """False once its process groups have been destroyed, and for a mesh from another job's file."""
+    try:
+        return all(map(dist.distributed_c10d._resolve_process_group, mesh._dim_group_names))
+    except RuntimeError:
+        return False
 
 
 def is_on_cpu(x: DTensor) -> bool:

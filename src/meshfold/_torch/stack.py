@@ -26,6 +26,7 @@ PACKAGES = (*site.getsitepackages(), site.getusersitepackages())
 STANDARD = ("<frozen", sysconfig.get_path("stdlib"))
 HISTORY = "_meshfold_history"  # An attribute of DTensors: see `dtensor.history`.
 
+_FORMULAS = tuple(PYTORCH + name + os.sep for name in ("masked", "distributions", "signal"))
 _ENGINE = "_engine_run_backward"
 _REDISTRIBUTING = "redistribute_local_args"
 _MOVES = ("full_tensor", "redistribute", "distribute_tensor", "from_local")
@@ -86,11 +87,20 @@ def outermost_op(frames: Sequence[FrameType]) -> str | None:
     return None
 
 
-def is_called_by_pytorch() -> bool:
-    """Whether PyTorch's own Python code made the call that is now in meshfold."""
+def _callers_file() -> str:
+    """Of the code that made the call which is now in meshfold."""
     frames = (each.f_code.co_filename for each in outward(sys._getframe()))
-    own = (PYTORCH + "overrides.py", PYTORCH + "_tensor.py", LIBRARIES[0])
-    return next((each for each in frames if not each.startswith(own)), "").startswith(PYTORCH)
+    passing_on = (PYTORCH + "overrides.py", PYTORCH + "_tensor.py", LIBRARIES[0])
+    return next((each for each in frames if not each.startswith(passing_on)), "")
+
+
+def is_called_by_pytorch() -> bool:
+    return _callers_file().startswith(PYTORCH)
+
+
+def is_called_by_formula() -> bool:
+    """Whether the caller is one of PyTorch's Python functions that make tensors, and that the hook does not see."""
+    return _callers_file().startswith(_FORMULAS)
 
 
 @cache

@@ -82,17 +82,6 @@ def set_data(x: Tensor, value: Any) -> None:
             dtensor.become(x, replicated(value.detach(), x.device_mesh))
 
 
-def _set(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    """`x.set_(source)`, which is the same but for autograd."""
-    x, *sources = arguments.tensors_in(*args, *kwargs.values())
-    if not isinstance(x, DTensor):
-        return _on_memory(func, args, kwargs)
-    if len(args) + len(kwargs) != 2 or not sources:
-        raise RuntimeError("set_ of a DTensor needs a tensor, and takes no storage, offset, size or stride")
-    set_data(x, sources[0])
-    return x
-
-
 def to_dlpack(stock: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return stock(whole_memory("to_dlpack", x), *args, **kwargs)
 
@@ -104,5 +93,4 @@ HANDLERS: dict[hook.Function, hook.Handler] = {
     Tensor.__cuda_array_interface__.__get__: _on_memory,
     **dict.fromkeys([Tensor.share_memory_, Tensor.is_shared, Tensor.apply_, Tensor.map_, Tensor.map2_], _on_shards),
     **dict.fromkeys([getattr(dist, name) for name in _COLLECTIVES], _in_collective),
-    Tensor.set_: _set,
 }

@@ -23,6 +23,7 @@ from meshfold.dtensor.dispatch import stock, table
 from meshfold.dtensor.plain import gradients
 from meshfold.dtensor.torch_function import torch_function
 from meshfold.engine.registry import REGISTRY
+from meshfold.mesh.comm.agreement import ledger
 from meshfold.mesh.comm.communicator import mechanism
 
 
@@ -86,8 +87,8 @@ def chosen() -> Options | None:
     return _chosen
 
 
-def switch(options: Options | None) -> None:
-    """Turn meshfold on with these options, or off."""
+def switch(options: Options | None, is_failing: bool = False) -> None:
+    """Turn meshfold on with these options, or off. `is_failing` says that an exception is on its way."""
     global _chosen, _own_lease
     with _switching:
         if options and not _chosen:
@@ -101,6 +102,8 @@ def switch(options: Options | None) -> None:
             stack.forget_specs()
         _chosen, _own_lease = options, None
         _update()
+    if options is None:
+        ledger.close_all(compares=not is_failing)
 
 
 @contextmanager

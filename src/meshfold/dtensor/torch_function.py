@@ -119,6 +119,8 @@ def _with_plain(func: Function, args: Args, kwargs: Kwargs, given: Sequence[Tens
     if is_allowed:
         # A DTensor around a transformed tensor would lose its tangent, or its level.
         return _run(func, args, kwargs) if is_transforming() else operands.on_one_mesh(func, args, kwargs, given, _run)
+    if stack.is_called_by_formula():
+        return operands.on_one_mesh(func, args, kwargs, given, _run)
     with hook.unhooked():
         are_numbers = not any(x.ndim for x in given if not isinstance(x, DTensor))
         beside_numbers = not (are_numbers or func in HANDLERS or any(x.ndim for x in spread))

@@ -97,7 +97,11 @@ def around(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence[Tens
 def before_read(x: DTensor, is_on_host: bool = True, with_entries: bool = False) -> None:
     """The values of `x` are about to leave meshfold's sight, perhaps on this rank alone."""
     with hook.unhooked():
-        if not is_here(x) or x.is_meta or dispatch.is_capturing(x.device_mesh.device_type):
+        if (
+            not (is_here(x) and dtensor.is_connected(x.device_mesh))
+            or x.is_meta
+            or dispatch.is_capturing(x.device_mesh.device_type)
+        ):
             return
         comm, doubts, error = communicator(x.device_mesh), history.doubts_of([x]), None
         # On the CPU, whatever a replicated tensor has from sharded ones has passed a collective, and been compared.

@@ -85,7 +85,8 @@ class _Copy:
     def __init__(self, data: DTensor, base: DTensor, path: _Path, read_from: Tensor) -> None:
         self.data, self.base, self.path = data, base, path
         self.storage = _storages.setdefault(dtensor.storage(base), _Storage())
-        self.storage.follow(dtensor.local_of(base))
+        if isinstance(root := dtensor.base_of(read_from), DTensor) and not watched.is_marked(root):
+            self.storage.follow(dtensor.local_of(root))  # The user may hold the tensor that `from_local` was given.
         self.stamp = self._now(read_from)
         self.source: weakref.ref[_Copy] | None = None  # the copy that this one was cut from
         self.locals: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # its own, and its views'
@@ -231,8 +232,7 @@ def lend(x: DTensor, local: Tensor) -> Tensor:
         local = dtensor.counting_writes(local)
     counted = local if is_uncounted else dtensor.local_of(x)
     if not (alias := watched.watcher(x)):
-        if is_uncounted or dtensor.is_view(x) or dtensor.storage(x) in _storages:
-            _storages.setdefault(dtensor.storage(x), _Storage()).follow(counted)
+        _storages.setdefault(dtensor.storage(x), _Storage()).follow(counted)
     else:
         storage, alias.copy.is_lent = alias.copy.storage, True
         _lending[dtensor.storage(alias.copy.base)] = storage

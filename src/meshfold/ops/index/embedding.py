@@ -22,6 +22,7 @@ from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, term
 from meshfold.ops.index.index_select import without_repeats
+from meshfold.ops.index.sparse_tables import on_used_rows
 from meshfold.ops.reduce.base import widened
 
 _OF_SHARDED_IDS = "embedding of sharded ids"
@@ -126,6 +127,17 @@ def _of_sharded_ids(weight: Operand, indices: Operand, padding_idx: int, scale_g
 def _embedding(
     weight: Operand, indices: Operand, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Op | Recipe:
+    if sparse and weight.needs_gradient and not weight.sharded:
+
+        def look_up(table: Tensor, ids: Tensor, padding: int | None) -> Tensor:
+            return torch.embedding(table, ids, -1 if padding is None else padding, scale_grad_by_freq)
+
+        def sparsely(weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -> Any:
+            padding = None if padding_idx < 0 else padding_idx
+            found = on_used_rows(weight, indices, padding, look_up)
+            return look_up(weight, indices, padding) if found is NotImplemented else found
+
+        return Recipe(sparsely)
     if 0 not in weight.sharded or len(indices.sharded) != 1 or scale_grad_by_freq:
         return Embedding(weight, indices, padding_idx, scale_grad_by_freq)
 

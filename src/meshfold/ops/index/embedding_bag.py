@@ -11,7 +11,7 @@ from torch import Tensor
 from meshfold._torch import dispatch
 from meshfold.engine.dry_run import shrinking
 from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
-from meshfold.engine.registry import op
+from meshfold.engine.registry import Recipe, op
 from meshfold.folds import Best, compute_dtype, is_low_precision
 from meshfold.mesh.algorithms.gradients import with_gradient
 from meshfold.mesh.algorithms.owned import with_spare
@@ -21,6 +21,7 @@ from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, parse
 from meshfold.ops.index.embedding import Lookup
+from meshfold.ops.index.sparse_tables import on_used_rows
 from meshfold.ops.reduce.base import widened
 
 _SUM, _MEAN, _MAX = range(3)
@@ -43,12 +44,6 @@ def _bags(table: Tensor, ids: Tensor, bounds: Tensor, mode: int, weights: Tensor
     return bags[:-1, :features], winners[:-1, :features] if mode == _MAX else winners
 
 
-@op(
-    "embedding_bag",
-    sends="the ids of a bag go to one rank. A sharded vocabulary gives a pending sum, or one maximum for each output",
-    sample="F.OP(index, tall)",
-    dry_run=_DRY_RUN,
-)
 class EmbeddingBag(Lookup):
     """The other outputs are the bag of each id, the size of each bag, and the ids of the maxima or else the sizes."""
 
@@ -165,6 +160,47 @@ class EmbeddingBag(Lookup):
         others.append(winners if self.mode == _MAX else bounds.diff())
         # If the bags are a pending sum, so are these.
         return [bags, *(map(vocabulary.once, others) if context.plan.rule.rule.defers_sum else others)]
+
+
+@op(
+    "embedding_bag",
+    sends="the ids of a bag go to one rank. A sharded vocabulary gives a pending sum, or one maximum for each output",
+    sample="F.OP(index, tall)",
+    dry_run=_DRY_RUN,
+)
+def _embedding_bag(
+    weight: Operand,
+    indices: Operand,
+    offsets: Operand,
+    scale_grad_by_freq: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    per_sample_weights: Operand | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Op | Recipe:
+    options: Any = scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, padding_idx
+    is_sparse = sparse and weight.needs_gradient and not weight.sharded
+    return Recipe(_sparsely) if is_sparse else EmbeddingBag(weight, indices, offsets, *options)
+
+
+def _sparsely(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    def look_up(table: Tensor, ids: Tensor, padding: int | None) -> Any:
+        options = scale_grad_by_freq, mode, False, per_sample_weights, include_last_offset, padding
+        return torch.embedding_bag(table, ids, offsets, *options)
+
+    found = on_used_rows(weight, indices, padding_idx, look_up)
+    return look_up(weight, indices, padding_idx) if found is NotImplemented else found
 
 
 @op("_embedding_bag", "_embedding_bag_forward_only", dry_run=_DRY_RUN)

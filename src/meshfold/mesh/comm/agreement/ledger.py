@@ -50,7 +50,7 @@ class Ledger:
         self._is_pretence = dist.get_backend(group) == "fake"  # Its collectives give no values.
         self._as_messages = channels.passes_messages(group, device_type)
         self._mailbox = channels.Mailbox(group, device_type)
-        self._lock, self._clashes = threading.Lock(), 0
+        self._lock, self._clashes, self._thread = threading.Lock(), 0, threading.get_ident()
         self._notes: list[Note] = []
         self._riders: list[riders.Rider] = []
         self._digest, self._last_call = 0, Call("")  # of the calls since the last statement
@@ -274,6 +274,13 @@ class Ledger:
         self._last_met = "" if error else subject
         return error
 
+    def close(self, compares: bool) -> Exception | None:
+        """Meshfold is being switched off, and will see no more reads. Gives the error to raise."""
+        is_own = self._thread == threading.get_ident()  # Ranks that are threads switch from a thread that is no rank.
+        error = self.before_read((), True, False, None) if compares and is_own and dist.is_initialized() else None
+        self._notes, self._riders = [], []
+        return error
+
 
 _ledgers: "WeakKeyDictionary[dist.ProcessGroup, dict[str, Ledger]]" = WeakKeyDictionary()
 
@@ -283,3 +290,9 @@ def ledger_of(group_name: str | None, device_type: str) -> Ledger:
     group = collectives.process_group(group_name)
     known = _ledgers.setdefault(group, {})
     return known.get(device_type) or known.setdefault(device_type, Ledger(group, device_type))
+
+
+def close_all(compares: bool) -> None:
+    errors = [ledger.close(compares) for known in list(_ledgers.values()) for ledger in known.values()]
+    if error := next(filter(None, errors), None):
+        raise error

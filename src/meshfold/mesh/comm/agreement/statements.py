@@ -58,18 +58,18 @@ def for_others(error: Exception, rank: int) -> Exception:
     return kind("\n".join([str(error), *origin]))
 
 
-def _by_rank(texts: Mapping[int, str]) -> str:
-    alike: dict[str, list[int]] = {}
-    for rank, text in texts.items():
-        alike.setdefault(text, []).append(rank)
-    lines = [f"\n  rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {text}" for text, ranks in alike.items()]
+def _by_rank(deeds: Mapping[int, object]) -> str:
+    alike: dict[object, list[int]] = {}
+    for rank, deed in deeds.items():
+        alike.setdefault(deed, []).append(rank)
+    lines = [f"\n  rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {deed}" for deed, ranks in alike.items()]
     return "".join(lines[:_MOST_LINES]) + "\n"
 
 
 def different_calls(calls: Mapping[int, Call]) -> RuntimeError:
     are_alike = len({(call.name, call.arguments) for call in calls.values()}) == 1
     what = "have reached one call by different calls" if are_alike else "make different calls"
-    return RuntimeError(f"The ranks {what}:{_by_rank({rank: str(call) for rank, call in calls.items()})}{_SAME_CALLS}")
+    return RuntimeError(f"The ranks {what}:{_by_rank(calls)}{_SAME_CALLS}")
 
 
 def different_tensors(note: Note, ranks: Sequence[int], first: int) -> ValueError:

@@ -143,7 +143,7 @@ def test_a_bad_write_raises_on_all_ranks(ranks):
 
 @pytest.mark.parametrize("term", [lambda bias: bias, lambda _: 2.5], ids=["tensor", "number"])
 def test_adding_to_a_pending_sum_sends_nothing(ranks, term):
-    placed = (torch.randn(5, 8), S(1)), (torch.randn(8, 3), S(0)), (torch.randn(3), R)
+    placed = (torch.randn(6000, 8), S(1)), (torch.randn(8, 3), S(0)), (torch.randn(3), R)
     observed = agree(ranks, lambda x, w, bias: (x @ w).add_(term(bias)), *placed)
     assert (sent(observed), placements_of(observed)) == (0, (P,))
 
