@@ -63,6 +63,10 @@ def beside_a_row(mesh, odd):
     return sharded(mesh).amax(0) * weight(odd)
 
 
+def compiled_loss(mesh, odd):
+    return torch.compile(lambda x, w: (x * w.exp()).sum(), backend="aot_eager")(sharded(mesh), weight(odd))
+
+
 PLAIN = {
     "a sum": ("mul", lambda mesh, odd: (sharded(mesh) * weight(odd)).sum()),
     "a gather": ("mul", lambda mesh, odd: (sharded(mesh) * weight(odd)).full_tensor()),
@@ -83,6 +87,8 @@ PLAIN = {
     "a backward of a replicated result": ("mul", lambda mesh, odd: beside_a_row(mesh, odd).sum().backward()),
     "a replicated result beside shards": ("mul", lambda mesh, odd: (beside_a_row(mesh, odd) + sharded(mesh)).sum()),
     "a fused function": ("", lambda mesh, odd: meshfold.fuse(lambda x, w: (x * w).sum())(sharded(mesh), weight(odd))),
+    "a compiled function": ("mul", lambda mesh, odd: compiled_loss(mesh, odd).item()),
+    "a compiled backward": ("mul", lambda mesh, odd: compiled_loss(mesh, odd).backward()),
     "a transform": ("mul", lambda mesh, odd: torch.func.grad(lambda w, x: (x * w).sum())(weight(odd), sharded(mesh))),
 }
 

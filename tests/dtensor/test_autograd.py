@@ -10,6 +10,7 @@ from torch import func
 from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import meshfold
 from meshfold.tools.shards import distribute
@@ -175,3 +176,21 @@ def test_disable_leaves_no_patch_once_the_last_backward_through_a_view_is_gone(g
         ]
 
     assert on(gloo, (2,), job) == [(True, (S(1),), [])] * 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("is_on_first", [False, True])
+def test_a_checkpoint_is_recomputed_as_it_first_ran(gloo, reentrant, is_on_first):
+    """The region is linear in `x`, so the two sums agree if both passes draw the same noise."""
+
+    def job(mesh):
+        torch.manual_seed(0)
+        x, w = distribute(X, mesh, [S(1)]).requires_grad_(), W if is_on_first else distribute(W, mesh, [S(0)])
+        meshfold.enable(replicate_plain=True) if is_on_first else meshfold.disable()
+        y = checkpoint(lambda x: F.dropout(x * w) * w.softmax(0), x, use_reentrant=reentrant)
+        meshfold.disable() if is_on_first else meshfold.enable()
+        y.sum().backward()
+        return (x.grad.full_tensor() * X).sum(), y.full_tensor().sum()
+
+    for found in on(gloo, (2,), job):
+        torch.testing.assert_close(*found)

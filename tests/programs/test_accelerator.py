@@ -163,3 +163,12 @@ def test_only_the_ops_that_the_docs_list_make_the_host_wait():
         not found and {name: why for name, why in waiting.items() if name.removeprefix("linalg.") not in listed} == {}
     )
     assert "nonzero" in waiting
+
+
+def test_a_backward_on_the_devices_own_thread():
+    script, paths = Path(__file__).with_name("device_threads.py"), os.pathsep.join([str(TESTS), *sys.path])
+    launch = f"import sys; from meshfold.tools.launch import launch; sys.exit(launch(2, [{str(script)!r}]))"
+    ran = subprocess.run(
+        [sys.executable, "-c", launch], env=os.environ | {"PYTHONPATH": paths}, capture_output=True, timeout=300
+    )
+    assert ran.returncode == 0, ran.stderr.decode()[-3000:]

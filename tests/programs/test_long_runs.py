@@ -7,8 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import S, on
-from torch._subclasses import FakeTensorMode
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
 from meshfold.dtensor.views import copies
@@ -27,8 +26,6 @@ def work(mesh, lengths):
         x = distribute(torch.ones(2, length), mesh, [S(1)]).requires_grad_()
         F.cross_entropy(x[:, 1:], torch.tensor([0, 1])).backward()
         x.detach().var(1), x.detach().flatten()
-    _clear_sharding_prop_cache()  # PyTorch's own two caches keep every shape that a DTensor op has seen
-    FakeTensorMode.cache_clear()
     gc.collect()
     return sys.getallocatedblocks()
 
@@ -54,6 +51,24 @@ def test_copies_leave_nothing_behind(gloo):
         return len(copies.alive - before[0]), max(len(copies._storages) - before[1], 0)
 
     assert on(gloo, (2,), job) == [(0, 0)] * 2
+
+
+@pytest.mark.parametrize("step", [lambda x: x[2:], lambda x: x.split([2, len(x) - 2])[1]], ids=["slice", "split"])
+def test_a_chain_of_slices_keeps_few_links_and_still_writes_through(ranks, step):
+    def job(mesh):
+        rest = x = distribute(torch.zeros(240), mesh, [S(0)])
+        for _ in range(100):
+            rest = step(rest)
+        rest.add_(1)
+        return x.full_tensor(), rest
+
+    def live():
+        gc.collect()
+        return sum(type(each) is DTensor for each in gc.get_objects())
+
+    before, found = live(), on(ranks, (2,), job)
+    assert live() - before < 2 * 3 * 34  # Each rank keeps three for each link.
+    torch.testing.assert_close(found[0][0], (torch.arange(240) >= 200).float())
 
 
 @pytest.mark.exhaustive

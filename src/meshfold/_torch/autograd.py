@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._functorch import eager_transforms, vmap
+from torch.utils import checkpoint
 
 from meshfold._torch import dispatch
 from meshfold._torch.patches import Patch, replacing, wrapping
@@ -103,3 +104,46 @@ def around_transforms(context: Callable[[], AbstractContextManager[Any]]) -> Ite
     for module, name in ((vmap, "vmap"), (eager_transforms, "grad"), (eager_transforms, "jvp")):
         yield wrapping(module, f"_{name}_increment_nesting", begin)
         yield wrapping(module, f"_{name}_decrement_nesting", end)
+
+
+def around_checkpoints(
+    capture: Callable[[], Callable[[], AbstractContextManager[Any]]],
+    otherwise: Callable[[], AbstractContextManager[Any]],
+) -> Iterator[Patch]:
+    """Recompute each checkpointed region inside a context that `capture` gave when the region first ran.
+
+    A region that first ran before these patches is recomputed inside `otherwise`.
+    """
+
+    def bound(function: Callable[..., Any], context: Callable[[], AbstractContextManager[Any]]) -> Callable[..., Any]:
+        return function if isinstance(function, _InContext) else _InContext(function, context)
+
+    def start_frame(stock: Callable[..., None], frame: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
+        stock(frame, bound(recompute, capture()), *args, **kwargs)
+
+    def start_again(stock: Callable[..., None], hooks: Any, frame: Any, *args: Any) -> None:
+        frame().recompute_fn = bound(frame().recompute_fn, otherwise)
+        stock(hooks, frame, *args)
+
+    def forward(stock: Callable[..., Any], ctx: Any, *args: Any) -> Any:
+        result = stock(ctx, *args)
+        ctx.run_function = bound(ctx.run_function, capture())
+        return result
+
+    def backward(stock: Callable[..., Any], ctx: Any, *args: Any) -> Any:
+        ctx.run_function = bound(ctx.run_function, otherwise)
+        return stock(ctx, *args)
+
+    yield wrapping(checkpoint._CheckpointFrame, "__init__", start_frame)
+    yield wrapping(checkpoint._recomputation_hook, "__init__", start_again)
+    yield wrapping(checkpoint.CheckpointFunction, "forward", forward)
+    yield wrapping(checkpoint.CheckpointFunction, "backward", backward)
+
+
+class _InContext(NamedTuple):
+    function: Callable[..., Any]
+    context: Callable[[], AbstractContextManager[Any]]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.context():
+            return self.function(*args, **kwargs)

@@ -135,6 +135,17 @@ def real_inputs(x: torch.Tensor) -> list[Any]:
     ]
 
 
+def real_plain_operands() -> list[torch.Tensor]:
+    """The real plain inputs of the function being traced, from which the current call's plain operands come."""
+    node = torch._dynamo.utils.get_current_node() if is_in_frame() else None
+    waiting, found = list(node.all_input_nodes) if node else [], {}
+    for each in waiting:  # The list grows meanwhile.
+        if each not in found and not isinstance(each.meta.get("example_value"), DTensor):
+            found[each] = getattr(each.meta.get("grapharg"), "example", None)
+            waiting += each.all_input_nodes
+    return [x for x in found.values() if isinstance(x, torch.Tensor)]
+
+
 def admit(op: str, eager: bool) -> None:
     """Call before an op is traced into a graph."""
     if eager:

@@ -60,9 +60,8 @@ def _compared(roots: Sequence[DTensor], meshes: Sequence[DeviceMesh]) -> Iterato
             for comm in comms:
                 if any(comm.ledger(m).is_open for m in range(len(comm.shape))) or torch.is_anomaly_enabled():
                     comm.compare()
-        else:
-            for root in roots:
-                equality.before_read(root, is_on_host=dtensor.is_on_cpu(root), with_entries=True)
+        for root in roots:
+            equality.before_read(root, is_on_host=dtensor.is_on_cpu(root), with_entries=True)
     finally:
         for ledger in ledgers:
             ledger.backward, ledger.if_it_communicates = None, ()

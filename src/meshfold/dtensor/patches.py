@@ -5,8 +5,8 @@ has made may still need them: a copy that stands in for a view, or a backward th
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -31,6 +31,7 @@ def _above_autograd() -> Iterator[Patch]:
     compiling.hide(torch_function)
     yield replacing(DTensor, "__torch_function__", classmethod(torch_function))
     yield from (wrapping(DTensor, name, method) for name, method in methods.METHODS.items())
+    yield from autograd.around_checkpoints(_as_now, table.bypassed)
     yield replacing(hook, "installed", [None])
 
 
@@ -57,17 +58,16 @@ def _below_autograd() -> Iterator[Patch]:
 _STACKS = _below, _above, _enabled = Stack(_below_autograd), Stack(_above_autograd), Stack(_while_enabled)
 _switching = threading.Lock()
 _chosen: Options | None = None  # by `enable`, while that holds
-_borrowers = 0
+_borrowed: list[Options] = []
 _own_lease: Lease | None = None  # Installing is slow, so once meshfold has been on, the next `across` finds all ready.
 
 
 def _update() -> None:
-    is_on = _chosen is not None or _borrowers > 0
+    is_on = _chosen is not None or bool(_borrowed)
     wanted = is_on or patches.is_leased(), is_on, _chosen is not None
     for each, is_wanted in zip(_STACKS, wanted, strict=True):
         each.install() if is_wanted else each.remove()
-    options = _chosen or Options()
-    _options.current = replace(options, replicate_plain=True) if _borrowers else options
+    _options.current = _borrowed[-1] if _borrowed else _chosen or Options()
 
 
 def _when_leases_end() -> None:
@@ -107,15 +107,31 @@ def switch(options: Options | None, is_failing: bool = False) -> None:
 
 
 @contextmanager
-def borrowed() -> Iterator[None]:
-    """As if enabled with `replicate_plain`. Unlike `enabled`, it is quick, keeps all plans, and suits threads."""
-    global _borrowers, _own_lease
+def _on_with(options: Options) -> Iterator[None]:
     try:
         with _switching:
-            _borrowers, _own_lease = _borrowers + 1, patches.lease()
+            _borrowed.append(options)
             _update()
         yield
     finally:
         with _switching:
-            _borrowers -= 1
+            _borrowed.remove(options)
             _update()
+
+
+def borrowed() -> AbstractContextManager[None]:
+    """As if enabled with `replicate_plain`. Unlike `enabled`, it is quick, keeps all plans, and suits threads."""
+    global _own_lease
+    _own_lease = patches.lease()
+    return _on_with(replace(_options.current, replicate_plain=True))
+
+
+def _as_now() -> Callable[[], AbstractContextManager[None]]:
+    """Gives a way to bring the present options back, even after `disable()`."""
+    options, lease = _options.current, patches.lease()
+
+    def again() -> AbstractContextManager[None]:
+        assert lease  # The backward of what is recomputed needs it.
+        return nullcontext() if hook.is_installed() and _options.current == options else _on_with(options)
+
+    return again

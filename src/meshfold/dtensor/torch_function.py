@@ -26,7 +26,7 @@ from meshfold.dtensor.dispatch.writes import each_by_itself
 from meshfold.dtensor.handlers import HANDLERS, READERS
 from meshfold.dtensor.history import doubted
 from meshfold.dtensor.plain import equality, operands
-from meshfold.dtensor.views import bases
+from meshfold.dtensor.views import bases, chains
 from meshfold.dtensor.views.bases import unattached
 from meshfold.dtensor.views.copies import alive
 from meshfold.engine import arguments
@@ -109,7 +109,8 @@ def _for_subclasses(func: Function, others: Sequence[Any], args: Args, kwargs: K
     return next((old for old, new in zip(given, plain, strict=True) if new is result), result)
 
 
-def _with_plain(func: Function, args: Args, kwargs: Kwargs, given: Sequence[Tensor], spread: Sequence[DTensor]) -> Any:
+def _with_plain(func: Function, args: Args, kwargs: Kwargs, given: Sequence[Tensor]) -> Any:
+    spread = [x for x in given if isinstance(x, DTensor)]
     is_allowed = _options.current.replicate_plain or takes_plain()
     if len(given) < 2 or (len(spread) == len(given) and not is_allowed):
         return _run(func, args, kwargs)
@@ -137,12 +138,21 @@ def _with_care(func: Function, types: Any, args: Args, kwargs: Kwargs) -> Any:
         propagation.check_again()
     if len(types) > 1 and (others := hook.foreign_types(types)):
         return _for_subclasses(func, others, args, kwargs)
-    given = tensors_in(*args, *kwargs.values())
-    spread = [x for x in given if isinstance(x, DTensor)]
     if type(func) is FunctionType and func not in HANDLERS and _enters(func, kwargs):
         # The calls inside it come back here. Only they know which of the plain tensors meet a DTensor.
-        return _run(func, args, kwargs, allows_plain=len(spread) == len(given))
-    work = partial(_with_plain, func, args, kwargs, given, spread)
+        return _run(
+            func, args, kwargs, allows_plain=all(isinstance(x, DTensor) for x in tensors_in(*args, *kwargs.values()))
+        )
+    return (
+        chains.cut(func, args, kwargs, _watched)
+        if alive and chains.may_cut(func, args)
+        else _watched(func, args, kwargs)
+    )
+
+
+def _watched(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    given = tensors_in(*args, *kwargs.values())
+    work = partial(_with_plain, func, args, kwargs, given)
     return equality.around(
         func, args, kwargs, given, partial(permuted.watch, func, args, kwargs, work) if alive else work
     )

@@ -82,8 +82,9 @@ class CustomOp(Op):
         self.operands = tuple(x for _, x in self.named)
         self.writes = tuple(n for n, (name, _) in enumerate(self.named) if name in statement.mutated)
         self.saves = Saves(inputs=[n for n in range(len(self.named)) if n not in self.writes])
-        if statement.may_fail:
-            self.runs, self.traceable = Runs.WHEN_SPLIT, False
+        # To learn of another rank's error the host must wait, which on an accelerator is the user's choice.
+        self._shares_errors = statement.may_fail or not any(x.on_accelerator for x in self.operands)
+        self.runs, self.traceable = Runs.WHEN_SPLIT if self._shares_errors else self.runs, not statement.may_fail
         self.shapes = [each.shape for each in tensors_in(_on_meta(statement.op, Operand, args, kwargs))]
         self._first_results: list[tuple[torch.dtype, list[int]]] | None = None
 
@@ -177,7 +178,7 @@ class CustomOp(Op):
         args, kwargs = dispatch.tree_map_only(Operand, lambda x: by_position[x.position], self.arguments)
         folds = isinstance(by, Fold) and context.plan.merged
         work = partial((folds and self.statement.lift) or self.statement.op, *args, **kwargs)
-        result = fail_together(work, context.comm, context.plan.splits) if self.statement.may_fail else work()
+        result = fail_together(work, context.comm, context.plan.splits) if self._shares_errors else work()
         if isinstance(by, Fold):
             return self._by_fold(context, by, result) if folds else tensors_in(result)
         return self._by_name(context, by, tensors_in(result))

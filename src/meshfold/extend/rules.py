@@ -78,7 +78,8 @@ def rule(
     folded: dims that may be split if the ranks' results are then merged `by` "sum", "mean", "prod", "max", "min",
         "logsumexp" or a `Fold`.
     linear: arguments in which the op is linear, so that a `Partial` one stays so.
-    may_fail: whether data can make the op raise on one rank. All then do, for one byte of traffic a call.
+    may_fail: whether data can make the op raise on one rank of an accelerator. All then do, and the host waits at
+        each call. On the CPU they always do.
 
     A malformed rule raises `RuleError`. A second rule for an op replaces the first.
     """

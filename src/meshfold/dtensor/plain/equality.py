@@ -60,6 +60,15 @@ def enter(notes: Sequence[Note], meshes: Sequence[DeviceMesh]) -> None:
             comm.compare()
 
 
+def _note_inputs_of_graph(op: str, mesh: DeviceMesh) -> None:
+    """A graph runs without meshfold's Python code, so its inputs are compared as they are when it is compiled."""
+    with dispatch.without_dispatch_modes():
+        real = [x for x in compiling.real_plain_operands() if x.numel() and not x.is_meta]
+        notes, comm = _notes(f"{op} in a compiled function", real, mesh), communicator(mesh)
+    for mesh_dim in range(len(comm.shape)):
+        comm.ledger(mesh_dim).of_graphs += notes
+
+
 def before_call(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence[Tensor]) -> Sequence[Note]:
     """Take note of the plain tensors among `given`. Gives the doubts that the call's results inherit."""
     spread = [x for x in given if isinstance(x, DTensor)]
@@ -67,10 +76,14 @@ def before_call(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence
     if not spread or (len(spread) == len(given) and not doubts):
         return ()
     with hook.unhooked():
-        if not all(map(is_here, spread)) or dispatch.is_capturing(spread[0].device_mesh.device_type):
+        if not all(map(is_here, spread)):
             return ()
         plain = [x for x in given if not isinstance(x, DTensor) and x.numel() and not x.is_meta]
         read = plain and _read_by(func, args, kwargs, plain)
+        if dispatch.is_capturing(spread[0].device_mesh.device_type):
+            if read and compiling.is_in_frame():
+                _note_inputs_of_graph(stack.function_name(func), spread[0].device_mesh)
+            return ()
         notes = _notes(stack.function_name(func), read, spread[0].device_mesh) if read else []
         if (notes and _options.current.check_plain) or not all(map(dtensor.is_replicated, spread)):
             if notes or doubts:

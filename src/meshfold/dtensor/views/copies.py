@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling, dispatch, dtensor, hook, patches, spellings, watched
 from meshfold.dtensor.boundary import in_order, memory_order
+from meshfold.dtensor.views.chains import Chain
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.engine.registry import View
@@ -151,11 +152,13 @@ class _Copy:
         self.stamp = self._now(used, uncounted)
 
 
-class _Alias(NamedTuple):
+@dataclass
+class _Alias:
     """The watcher of a copy, or of a true view of one."""
 
     copy: _Copy
     path: _Path
+    chain: Chain | None = None
 
     def before_read(self, x: Tensor) -> None:
         self.copy.before_read(x)

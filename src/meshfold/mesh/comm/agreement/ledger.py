@@ -61,6 +61,7 @@ class Ledger:
         self._device = torch.device(device_type)  # of the latest collective's data
         self._event: torch.cuda.Event | None = None
         self.collectives = 0
+        self.of_graphs: list[Note] = []  # Ranks may compile at different times, so only reads compare these.
         self.backward: Call | None = None  # the one that is running, whose line autograd's threads do not know
         self.if_it_communicates: Sequence[Note] = ()
 
@@ -256,6 +257,7 @@ class Ledger:
         if is_on_host and self._riders:
             with dispatch.unobserved():
                 self._read_riders()
+        doubts, self.of_graphs = [*self.of_graphs, *doubts], []
         notes = [*(self._notes if with_entries else ()), *doubts]
         if not (notes or (is_on_host and self._digest)) or self._is_idle() or self._is_pretence:
             return error
