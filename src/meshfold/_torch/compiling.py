@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from meshfold._torch import dispatch, graph_collectives
+from meshfold._torch.patches import Patch, replacing
 from meshfold._version import __version__
 
 
@@ -51,6 +52,18 @@ def as_one_call(function: Callable[..., Any], is_traceable: bool = False) -> Cal
         torch._dynamo.nonstrict_trace if is_traceable else torch.compiler.disable
     )
     return wrap(function)
+
+
+def constructing_quickly() -> Patch:
+    """`DTensor.__init__` only serves `torch.export`, but takes a sixth of a small op's time. This pays for the hook."""
+    stock, is_exporting = DTensor.__init__, torch.compiler.is_exporting
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        if is_exporting():
+            stock(*args, **kwargs)
+
+    hide(__init__)
+    return replacing(DTensor, "__init__", __init__)
 
 
 def _guard_global_shapes() -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch
-from meshfold.dtensor.net import noise
+from meshfold.dtensor.dispatch import noise
 from meshfold.local.noise import scrambled
 from meshfold.mesh.constants import constant
 from meshfold.mesh.plan.context import RankContext
