@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch, dtensor, hook
+from meshfold._torch import dispatch, dtensor, hook, selective
 from meshfold._torch.patches import lease
 from meshfold.dtensor import group_mesh, keys, patches
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave
@@ -141,6 +141,7 @@ def across(
     if sizes is not None and (len(sizes) != ranks.size() or min(sizes) < 0):
         raise ValueError(f"across needs a length of at least 0 for each of {ranks.size()} ranks, got {list(sizes)}")
 
+    @selective.shielded()
     def on_pieces(*args: Any, **kwargs: Any) -> Any:
         if len(args) != len(split):
             raise TypeError(f"across got {len(split)} dims, but the call has {len(args)} positional arguments")

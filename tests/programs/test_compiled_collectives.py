@@ -92,7 +92,6 @@ def test_ops_outside_the_hook_break_the_graph(gloo):
     documents = torch.arange(6)[None] // 4
 
     def call(x):
-        best = ops.sample(x, top_k=1)[..., None]
-        return ops.attention(x, x, x, document_ids=documents) + best
+        return ops.attention(x, x, x, document_ids=documents).sum(-1) * ops.sample(x, top_k=1)
 
     agree(gloo, compiled(call, "aot_eager", fullgraph=False), (leaf(1, 1, 6, 4), S(2)), mesh=(2,), metered=False)

@@ -9,7 +9,7 @@ from support import R, S, agree, collectives, leaf, may_gather, mostly_exhaustiv
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from meshfold import ops
+from meshfold import fuse, ops
 from meshfold.tools import samples
 
 aten = torch.ops.aten
@@ -69,6 +69,12 @@ def test_a_write_to_a_saved_convolution_does_not_reach_the_recomputation(ranks):
     )
     agree(ranks, saves, (leaf(1, 2, 16), S(2)), (leaf(2, 2, 3), R))
     assert aten.convolution.default in asked
+
+
+def test_a_fused_function(ranks):
+    fused = fuse(lambda x, weight: (x @ weight).softmax(1))
+    call = checkpointed(lambda x, weight: fused(x, weight).sin(), POLICIES["everything"])
+    agree(ranks, call, (leaf(300, 128), S(0)), (leaf(128, 128), R), mesh=(2,), metered=False)
 
 
 def test_a_window_on_plain_tensors():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch, stand_ins
+from meshfold._torch import dispatch, selective, stand_ins
 from meshfold._torch.stand_ins import STAND_INS, StandIn, Switches
 from meshfold.kernel import fused, listing
 from meshfold.kernel.backend import Backend, Differentiable, Variant
@@ -103,6 +103,9 @@ class Fused(Generic[Arguments, Returned]):
 
     @stand_ins.never_compiled
     def _call(self, args: Any, kwargs: Any) -> Returned:
+        if selective.count_modes() and selective.is_watching():
+            with selective.shielded():
+                return self._call(args, kwargs)
         if not (started := self._start(args, kwargs)):
             return self._function(*args, **kwargs)
         tape, backend = started
