@@ -32,25 +32,29 @@ class Unfused:
     kept: Tensor | None  # which weights dropout keeps
     hides_blind_rows, differentiates_bias = False, True
 
-    def _dropped(self, weights: Tensor, dropout: float) -> Tensor:
-        return weights if self.kept is None else weights * self.kept * (1 / (1 - dropout) if dropout < 1 else 0)
+    def _factors(self, block: Block, dtype: torch.dtype) -> Tensor | float:
+        """What dropout multiplies the weights by."""
+        if self.kept is None:
+            return 1.0
+        return self.kept.view(torch.uint8).to(dtype).mul_(1 / (1 - block.dropout) if block.dropout < 1 else 0)
 
     def forward(self, block: Block) -> Sequence[Tensor]:
         scores = _scores(block)
         peak = finite_or_zero(scores.amax(-1, keepdim=True))
         weights = scores.sub_(peak).exp_()
         total = weights.sum(-1, keepdim=True)
-        output = _product(self._dropped(weights, block.dropout), block.value)
+        output = _product(weights * self._factors(block, weights.dtype) if block.dropout else weights, block.value)
         return output / total.clamp(min=1), (peak + total.log()).squeeze(-1)
 
     def backward(self, block: Block, gradient: Tensor, results: Sequence[Tensor], of_bias: bool) -> Sequence[Tensor]:
         (output, log_total, *of_log_total), groups = results, block.key.shape[1]
         weights, gradient = torch.exp(_scores(block) - log_total.unsqueeze(-1)), widened(gradient)
+        factors = self._factors(block, weights.dtype)
         mean = (gradient * output).sum(-1) - sum(of_log_total)
-        of_scores = weights * (self._dropped(_product(gradient, block.value.mT), block.dropout) - mean.unsqueeze(-1))
+        of_scores = weights * (_product(gradient, block.value.mT) * factors - mean.unsqueeze(-1))
         return (
             _product(of_scores, block.key) * block.scale,
             _by_group(of_scores, groups).mT @ _by_group(block.query, groups) * block.scale,
-            _by_group(self._dropped(weights, block.dropout), groups).mT @ _by_group(gradient, groups),
+            _by_group(weights * factors, groups).mT @ _by_group(gradient, groups),
             *[of_scores] * of_bias,
         )
