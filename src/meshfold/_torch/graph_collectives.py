@@ -50,10 +50,10 @@ def _is_even(node: fx.Node) -> bool:
 def _make_distinct(node: fx.Node, number: int) -> None:
     """Its data passes through a slice that takes everything, in a spelling that no other collective has."""
     data = node.args[0]
-    if isinstance(data, fx.Node) and getattr(data.meta.get("val"), "ndim", 0):
+    if isinstance(data, fx.Node) and isinstance(value := data.meta.get("val"), Tensor) and value.ndim:
         with node.graph.inserting_before(node):
             whole = node.graph.call_function(_aten.slice.Tensor, (data, 0, _BEFORE_ANY_START - number))
-        whole.meta["val"] = data.meta["val"]
+        whole.meta["val"] = value
         whole.meta.update({key: node.meta[key] for key in ("recompute", "ac_graph_id") if key in node.meta})
         node.update_arg(0, whole)
 

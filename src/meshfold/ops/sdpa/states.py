@@ -26,7 +26,7 @@ def _score_of_one_key(block: Block, places: Tensor | None) -> Tensor:
     else:
         places = places.expand(*block.query.shape[:3], 1).reshape(*key.shape[:2], -1, 1)
         picked = key.gather(2, places.expand(-1, -1, -1, key.shape[3])).view(query.shape)
-    return (query * picked).sum(-1, keepdim=True).flatten(1, 2) * block.scale
+    return torch.mul(query, picked).sum(-1, keepdim=True).flatten(1, 2) * block.scale
 
 
 def _with_blind_rows(kernel: Kernel, block: Block, output: Tensor, peak: Tensor) -> Tensor:
