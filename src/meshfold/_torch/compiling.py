@@ -41,6 +41,18 @@ def hide(function: Callable[..., Any]) -> None:
     torch._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
 
 
+def constructing_quickly() -> Patch:
+    """`DTensor.__init__` only serves `torch.export`, but takes a sixth of a small op's time. This pays for the hook."""
+    stock, is_exporting = DTensor.__init__, torch.compiler.is_exporting
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        if is_exporting():
+            stock(*args, **kwargs)
+
+    hide(__init__)
+    return replacing(DTensor, "__init__", __init__)
+
+
 def as_one_call(function: Callable[..., Any], is_traceable: bool = False) -> Callable[..., Any]:
     """For an op that does not pass through the hook, and whose code Dynamo must not read.
 
@@ -52,18 +64,6 @@ def as_one_call(function: Callable[..., Any], is_traceable: bool = False) -> Cal
         torch._dynamo.nonstrict_trace if is_traceable else torch.compiler.disable
     )
     return wrap(function)
-
-
-def constructing_quickly() -> Patch:
-    """`DTensor.__init__` only serves `torch.export`, but takes a sixth of a small op's time. This pays for the hook."""
-    stock, is_exporting = DTensor.__init__, torch.compiler.is_exporting
-
-    def __init__(*args: Any, **kwargs: Any) -> None:
-        if is_exporting():
-            stock(*args, **kwargs)
-
-    hide(__init__)
-    return replacing(DTensor, "__init__", __init__)
 
 
 def _guard_global_shapes() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from meshfold.dtensor import keys
 from meshfold.dtensor.boundary import is_here, layout_of
 from meshfold.dtensor.crossing import Crossing
 from meshfold.dtensor.partials import assign
+from meshfold.dtensor.plain import equality
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.engine.dry_run import rehearse
@@ -158,7 +160,9 @@ def _run(name: str, found: _Call, function: hook.Function, args: Args, kwargs: K
 def by_name(name: str, function: hook.Function, *args: Any) -> Any:
     """Straight to a declared op, so that this also works while meshfold is off."""
     with selective.shielded():
-        result = call(REGISTRY[name], function, args, {})
+        result = equality.around(
+            function, args, {}, tensors_in(*args), partial(call, REGISTRY[name], function, args, {})
+        )
     if result is NotImplemented:
         raise RuntimeError(f"{name} was called on a rank that is not in the mesh of its arguments")
     return result

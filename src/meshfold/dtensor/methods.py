@@ -1,13 +1,14 @@
 """DTensor's own methods that reach its data, which the hook does not see. Each gets the method that it replaces."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from meshfold._torch import compiling, dtensor, hook, stack, watched
+from meshfold._torch import compiling, dtensor, hook, selective, stack, watched
 from meshfold.dtensor import history, partials
 from meshfold.dtensor.boundary import communicator, is_here, layout_of, relayout
 from meshfold.dtensor.deferred import permuted
@@ -103,7 +104,8 @@ def set_state(x: DTensor, state: Any) -> None:
 def _entering(own: Method) -> Method:
     @stack.entrance
     def method(func: Method, *args: Any, **kwargs: Any) -> Any:
-        return own(func, *args, **kwargs)
+        with selective.shielded() if selective.count_modes() else nullcontext():
+            return own(func, *args, **kwargs)
 
     return method
 

@@ -39,6 +39,12 @@ class Backend:
             return None
         return Input(tuple(x.shape), x.stride(), x.dtype)
 
+    def around(
+        self, function: Callable[..., Any], inputs: Sequence[Tensor], work: Callable[[], Sequence[Tensor]]
+    ) -> Sequence[Tensor]:
+        """Run the kernels of a user's function. `inputs` are as that was given them."""
+        return work()
+
     def admitted(self, x: Tensor, needs_gradient: bool) -> Tensor:
         """A gradient is written as its tensor lies in memory, which must then have no gaps or repeats."""
         return x if not needs_gradient or dispatch.is_dense(x) else x.contiguous()

@@ -4,6 +4,7 @@ import functools
 import types
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, Generic, NamedTuple, cast
 
 import torch
@@ -204,7 +205,8 @@ class Fused(Generic[Arguments, Returned]):
                 if kernels := self._kernels(tape, inputs, outputs, backend, is_recorded):
                     inputs += [backend.seed() if x is SEED else backend.admitted(x, False) for x in kernels.constants]
                     self._has_drawn |= tape.draws
-                    values.update(zip(outputs, kernels.function(inputs, kernels.variant), strict=True))
+                    work = partial(kernels.function, inputs, kernels.variant)
+                    values.update(zip(outputs, backend.around(self, tape.inputs, work), strict=True))
                     return values
             return tape.replay()
         return values

@@ -47,7 +47,7 @@ def seeded(generator: torch.Generator, seed: int) -> Iterator[None]:
             generator.set_state(state)
 
 
-def own_seed(generator: torch.Generator, shard: int) -> int:
+def _own_seed(generator: torch.Generator, shard: int) -> int:
     """The generator moves on by one number, on all ranks alike. The host does not wait for the device."""
     with _drawing:
         state = generator.get_state().numpy().tobytes()
@@ -78,10 +78,10 @@ def first_ranks_state(generator: torch.Generator, group: Group) -> Iterator[None
             torch.rand((), generator=generator, device=generator.device)
 
 
-def shared_seed(generator: torch.Generator, group: Group, shard: int = 0) -> int:
-    """A seed that is the same on all ranks of `group` that give the same `shard`."""
+def shared_seed(generator: torch.Generator, group: Group) -> int:
+    """A seed that is the same on all ranks of `group`."""
     with first_ranks_state(generator, group):
-        return own_seed(generator, shard)
+        return _own_seed(generator, 0)
 
 
 def replicas(context: RankContext) -> Group:
@@ -139,7 +139,7 @@ class _Noise(Pointwise):
         generator = _generator(self.generators, inputs[0].device)
         with (
             first_ranks_state(generator, replicas(context)),
-            seeded(generator, own_seed(generator, group.rank)) if group.mesh_dims else nullcontext(),
+            seeded(generator, _own_seed(generator, group.rank)) if group.mesh_dims else nullcontext(),
         ):
             return self.native(context.call, inputs)
 

@@ -1,13 +1,14 @@
 """Plain operands must be equal on all ranks. This module says when each is compared; `agreement` compares them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshfold import _options
-from meshfold._torch import dispatch, dtensor, hook, spellings, stack
+from meshfold._torch import compiling, dispatch, dtensor, hook, spellings, stack
 from meshfold.dtensor import history
 from meshfold.dtensor.boundary import communicator, is_here
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
@@ -80,6 +81,17 @@ def before_call(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence
             locals_ = [dtensor.local_of(x) for x in spread if x.numel() and history.doubts_of([x])]
             doubts = [*doubts[-_MOST_DOUBTS // 2 :], *_notes(earlier, locals_, spread[0].device_mesh)]
         return [*doubts, *notes]
+
+
+@stack.entrance
+def around(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence[Tensor], work: Callable[[], Any]) -> Any:
+    """Make a call by `work`. `given` are its tensors. The plain ones are noted, and the results get their history."""
+    spread = [x for x in given if isinstance(x, DTensor)]
+    doubts = before_call(func, args, kwargs, given) if history.doubted or len(spread) < len(given) else ()
+    result = work()
+    if spread and (doubts or _options.current.replicate_plain) and not compiling.is_active():
+        history.record(func, args, kwargs, spread, result, doubts)
+    return result
 
 
 def before_read(x: DTensor, is_on_host: bool = True, with_entries: bool = False) -> None:

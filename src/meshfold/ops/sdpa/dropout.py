@@ -13,7 +13,9 @@ from torch import Tensor
 
 from meshfold._torch import dispatch
 from meshfold.dtensor.dispatch import noise
+from meshfold.folds import is_accelerator
 from meshfold.local.noise import scrambled
+from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.constants import constant
 from meshfold.mesh.plan.context import RankContext
 from meshfold.ops.sdpa.pattern import Tile
@@ -33,13 +35,17 @@ def _global_heads(context: RankContext) -> list[int]:
 @dataclass(frozen=True)
 class Dropout:
     chance: float
-    seed: int  # the same on all ranks
+    seed: int
     first_head: int  # the global place of this rank's first head
     heads: Tensor  # those of all its heads, as [batch, heads, 1, 1]
 
     @staticmethod
     def drawn(chance: float, context: RankContext, query: Tensor) -> "Dropout":
-        seed, places = noise.own_seed(dispatch.default_generator(query.device), 0), _global_heads(context)
+        # A fused kernel's mask depends on the plan anyway, so on an accelerator only replicas need to agree.
+        everyone = Group(context.comm, tuple(range(len(context.comm.shape))))
+        group = noise.replicas(context) if is_accelerator(query.device.type) else everyone
+        seed = 0 if query.is_meta else noise.shared_seed(dispatch.default_generator(query.device), group)
+        places = _global_heads(context)
         heads = constant(places, query.device).view(*query.shape[:2], 1, 1)
         return Dropout(chance, seed, min(places, default=0), heads)
 

@@ -92,6 +92,7 @@ class AttentionOp(Op):
         self.band, self.dropout, self.has_documents = band, dropout, has_documents
         self.scale = _scale_for(tensors[0].shape[-1]) if scale is None else scale
         self.saves, self.traceable = Saves(range(len(self.operands)), (0,)), not (dropout or has_documents)
+        self.runs = Runs.ALWAYS if dropout else self.runs  # PyTorch's own op would follow each rank's own seed.
 
     def rule(self, dtype: torch.dtype) -> Rule:
         (query, key, value), ndim = self.operands[:3], max(x.ndim for x in self.operands[:3])
