@@ -193,7 +193,7 @@ def test_the_backward_takes_the_kernel_of_the_forward(ranks, backends, forward):
 @pytest.fixture
 def one_seed(monkeypatch):
     """Threaded ranks share a generator."""
-    monkeypatch.setattr("meshfold.ops.sdpa.dropout.noise.own_seed", lambda generator, shard: 7)
+    monkeypatch.setattr("meshfold.ops.sdpa.dropout.noise.shared_seed", lambda generator, group: 7)
 
 
 def test_the_mask_of_dropout_is_the_same_for_every_plan(ranks, one_seed, monkeypatch):
