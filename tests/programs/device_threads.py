@@ -59,24 +59,23 @@ def views_keep_their_bases_apart_across_threads(mesh):
             x = x + x[0]
         return x.sin()
 
-    def program(x, y):
-        total = sum(x[:, n].square().sum() for n in range(12))
-        return total + checkpoint(region, y, use_reentrant=False).sum()
+    def program(y, *others):
+        return sum(x[:, 3].square().sum() for x in others) + checkpoint(region, y, use_reentrant=False).sum()
 
     def on_a_fresh_thread(work):
         thread = threading.Thread(target=work)
         thread.start()
         thread.join()
 
-    x, y = (on_device(X / 99, mesh, each).requires_grad_() for each in (Shard(1), Shard(0)))
-    losses, alone = [], [(X / 99).requires_grad_() for _ in "xy"]
+    placements = [Shard(0), *[Shard(1)] * 6]
+    losses, leaves = [], [on_device(X / 99, mesh, each).requires_grad_() for each in placements]
     with meshfold.enabled():
-        on_a_fresh_thread(lambda: losses.append(program(x, y)))
+        on_a_fresh_thread(lambda: losses.append(program(*leaves)))
         losses[0].backward()
     assert len(threads) == 2 and threading.get_ident() not in threads
-    assert (x.grad.placements, y.grad.placements) == ((Shard(1),), (Shard(0),))
-    program(*alone).backward()
-    torch.testing.assert_close([on_host(x.grad), on_host(y.grad)], [each.grad for each in alone], rtol=1e-3, atol=1e-3)
+    assert [x.grad.placements[0] for x in leaves] == placements
+    program(*(alone := [(X / 99).requires_grad_() for _ in leaves])).backward()
+    torch.testing.assert_close([on_host(x.grad) for x in leaves], [x.grad for x in alone], rtol=1e-3, atol=1e-3)
 
 
 def dropout_leaves_each_rank_its_seed(mesh):
