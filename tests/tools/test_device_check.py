@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import on
 
 from meshfold.tools import samples
-from meshfold.tools.device_check import checks, hot_ops, machine, plan, report, workers
+from meshfold.tools.device_check import attention, checks, hot_ops, machine, plan, ranks, report, scripts, workers
 from meshfold.tools.device_check.__main__ import main
 from meshfold.tools.device_check.paths import KERNELS, PYTORCH_OPS
+from meshfold.tools.device_check.programs import decoder
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,7 +56,7 @@ def test_make_gpu_on_the_cpu(tmp_path):
     found = json.loads(path.read_text())
     assert found["verdict"] == "passed"
     assert found["machine"]["versions"]["torch"] == torch.__version__
-    assert list(found["stages"]) == list(plan.SHARES)
+    assert list(found["stages"]) == ["simulated-ranks", "real-ranks", "timings", "sweep"]
     for stage in ("simulated-ranks", "real-ranks", "sweep"):
         assert {record["op"] for record in found["stages"][stage]} == {"var", "flip"}
         for record in found["stages"][stage]:
@@ -82,6 +84,61 @@ def test_no_failure_hides_another(tmp_path):
     assert (found["verdict"], left_out["message"]) == ("failed", "no compiler")
 
 
+SCRIPT = """
+import torch, torch.distributed as dist
+
+def check_sum(mesh):
+    dist.all_reduce(total := torch.ones(()))
+    return {"total": total.item()}
+
+def check_all_raise(mesh):
+    raise ValueError("on every rank")
+
+def check_last_fails(mesh):
+    return {"verdict": "failed" if mesh.get_rank() else "passed"}
+
+def check_last_raises(mesh):
+    assert mesh.get_rank() == 0, "on one rank"
+"""
+
+
+def test_a_script_fails_on_any_rank_and_its_team_lasts_while_in_step(tmp_path):
+    (script := tmp_path / "mine.py").write_text(SCRIPT)
+    entries = plan.stages(found := machine.probe("cpu"), [], scripts.find([script]))[0].entries
+    assert report.run([plan.Stage("programs", entries, team_size=2)], found, 400, tmp_path / "report.json") == 1
+    added, alike, _, alone = records = json.loads((tmp_path / "report.json").read_text())["stages"]["programs"]
+    assert [record["verdict"] for record in records] == ["passed", "failed", "failed", "failed"]
+    assert (added["op"], added["total"]) == ("mine.sum", 2)
+    assert "on every rank" in alike["message"] and "output" not in alike
+    assert "on one rank" in alone["message"] and "output" in alone
+
+
+def test_a_checkpointed_model_is_compared_with_one_process(gloo):
+    record = on(gloo, (2,), decoder.check_float32_reentrant)[0]
+    assert "verdict" not in record and 0 < record["error"] < 1e-5
+    assert record["peak_bytes"]["a rank"] < record["peak_bytes"]["one process"]
+
+
+@pytest.mark.parametrize(("way", "form"), [("ring", "dropout"), ("heads", "finfo.min"), ("keys", "bias")])
+def test_attention_is_compared_on_the_plan_that_a_case_names(gloo, way, form):
+    case = next(each for each in attention.cases("cpu", 8) if (each.plan, each.form) == (way, form))
+    record = on(gloo, (3,), partial(attention.compare, case))[0]
+    assert "verdict" not in record and 0 < record["error"] < 1e-2
+
+
+def test_processes_that_share_a_gpu_are_hosts_of_their_own(monkeypatch, tmp_path):
+    def taken(rank, gpus):
+        monkeypatch.setattr(os, "environ", environment := {})
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "set_device", lambda index: environment.update(gpu=index))
+        ranks._take_gpu(workers.Seat(rank, 3, tmp_path))
+        return environment["gpu"], environment.get("NCCL_HOSTID")
+
+    gpus, hosts = zip(*(taken(rank, 2) for rank in range(3)), strict=True)
+    assert gpus == (0, 1, 0) and len(set(hosts)) == 3
+    assert taken(2, 4) == (2, None)
+
+
 def test_a_hung_worker_shows_its_stack_and_is_ended():
     team = workers._Team(1)
     try:
@@ -107,10 +164,15 @@ def test_what_the_budget_leaves_out_is_reported(tmp_path):
 
 def test_the_plan_for_one_gpu_without_nvrtc():
     one_gpu = machine.Machine("cuda", "Linux", 16, [machine.Gpu("small", (8, 6), 12 << 30)], {}, "no NVRTC")
-    simulated, real, timings, _ = plan.stages(one_gpu, list(samples.CALLS))
+    programs, attending, simulated, real, timings, _ = plan.stages(
+        one_gpu, list(samples.CALLS), scripts.find(scripts.BUILT_IN)
+    )
     assert {entry.label["op"] for entry in simulated.entries if not entry.why_skipped} == samples.CALLS.keys()
     assert all((entry.why_skipped == "no NVRTC") == (entry.label["path"] == KERNELS) for entry in simulated.entries)
-    assert all(entry.why_skipped for entry in real.entries)
+    assert {entry.label["op"] for entry in real.entries if not entry.why_skipped} == samples.CALLS.keys()
+    assert (programs.team_size, attending.team_size, real.team_size) == (4, 3, 2)
+    assert {"decoder.bfloat16_reentrant", "hugging_face.llama"} <= {entry.label["op"] for entry in programs.entries}
+    assert len({entry.label["path"] for entry in attending.entries}) == 3 * 4  # each plan on each kernel
     assert {entry.label["op"] for entry in timings.entries} == hot_ops.TIMED.keys()
     assert (simulated.teams, timings.teams, timings.entries[0].label["size"]) == (4, 1, [2048, 32768])
 

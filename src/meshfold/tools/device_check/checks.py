@@ -26,7 +26,7 @@ _NEARLY_ZERO = 1e-6  # a norm below this is the rounding of terms that cancel
 _LARGEST_ERROR = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 
 
-def _error(got: Tensor, want: Tensor) -> float:
+def relative_error(got: Tensor, want: Tensor) -> float:
     """Relative to the whole tensor. That NaNs and infinities agree is known by now."""
     got, want = (x.to(want.device, torch.complex128 if x.is_complex() else torch.float64) for x in (got, want))
     distance, size = (float(torch.linalg.vector_norm(x.where(want.isfinite(), 0))) for x in (got - want, want))
@@ -43,7 +43,7 @@ def _checked(trial: Trial, ranks: Ranks, case: Case) -> float:
         mismatch.add_note(f"on mesh {case[0]} with placements {case[1]}")
         raise
     return max(
-        _error(assemble([each.values[name] for each in seen]), want)
+        relative_error(assemble([each.values[name] for each in seen]), want)
         for name, want in trial.expected.values.items()
         if isinstance(want, Tensor) and seen[0].values.get(name) is not None
     )

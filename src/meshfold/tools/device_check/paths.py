@@ -9,6 +9,8 @@ from typing import Any
 from unittest import mock
 
 from meshfold.kernel import fused
+from meshfold.mesh.comm.communicator import Communicator
+from meshfold.mesh.comm.prices import Prices
 from meshfold.mesh.plan import detour
 
 PYTORCH_OPS, KERNELS = "pytorch ops", "kernels"
@@ -30,6 +32,11 @@ def taking(path: str, shrink: int = sys.maxsize) -> Iterator[None]:
 def never_resharding() -> AbstractContextManager[Any]:
     """Plans that are made inside use the folds, even for a tensor so small that an accelerator would not."""
     return mock.patch.object(detour, "cheaper_detour", lambda plan, *_: plan)
+
+
+def counting_only_bytes() -> AbstractContextManager[Any]:
+    """Plans that are made inside are those of large tensors, for which the latency of a collective does not count."""
+    return mock.patch.object(Communicator, "prices", Prices(collective=0, launch=1))
 
 
 @cache

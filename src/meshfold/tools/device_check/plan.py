@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 
 from meshfold.tools.bench.race import Settings
-from meshfold.tools.device_check import checks, hot_ops, timings
+from meshfold.tools.device_check import attention, checks, hot_ops, scripts, timings
 from meshfold.tools.device_check.machine import Machine
 from meshfold.tools.device_check.paths import KERNELS, PYTORCH_OPS
 from meshfold.tools.device_check.workers import Record, Task
 
 # A stage may use this share of the time that is left when it starts.
-SHARES = {"simulated-ranks": 0.55, "real-ranks": 0.3, "timings": 0.85, "sweep": 1.0}
+SHARES = {"programs": 0.4, "attention": 0.35, "simulated-ranks": 0.5, "real-ranks": 0.3, "timings": 0.85, "sweep": 1.0}
 
 # Long, short and few rows take different kernels. Half of each row is odd, so shards are not aligned.
 _LARGE_SHAPES = ((96, 50_002), (100_003, 38), (1, 4_000_006))
@@ -73,6 +73,16 @@ class _Entries(NamedTuple):
                         task = partial(checks.large, self.machine.device, op, path, dtype, shape, self.shrink)
                         yield self._check(op, path, dtype, list(shape), task)
 
+    def programs(self, programs: Sequence[scripts.Program]) -> Iterator[Entry]:
+        for program in programs:
+            yield Entry({"op": program.name}, partial(scripts.run, self.machine.device, program))
+
+    def attention(self) -> Iterator[Entry]:
+        for case in attention.cases(self.machine.device, self.shrink) if attention.OP in self.ops else ():
+            label = {"op": attention.OP, "path": f"{case.plan} on {case.kernel}", "dtype": "bfloat16"}
+            task = partial(attention.run, self.machine.device, case)
+            yield Entry(label | {"size": list(case.sizes), "form": case.form}, task)
+
     def timings(self) -> Iterator[Entry]:
         device, gpus = self.machine.device, self.machine.gpus
         rows = _MOST_TIMED_ROWS[device]
@@ -86,17 +96,24 @@ class _Entries(NamedTuple):
                 yield Entry({"op": op, "dtype": _name(dtype), "size": list(shape)}, task)
 
 
-def stages(machine: Machine, ops: Sequence[str], shrink: int = 1, workers: int | None = None) -> list[Stage]:
+def stages(
+    machine: Machine,
+    ops: Sequence[str],
+    programs: Sequence[scripts.Program] = (),
+    shrink: int = 1,
+    workers: int | None = None,
+) -> list[Stage]:
     entries = _Entries(machine, ops, shrink)
     fitting = [gpu.memory_bytes // _GPU_BYTES_FOR_WORKER for gpu in machine.gpus[:1]]
     workers = workers or max(min([machine.cores, *fitting]), 1)
     first = [*entries.samples(torch.float32), *entries.large(_LARGE_SHAPES[:1])]
     first.sort(key=lambda entry: entry.label["op"] not in hot_ops.LARGE)
-    real_ranks = min(len(machine.gpus), _MOST_REAL_RANKS) if machine.gpus else 2
-    on_real_ranks = first if real_ranks > 1 else [each._replace(why_skipped="NCCL needs 2 GPUs") for each in first]
+    real_ranks = max(min(len(machine.gpus), _MOST_REAL_RANKS), 2)
     return [
+        Stage("programs", list(entries.programs(programs)), team_size=scripts.RANKS),  # alone, since they are timed
+        Stage("attention", list(entries.attention()), max(workers // 2 // attention.RANKS, 1), attention.RANKS),
         Stage("simulated-ranks", [*first, *entries.large(_LARGE_SHAPES[1:])], workers),
-        Stage("real-ranks", on_real_ranks, team_size=real_ranks),
+        Stage("real-ranks", first, max(workers // 2 // real_ranks, 1), real_ranks),
         Stage("timings", list(entries.timings())),  # one at a time, with the device to itself
         Stage("sweep", list(entries.samples(torch.float64, is_sweep=True)), workers),
     ]

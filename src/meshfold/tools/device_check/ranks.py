@@ -33,13 +33,21 @@ def _on_cpu(seen: Observation) -> Observation:
     return replace(seen, values=seen.values | moved)
 
 
+def _take_gpu(seat: Seat) -> None:
+    """NCCL refuses two ranks on one GPU of a host. As hosts of their own, they talk over loopback sockets."""
+    if seat.size > (gpus := torch.cuda.device_count()):
+        os.environ["NCCL_HOSTID"] = f"{seat.folder.name}-{seat.rank}"
+        os.environ["NCCL_NET"] = "Socket"
+    torch.cuda.set_device(seat.rank % gpus)
+
+
 class _Processes:
     """Each process runs the trial, and then learns what all others saw."""
 
     def __init__(self, device: str, seat: Seat) -> None:
         use_loopback()
         if device == "cuda":
-            torch.cuda.set_device(seat.rank)
+            _take_gpu(seat)
         dist.init_process_group(
             "nccl" if device == "cuda" else "gloo",
             init_method=(seat.folder / "store").as_uri(),
@@ -47,13 +55,13 @@ class _Processes:
             world_size=seat.size,
             timeout=_COLLECTIVE_TIMEOUT,
         )
-        self._mesh = first_ranks((seat.size,), device)
+        self.mesh = first_ranks((seat.size,), device)
         self._observers = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
 
     def run(self, mesh_shape: MeshShape, job: Callable[[DeviceMesh], Any]) -> list[Any]:
-        assert mesh_shape == self._mesh.shape
+        assert mesh_shape == self.mesh.shape
         # An error ends the task at once, since the others may be inside a collective.
-        own, seen = _on_cpu(job(self._mesh)), [None] * self._mesh.size()
+        own, seen = _on_cpu(job(self.mesh)), [None] * self.mesh.size()
         dist.all_gather_object(seen, own, self._observers)
         return seen
 
@@ -69,3 +77,10 @@ def ranks_at(seat: Seat, device: str) -> Ranks:
     if seat.size > 1:
         return _Processes(device, seat)
     return _until_exit.enter_context(simulated_ranks(SIMULATED_MESHES, device))
+
+
+def mesh_at(seat: Seat, device: str) -> DeviceMesh:
+    """The mesh of a team's processes, for a task that each of them runs as a script."""
+    ranks = ranks_at(seat, device)
+    assert isinstance(ranks, _Processes)
+    return ranks.mesh

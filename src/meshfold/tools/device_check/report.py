@@ -27,7 +27,7 @@ def _unstarted(stage: Stage) -> list[Record]:
 
 
 def _line(stage: str, record: Record) -> str:
-    what = ", ".join(str(record[field]) for field in ("op", "path", "dtype", "size") if field in record)
+    what = ", ".join(str(record[field]) for field in ("op", "path", "dtype", "size", "form") if field in record)
     lines = record.get("message", "").strip().splitlines()
     gist = next((line for line in reversed(lines) if "Error: " in line or "Mismatch: " in line), "".join(lines[-1:]))
     return f"{record['verdict']} in {stage}: {what}: {gist.strip()[:200]}"

@@ -1,6 +1,7 @@
 """Run tasks in other processes, and outlive those that crash, hang or poison their CUDA context."""
 
 import faulthandler
+import math
 import multiprocessing
 import os
 import signal
@@ -21,6 +22,7 @@ Record = dict[str, Any]
 _LONGEST_MESSAGE = 8000  # characters
 _SECONDS_TO_PRINT_STACKS = 0.3
 _SECONDS_TO_DIE = 2
+_SECONDS_TO_FAIL_ALIKE = 5
 
 
 class Seat(NamedTuple):
@@ -44,19 +46,27 @@ def described(error: BaseException) -> str:
     return _abridged("".join(traceback.format_exception(error)))
 
 
-def _attempt(task: Task, seat: Seat) -> tuple[Record, bool]:
-    """The task's record, and whether this process can take another."""
+class _Answer(NamedTuple):
+    record: Record
+    error: str | None = None  # the traceback, if the task raised
+    is_poisoned: bool = False  # its CUDA context
+
+
+def _attempt(task: Task, seat: Seat) -> _Answer:
     try:
-        record = {"verdict": "passed", **task(seat)}
+        answer = _Answer({"verdict": "passed", **task(seat)})
     except Exception as error:
-        record = {"verdict": "failed", "message": described(error)}
+        answer = _Answer({"verdict": "failed", "message": described(error)}, described(error))
+        if seat.size > 1:
+            return answer  # the device may never finish a collective that the others have not entered
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
             torch.cuda.empty_cache()  # other workers share the GPU
     except RuntimeError as error:
-        return record | {"verdict": "failed", "message": f"{record.get('message', '')}{described(error)}"}, False
-    return record, seat.size == 1 or record["verdict"] == "passed"  # real ranks may be out of step after a failure
+        message = f"{answer.record.get('message', '')}{described(error)}"
+        return _Answer(answer.record | {"verdict": "failed", "message": message}, is_poisoned=True)
+    return answer
 
 
 def _serve(seat: Seat, pipe: Connection) -> None:
@@ -90,7 +100,8 @@ class _Team:
 
     def begin(self, task: Task) -> None:
         self.started, self.awaited, self.is_usable = time.monotonic(), list(self._pipes), True
-        self._records: list[Record] = []
+        self._answers: dict[int, _Answer] = {}  # by rank
+        self._first_raised = math.inf
         for pipe in self._pipes:
             with suppress(ConnectionError):  # `outcome` finds the dead
                 pipe.send(task)
@@ -99,16 +110,22 @@ class _Team:
         """None while the task is running."""
         for pipe in [pipe for pipe in self.awaited if pipe.poll()]:
             try:
-                record, is_usable = pipe.recv()
+                answer = pipe.recv()
             except (EOFError, ConnectionError):
                 (process := self._processes[self._pipes.index(pipe)]).join(_SECONDS_TO_DIE)
                 return self._lost("crashed", f"the worker ended with status {process.exitcode}")
-            if not is_usable:
-                return self._lost(record["verdict"], record.get("message", ""), record)
+            if answer.is_poisoned:
+                return self._lost("failed", answer.record["message"], answer.record)
+            if answer.error:
+                self._first_raised = min(self._first_raised, time.monotonic())
             self.awaited.remove(pipe)
-            self._records.append(record)
-        if not self.awaited:
-            return self._records[0]
+            self._answers[self._pipes.index(pipe)] = answer
+        errors = [answer.error for answer in self._answers.values()]
+        if not self.awaited and len(set(errors)) == 1:  # ranks that raise alike are still in step
+            records = [self._answers[rank].record for rank in sorted(self._answers)]
+            return min(records, key=lambda record: record["verdict"] != "failed")
+        if not self.awaited or time.monotonic() - self._first_raised > _SECONDS_TO_FAIL_ALIKE:
+            return self._lost("failed", next(filter(None, errors)))
         if time.monotonic() - self.started < patience:
             return None
         for process in self._processes:

@@ -1,0 +1,1 @@
+"""Small scripts that run on several real processes. `scripts.py` says how to write one."""
