@@ -56,7 +56,7 @@ def test_make_gpu_on_the_cpu(tmp_path):
     found = json.loads(path.read_text())
     assert found["verdict"] == "passed"
     assert found["machine"]["versions"]["torch"] == torch.__version__
-    assert list(found["stages"]) == ["simulated-ranks", "real-ranks", "timings", "sweep"]
+    assert list(found["stages"]) == ["simulated-ranks", "real-ranks", "one-rank", "timings", "sweep"]
     for stage in ("simulated-ranks", "real-ranks", "sweep"):
         assert {record["op"] for record in found["stages"][stage]} == {"var", "flip"}
         for record in found["stages"][stage]:
@@ -64,6 +64,8 @@ def test_make_gpu_on_the_cpu(tmp_path):
             if record["op"] == "var":
                 assert bool(record["launches"]) == (record["path"] == KERNELS)
     assert any(0 < record["error"] < 1e-4 for record in found["stages"]["simulated-ranks"])
+    prices, variance = found["stages"]["one-rank"]
+    assert prices["memory_bytes_a_second"] > 0 and list(variance["contenders"]) == ["eager", PYTORCH_OPS, KERNELS]
     for record in found["stages"]["timings"]:
         assert {"eager", "compile", "pytorch ops, 2 ranks", "kernels, 2 ranks"} < record["contenders"].keys()
         ours = record["contenders"]["kernels, alone"]
@@ -164,7 +166,7 @@ def test_what_the_budget_leaves_out_is_reported(tmp_path):
 
 def test_the_plan_for_one_gpu_without_nvrtc():
     one_gpu = machine.Machine("cuda", "Linux", 16, [machine.Gpu("small", (8, 6), 12 << 30)], {}, "no NVRTC")
-    programs, attending, simulated, real, timings, _ = plan.stages(
+    programs, attending, simulated, real, _, timings, _ = plan.stages(
         one_gpu, list(samples.CALLS), scripts.find(scripts.BUILT_IN)
     )
     assert {entry.label["op"] for entry in simulated.entries if not entry.why_skipped} == samples.CALLS.keys()

@@ -7,18 +7,26 @@ from typing import NamedTuple
 import torch
 
 from meshfold.tools.bench.race import Settings
-from meshfold.tools.device_check import attention, checks, hot_ops, scripts, timings
+from meshfold.tools.device_check import attention, checks, hot_ops, one_rank, scripts, timings
 from meshfold.tools.device_check.machine import Machine
 from meshfold.tools.device_check.paths import KERNELS, PYTORCH_OPS
 from meshfold.tools.device_check.workers import Record, Task
 
 # A stage may use this share of the time that is left when it starts.
-SHARES = {"programs": 0.4, "attention": 0.35, "simulated-ranks": 0.5, "real-ranks": 0.3, "timings": 0.85, "sweep": 1.0}
+SHARES = {
+    "programs": 0.4,
+    "attention": 0.35,
+    "simulated-ranks": 0.5,
+    "real-ranks": 0.3,
+    "one-rank": 0.4,
+    "timings": 0.85,
+    "sweep": 1.0,
+}
 
 # Long, short and few rows take different kernels. Half of each row is odd, so shards are not aligned.
 _LARGE_SHAPES = ((96, 50_002), (100_003, 38), (1, 4_000_006))
 _LARGE_DTYPES = (torch.float32, torch.bfloat16)
-_TIMED_COLUMNS = 32768
+_TIMED_COLUMNS, _COLUMNS_OF_ONE_RANK = 32768, 16384
 _MOST_TIMED_ROWS = {"cuda": 8192, "cpu": 256}
 _COPIES_WHILE_TIMING = 40  # of the float32 matrix: the eager formulas and their backward make many
 _GPU_BYTES_FOR_WORKER = 3 << 30
@@ -83,13 +91,26 @@ class _Entries(NamedTuple):
             task = partial(attention.run, self.machine.device, case)
             yield Entry(label | {"size": list(case.sizes), "form": case.form}, task)
 
-    def timings(self) -> Iterator[Entry]:
+    def _timed_shape(self, columns: int) -> tuple[int, int]:
         device, gpus = self.machine.device, self.machine.gpus
         rows = _MOST_TIMED_ROWS[device]
         while gpus and rows * _TIMED_COLUMNS * 4 * _COPIES_WHILE_TIMING > gpus[0].memory_bytes:
             rows //= 2
-        shape = _shrunk((rows, _TIMED_COLUMNS), self.shrink)
-        paths = [PYTORCH_OPS] if self.machine.why_no_kernels else [PYTORCH_OPS, KERNELS]
+        return _shrunk((rows, columns), self.shrink)
+
+    def _timed_paths(self) -> list[str]:
+        return [PYTORCH_OPS] if self.machine.why_no_kernels else [PYTORCH_OPS, KERNELS]
+
+    def one_rank(self) -> Iterator[Entry]:
+        settings, shard = Settings(self.machine.device, _ROUNDS, self.shrink), self._timed_shape(_COLUMNS_OF_ONE_RANK)
+        if ops := [op for op in one_rank.OPS if op in self.ops]:
+            yield Entry({"op": "prices", "size": list(shard)}, partial(one_rank.prices, settings, shard))
+        for op in ops:
+            task = partial(one_rank.timing, settings, op, self._timed_paths(), shard)
+            yield Entry({"op": op, "dtype": "bfloat16", "size": list(shard)}, task)
+
+    def timings(self) -> Iterator[Entry]:
+        device, shape, paths = self.machine.device, self._timed_shape(_TIMED_COLUMNS), self._timed_paths()
         for dtype in _LARGE_DTYPES:
             for op in (op for op in hot_ops.TIMED if op in self.ops):
                 task = partial(timings.timing, Settings(device, _ROUNDS, self.shrink), op, paths, dtype, shape)
@@ -114,6 +135,7 @@ def stages(
         Stage("attention", list(entries.attention()), max(workers // 2 // attention.RANKS, 1), attention.RANKS),
         Stage("simulated-ranks", [*first, *entries.large(_LARGE_SHAPES[1:])], workers),
         Stage("real-ranks", first, max(workers // 2 // real_ranks, 1), real_ranks),
-        Stage("timings", list(entries.timings())),  # one at a time, with the device to itself
+        Stage("one-rank", list(entries.one_rank())),  # one task at a time, with the device to itself
+        Stage("timings", list(entries.timings())),
         Stage("sweep", list(entries.samples(torch.float64, is_sweep=True)), workers),
     ]

@@ -86,10 +86,20 @@ def _bandwidths(records: Sequence[Record]) -> str:
     return table(rows, right=range(1, len(rows[0]))) if timed else ""
 
 
+def _times(records: Sequence[Record]) -> str:
+    rows = [
+        [record["op"], who, *(f"{each[key] * 1e3:.2f}" if key in each else "-" for key in ("seconds", "busy_seconds"))]
+        for record in records
+        for who, each in record.get("contenders", {}).items()
+    ]
+    return table([["one rank", "", "ms", "of which the GPU is busy"], *rows], right=(2, 3)) if rows else ""
+
+
 def _summary(records: Records, machine: Machine) -> str:
     head = ["stage", *_counts([])]
     rows = [[stage, *map(str, _counts(own).values())] for stage, own in records.items()]
     parts = [
+        _times(records.get("one-rank", [])),
         _bandwidths(records.get("timings", [])),
         "\n".join(_failures(records)[:_MOST_FAILURES_SHOWN]),
         machine.why_no_kernels,

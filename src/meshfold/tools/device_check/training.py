@@ -1,6 +1,7 @@
 """Compare a model's training step on a sharded, padded batch with one process: gradients, peak memory and time."""
 
 import copy
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -65,16 +66,20 @@ def _errors(step: _Step, exact: dict[str, Tensor]) -> dict[str, float]:
     return {name: relative_error(x, exact[name.removesuffix(" again")]) for name, x in step.results.items()}
 
 
+def _distance_from_first_rank(x: Tensor, mesh: DeviceMesh) -> float:
+    dist.broadcast(first := x.contiguous().clone(), group=mesh.get_group(), group_src=0)
+    return relative_error(x, first) if x.isfinite().all() else math.inf
+
+
 def compare(mesh: DeviceMesh, model: nn.Module, loss_of: Loss, tokens: Tensor, dtype: torch.dtype) -> Record:
     """Every rank brings the same model and tokens. The tokens are sharded by position, and all else stays plain."""
     model = model.to(dtype)
     with meshfold.enabled(replicate_plain=True):
         ours = _measured(model, loss_of, distribute(tokens, mesh, [Shard(1)]))
-    for name, x in ours.results.items():
-        dist.broadcast(first := x.clone(), group=mesh.get_group(), group_src=0)
-        assert torch.equal(first, x), f"{name} differs between ranks, or is NaN"
-    peaks = torch.tensor(ours.peak_bytes, device=mesh.device_type)
-    dist.all_reduce(peaks, dist.ReduceOp.MAX, mesh.get_group())
+    drift = max(_distance_from_first_rank(x, mesh) for x in ours.results.values())
+    largest = torch.tensor([ours.peak_bytes, drift], dtype=torch.float64, device=mesh.device_type)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, mesh.get_group())
+    peak, drift = largest.tolist()
     if mesh.get_local_rank():
         return {}  # the first rank has the device to itself from here on
 
@@ -85,10 +90,13 @@ def compare(mesh: DeviceMesh, model: nn.Module, loss_of: Loss, tokens: Tensor, d
         "size": list(tokens.shape),
         "error": max(errors.values()),
         "error_of_one_process": max(of_one_process.values()),
-        "peak_bytes": {"a rank": int(peaks), "one process": alone.peak_bytes},
+        "between_ranks": drift,
+        "peak_bytes": {"a rank": int(peak), "one process": alone.peak_bytes},
         "step_seconds": {"the ranks": ours.seconds, "one process": alone.seconds},
     }
     rounding = torch.finfo(dtype).eps
+    if drift > max(_LARGEST_ERROR, rounding):  # not 0, since some CUDA kernels add in no fixed order
+        return record | {"verdict": "failed", "message": f"the ranks' results differ by {drift:.2g}, or are not finite"}
     for name, error in errors.items():
         if not error <= max(_LARGEST_ERROR, rounding + _TIMES_ONE_PROCESS * of_one_process[name]):
             message = f"{name} is off by {error:.2g}, and in one process by {of_one_process[name]:.2g}"
