@@ -54,7 +54,7 @@ def views_keep_their_bases_apart_across_threads(mesh):
     threads = set()
 
     def region(x):
-        threads.add(threading.get_ident())
+        threads.add(threading.get_native_id())
         for _ in range(12):
             x = x + x[0]
         return x.sin()
@@ -72,7 +72,7 @@ def views_keep_their_bases_apart_across_threads(mesh):
     with meshfold.enabled():
         on_a_fresh_thread(lambda: losses.append(program(*leaves)))
         losses[0].backward()
-    assert len(threads) == 2 and threading.get_ident() not in threads
+    assert len(threads) == 2 and threading.get_native_id() not in threads
     assert [x.grad.placements[0] for x in leaves] == placements
     program(*(alone := [(X / 99).requires_grad_() for _ in leaves])).backward()
     torch.testing.assert_close([on_host(x.grad) for x in leaves], [x.grad for x in alone], rtol=1e-3, atol=1e-3)
