@@ -2,7 +2,7 @@
 
     meshfold run --ranks 3 --strict examples/long_context.py
 
-With 4 ranks or more, FSDP2 shards the weights too.
+Each rank has a seed of its own, and only the first one logs. With 4 ranks or more, FSDP2 shards the weights too.
 """
 
 import copy
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from common import all_ranks, check, parser, say, whole
+from common import all_ranks, check, parser, whole
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -35,7 +35,7 @@ def model_and_tokens(options):
 
 
 def fine_tune(model, ids, steps):
-    """Nothing here knows whether `ids` is sharded. Gives each loss, and the last gradients."""
+    """Nothing here knows whether `ids` is sharded. Gives the last gradients, and on the first rank each loss."""
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.02), {}
     for step in range(steps):
         optimizer.zero_grad()
@@ -43,7 +43,8 @@ def fine_tune(model, ids, steps):
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        losses[f"loss {step}"] = whole(loss)
+        if dist.get_rank() == 0:
+            losses[f"loss {step}"] = torch.tensor(loss.item())
     return losses | {name: whole(each.grad) for name, each in model.named_parameters()}
 
 
@@ -53,20 +54,22 @@ def precise_loss(logits, labels, **_):
 
 
 def main(mesh, options):
-    torch.manual_seed(0)
+    torch.manual_seed(options.seed)  # for the weights of --tiny
     model, ids = model_and_tokens(options)
     alone = copy.deepcopy(model) if dist.get_rank() == 0 else None
     if mesh.size() >= 4:
         for part in (*model.model.layers, model):
             fully_shard(part, mesh=mesh)
 
+    torch.manual_seed(options.seed + dist.get_rank())
     with meshfold.enabled(strict=True, replicate_plain=True):
         found = fine_tune(model, distribute_tensor(ids, mesh, [Shard(1)]), options.steps)
     if alone:
         alone.loss_function = precise_loss
         check(found, fine_tune(alone, ids, options.steps), tolerance=5e-4)
-    losses = ", ".join(f"{found[f'loss {step}']:.4f}" for step in range(options.steps))
-    say(f"On {ids.numel()} tokens over {mesh.size()} ranks, the losses, {losses}, and all gradients match one process.")
+        losses = ", ".join(f"{found[f'loss {step}']:.4f}" for step in range(options.steps))
+        where = f"On {ids.numel()} tokens over {mesh.size()} ranks"
+        print(f"{where}, the losses, {losses}, and all gradients match one process.")
     dist.barrier(mesh.get_group())
 
 
@@ -74,6 +77,7 @@ if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--length", type=int, default=2048, help="of the sequence, in tokens (default: 2048)")
     arguments.add_argument("--steps", type=int, default=2, help="of training (default: 2)")
+    arguments.add_argument("--seed", type=int, default=0, help="to which each rank adds its number (default: 0)")
     options = arguments.parse_args()
     with all_ranks() as mesh:
         main(mesh, options)

@@ -26,8 +26,13 @@ def test_snippets_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def test_the_reference_is_made_from_todays_docstrings():
+    done = subprocess.run([sys.executable, ROOT / "docs/update_reference.py", "--check"], capture_output=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+
+
 def test_links_lead_to_pages():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
             found = page.parent / target if target else page
             assert found.exists(), f"{page.name} links to {target}"

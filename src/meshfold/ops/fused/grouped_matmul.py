@@ -79,7 +79,7 @@ def _rehearsal(x: Tensor, w: Tensor, group_ends: Tensor, y: Tensor, steers: bool
 
 @op(
     f"ops.{_NAME}",
-    sends="each row to the ranks of its group, or a pending sum",
+    sends="each row to the ranks of its group, or a Partial sum",
     sample="meshfold.OP(experts.clone(), x, pairs, [1, len(x)])",
     dry_run=at_real_size(_rehearsal),
 )

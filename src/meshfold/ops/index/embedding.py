@@ -121,7 +121,7 @@ def _of_sharded_ids(weight: Operand, indices: Operand, padding_idx: int, scale_g
 
 @op(
     "embedding",
-    sends="a sharded vocabulary gives a pending sum, as a product does. Ids on the same ranks are routed",
+    sends="a sharded vocabulary gives a Partial sum, as a product does. Ids on the same ranks are routed",
     sample="F.OP(index, tall)",
 )
 def _embedding(

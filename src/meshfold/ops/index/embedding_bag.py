@@ -164,7 +164,7 @@ class EmbeddingBag(Lookup):
 
 @op(
     "embedding_bag",
-    sends="the ids of a bag go to one rank. A sharded vocabulary gives a pending sum, or one maximum for each output",
+    sends="the ids of a bag go to one rank. A sharded vocabulary gives a Partial sum, or one maximum for each output",
     sample="F.OP(index, tall)",
     dry_run=_DRY_RUN,
 )

@@ -56,7 +56,7 @@ def _of_own_groups(x: Tensor, matrices: Tensor, ends: Tensor, groups: range) -> 
 
 @op(
     "_grouped_mm",
-    sends="rows and columns cost nothing; groups or the inner dim give a pending sum, as a product does",
+    sends="rows and columns cost nothing; groups or the inner dim give a Partial sum, as a product does",
     sample="torch.OP(x[:, :4].float().contiguous(), x.new_ones(1, 4, 4).float(), x.new_full((1,), 3).int())",
     dry_run=on_miniatures(aligned_product),
 )

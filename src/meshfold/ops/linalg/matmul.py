@@ -15,7 +15,7 @@ from meshfold.folds import compute_dtype, is_low_precision, may_defer_sum
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, Term, parse
 
-PRODUCT = "batch and free dims cost nothing; a contracted dim gives a pending sum, merged if it is narrow and on a CPU"
+PRODUCT = "batch and free dims cost nothing; a contracted dim gives a Partial result, unless small or 16-bit on a CPU"
 
 
 class Product(Op):

@@ -17,7 +17,7 @@ from meshfold.ops.losses.classes import REDUCTIONS
 from meshfold.ops.reduce.base import widened
 
 _NONE, _MEAN = REDUCTIONS["none"], REDUCTIONS["mean"]
-_ALONG = "nothing yet for float32 and float64, which stay Partial; otherwise one number"
+_ALONG = "one number"
 
 
 class PointwiseLoss(Op):

@@ -19,7 +19,7 @@ from meshfold.ops.reduce.base import local_state
 
 @op(
     "histc",
-    sends="float32 and float64 counts stay Partial; if min equals max, the range and then the counts",
+    sends="the counts; if min equals max, first the range",
     sample="torch.OP(x, 4)",
 )
 class Histogram(Op):

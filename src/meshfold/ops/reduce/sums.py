@@ -17,7 +17,7 @@ from meshfold.mesh.plan.rule import Rule
 from meshfold.ops.reduce.base import Reduction, broadcast_gradient
 
 _ALONG = "one number for each output"
-PENDING = "nothing yet for float32 and float64, which stay Partial; otherwise one number for each output"
+PENDING = "one number for each output; or nothing yet, for a float32 or float64 result of over 64 kB"
 
 
 def _may_cross_ranks(x: object = None, dim: object = None, keepdim: object = False, **options: object) -> bool:
