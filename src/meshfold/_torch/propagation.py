@@ -6,17 +6,18 @@ and such calls cost nothing more. Any other answer is taken as the op's result.
 
 import math
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, cast
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
-from torch.distributed.tensor import DTensor, _redistribute
-from torch.distributed.tensor._op_schema import OutputSharding
+from torch.distributed.tensor import DTensor, Placement, _redistribute
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._op_schema import OpSchema, OutputSharding
 
 from meshfold._torch import dispatch
 from meshfold._torch.dtensor import Spec
@@ -24,6 +25,7 @@ from meshfold._torch.patches import Patch, replacing
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Sharding: TypeAlias = OutputSharding
 _METHOD = "_propagate_op_sharding_dispatch_slow_path"
 _MOST_TO_SEARCH = 128  # placements; more take seconds
 
@@ -34,7 +36,30 @@ _checked_devices: set[torch.device] = set()
 
 
 def _specs(tree: Any) -> list[Spec]:
-    return [each for each in dispatch.tree_flatten(tree)[0] if hasattr(each, "placements")]
+    if isinstance(tree, list | tuple | dict):
+        return [spec for each in (tree.values() if isinstance(tree, dict) else tree) for spec in _specs(each)]
+    return [tree] if hasattr(tree, "placements") else []
+
+
+class Placed(NamedTuple):
+    """A DTensor without its mesh and its data."""
+
+    placements: tuple[Placement, ...]
+    shape: Sequence[int]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@lru_cache(maxsize=256)
+def _fields(placements: tuple[Placement, ...]) -> dict[str, Any]:
+    return vars(DTensorSpec(cast(Any, None), placements, use_strided_shard_as_shard_order=False))
+
+
+def _spec(like: Spec, placements: tuple[Placement, ...], meta: TensorMeta | None) -> Spec:
+    """The constructor would check the placements again for each shape."""
+    spec = object.__new__(DTensorSpec)
+    vars(spec).update(_fields(placements), mesh=like.mesh, tensor_meta=meta)
+    return spec
 
 
 @dataclass
@@ -47,12 +72,64 @@ class Proposal:
     _call: Any
     _try_cache: bool
 
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        values = (*self.args, *self.kwargs.values())
+        flat = (x for each in values for x in (each if isinstance(each, list | tuple) else (each,)))
+        return [x for x in flat if isinstance(x, Tensor)]
+
+    @property
+    def operands(self) -> list[Spec]:
+        """The specs of the call's tensors, if `sharding` can answer for it, and otherwise none.
+
+        Only an op's own rule tells the C++ cache which of the other arguments belong in its key.
+        """
+        specs = [each for each in self._call.schema.args_schema if isinstance(each, DTensorSpec)]
+        is_flat = len(specs) == len(self.tensors) and self._call.args_tree_spec is None
+        return specs if is_flat and self._has_rule and self.op not in _stock_handlers else []
+
+    def sharding(
+        self, outputs: Sequence[Placed], inputs: Sequence[Sequence[Placement]] = (), sizes: Sequence[int] | None = None
+    ) -> Sharding:
+        """An answer in DTensor's own form, made without asking it.
+
+        The operands are first brought into the placements `inputs`, and `sizes` replaces the second argument.
+        """
+        schema = self._call.schema
+        args, is_changed = list(schema.args_schema), sizes is not None
+        places = [n for n, each in enumerate(args) if isinstance(each, DTensorSpec)]
+        like = args[places[0]]
+        for n, placements in zip(places, map(tuple, inputs), strict=False):
+            if args[n].placements != placements:
+                args[n], is_changed = _spec(like, placements, args[n].tensor_meta), True
+        if sizes is not None:
+            args[1] = sizes
+        specs = [_spec(like, x.placements, TensorMeta(torch.Size(x.shape), x.strides, x.dtype)) for x in outputs]
+        is_one = len(self.op._schema.returns) == 1 and not dispatch.returns_list(self.op)
+        changed = OpSchema(self.op, tuple(args), schema.kwargs_schema) if is_changed else None
+        return OutputSharding(specs[0] if is_one else tuple(specs), changed, is_changed, sizes is not None)
+
+    def adopt(self, sharding: Sharding | None) -> bool:
+        """Make this the proposal, so that DTensor is not asked for its own. False if there is none."""
+        if sharding:
+            vars(self)["_sharding"] = sharding
+        return sharding is not None
+
+    @property
+    def found(self) -> Sharding | None:
+        """The proposal, if it has been made or adopted by now."""
+        return vars(self).get("_sharding")
+
+    @property
+    def moves_operands(self) -> bool:
+        return self._sharding.needs_redistribute and not self.rewrites_arguments
+
     def accept(self) -> Any:
         """The answer that leaves the call to DTensor."""
         if handler := _stock_handlers.get(self.op):
             return handler(self.op, self.args, self.kwargs)
-        if self.__dict__.get("_sharding"):
-            return self._sharding
+        if found := self.found:
+            return found
         stock = getattr(type(DTensor._op_dispatcher), _METHOD)
         return stock(DTensor._op_dispatcher, self.op, self.args, self.kwargs, self._call, self._try_cache)
 
@@ -81,10 +158,14 @@ class Proposal:
             return None
 
     @property
+    def _has_rule(self) -> bool:
+        rules = DTensor._op_dispatcher.sharding_propagator
+        return self.op in rules.op_strategy_funcs or self.op in rules.op_single_dim_strategy_funcs
+
+    @property
     def needs_long_search(self) -> bool:
         """Without a rule, DTensor runs the op's decomposition for each placement of each operand."""
-        rules = DTensor._op_dispatcher.sharding_propagator
-        if self.op in rules.op_strategy_funcs or self.op in rules.op_single_dim_strategy_funcs:
+        if self._has_rule:
             return False
         return math.prod(each.ndim + 2 for each in _specs(self._call.schema.args_schema)) > _MOST_TO_SEARCH
 

@@ -22,6 +22,7 @@ from meshfold.engine.dry_run import rehearse
 from meshfold.engine.op import Op, Operand
 from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 from meshfold.folds import is_accelerator
+from meshfold.mesh.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,16 @@ def follow(declaration: Declaration, recipe: Recipe, function: hook.Function, ar
     return out
 
 
+def _described(
+    declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs
+) -> tuple[tuple[Any, ...], list[Tensor]]:
+    modes = declaration, function, torch.is_grad_enabled(), torch.get_default_dtype(), dispatch.autocast_dtypes()
+    return keys.described(modes, args, kwargs)
+
+
 def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     with hook.unhooked():
-        modes = declaration, function, torch.is_grad_enabled(), torch.get_default_dtype(), dispatch.autocast_dtypes()
-        key, tensors = keys.described(modes, args, kwargs)
+        key, tensors = _described(declaration, function, args, kwargs)
         again: Any = None  # the call with plain numbers for what stands for one
         if is_compiling := compiling.is_active():
             compiling.admit(declaration.name, eager=False)
@@ -128,12 +135,13 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
     return follow(declaration, answer, function, args, kwargs) if answer else call(declaration, function, *again)
 
 
-def is_local(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> bool:
-    """Whether the call comes to PyTorch's own op on the shards as they are."""
+def local_outputs(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> list[Layout] | None:
+    """The layouts of the results, if the call comes to PyTorch's own op on the shards as they are."""
     if arguments.with_numbers(declaration.parameters, args, kwargs):
-        return False
-    answer = _answer(declaration, function, args, kwargs)
-    return isinstance(answer, _Call) and answer.crossing.is_plain
+        return None
+    key, _ = _described(declaration, function, args, kwargs)
+    answer = _answers.get(key) or _answers.store(key, _answer(declaration, function, args, kwargs))
+    return answer.crossing.planned.outputs if isinstance(answer, _Call) and answer.crossing.is_plain else None
 
 
 def _run(name: str, found: _Call, function: hook.Function, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Any:

@@ -1,6 +1,6 @@
 """Try a call on miniature tensors, to learn its dtypes and raise its errors as one process would."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,9 +56,9 @@ def _miniature(x: Tensor, shape: Sequence[int], well_posed: bool) -> Tensor:
     return small.requires_grad_(x.requires_grad)
 
 
-def small_sizes(tensors: Sequence[Tensor]) -> dict[int, int]:
+def small_sizes(shapes: Iterable[Sequence[int]]) -> dict[int, int]:
     """Sizes keep their order, and 0 to 3 stay, so shapes fit together exactly when the real ones do."""
-    return {size: n for n, size in enumerate(sorted({0, 1, 2, 3, *(size for x in tensors for size in x.shape)}))}
+    return {size: n for n, size in enumerate(sorted({0, 1, 2, 3, *(size for shape in shapes for size in shape)}))}
 
 
 def rehearse(
@@ -71,8 +71,8 @@ def rehearse(
     outs: Sequence[Tensor],
 ) -> Any:
     """`inputs` and `outs` are the call's tensors in order. Meta tensors would not do: they check less."""
-    small = small_sizes(inputs)
     real = [x.shape for x in inputs]
+    small = small_sizes(real)
     tried = how.shapes(real) if how.shapes else [[small[size] for size in shape] for shape in real]
 
     def attempt(

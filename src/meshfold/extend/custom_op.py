@@ -62,7 +62,7 @@ def _on_meta(op: dispatch.Overload, kind: type, args: Any, kwargs: Any) -> Any:
 def rehearse_custom(op: dispatch.Overload, /, *args: Any, **kwargs: Any) -> Any:
     if (result := _on_meta(op, Tensor, args, kwargs)) is not NotImplemented:
         return result
-    small = small_sizes(tensors_in(*args, *kwargs.values()))
+    small = small_sizes(x.shape for x in tensors_in(*args, *kwargs.values()))
 
     def miniature(x: Tensor) -> Tensor:
         return x.new_zeros([small[size] for size in x.shape]).requires_grad_(x.requires_grad)

@@ -1,6 +1,7 @@
 """Ops whose CPU kernels refuse some values. If one rank holds such a value, all ranks must raise."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch.distributed.tensor import DTensor
@@ -8,7 +9,6 @@ from torch.distributed.tensor import DTensor
 from meshfold._torch import dispatch
 from meshfold._torch.propagation import Proposal
 from meshfold.dtensor.boundary import communicator, layout_of
-from meshfold.dtensor.dispatch import stock
 from meshfold.engine.registry import REGISTRY
 from meshfold.mesh.comm.errors import fail_together
 
@@ -21,20 +21,33 @@ _INDICES = ("index", "indices", "lengths", "offsets", "sorter")  # as ATen names
 
 
 def _sharded(call: Proposal) -> list[DTensor]:
-    return [x for x in stock.tensors(call) if isinstance(x, DTensor) and layout_of(x).sharding_mesh_dims]
+    return [x for x in call.tensors if isinstance(x, DTensor) and layout_of(x).sharding_mesh_dims]
+
+
+def _name(op: dispatch.Overload) -> str:
+    return dispatch.op_name(op).removesuffix("_").removeprefix("_foreach_")
+
+
+def _has_indices(op: dispatch.Overload) -> bool:
+    has_any = any(each.name in _INDICES and each.holds_tensors for each in dispatch.parameters(op))
+    return has_any and "backward" not in _name(op)
+
+
+@cache
+def _is_suspect(op: dispatch.Overload) -> bool:
+    return (_name(op) in _DIVISIONS | _CHECKING or _has_indices(op)) and not dispatch.is_composite(op)
 
 
 def may_fail(call: Proposal) -> bool:
     """An accelerator's kernels raise nothing on the host, and a declared op checks its values itself."""
-    name, given = dispatch.op_name(call.op).removesuffix("_").removeprefix("_foreach_"), stock.tensors(call)
-    if not _sharded(call) or not given[0].is_cpu or name in REGISTRY or dispatch.is_composite(call.op):
+    name, given = _name(call.op), call.tensors
+    if not _is_suspect(call.op) or not _sharded(call) or not given[0].is_cpu or name in REGISTRY:
         return False
     if name in _DIVISIONS:
         is_true_division = name == "div" and not call.kwargs.get("rounding_mode")
         return not (is_true_division or any(x.is_floating_point() for x in given))
-    has_indices = any(each.name in _INDICES and each.holds_tensors for each in dispatch.parameters(call.op))
     draws_by_numbers = name in ("bernoulli", "normal") and dispatch.mutates(call.op) and len(given) == 1
-    return (name in _CHECKING and not draws_by_numbers) or (has_indices and "backward" not in name)
+    return (name in _CHECKING and not draws_by_numbers) or _has_indices(call.op)
 
 
 def together(call: Proposal, work: Callable[[], Any]) -> Any:

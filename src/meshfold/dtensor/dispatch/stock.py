@@ -27,28 +27,24 @@ PORTABLE = frozenset(
 )
 
 
-def tensors(call: Proposal) -> list[Tensor]:
-    return arguments.tensors_in(*call.args, *call.kwargs.values())
-
-
 def wanted(call: Proposal) -> list[Layout]:
-    return [layout_in(spec, x.shape, x.dtype) for spec, x in zip(call.inputs, tensors(call), strict=True)]
+    return [layout_in(spec, x.shape, x.dtype) for spec, x in zip(call.inputs, call.tensors, strict=True)]
 
 
 def moved(call: Proposal) -> list[Tensor]:
-    pairs = zip(tensors(call), call.inputs, strict=True)
+    pairs = zip(call.tensors, call.inputs, strict=True)
     return [x for x, spec in pairs if layout_of(x, spec.mesh.shape).placements != tuple(spec.placements)]
 
 
 def gathers(call: Proposal) -> bool:
     """Whether some mesh dim that shards an operand is left with nothing to shard."""
-    before = {m for x in tensors(call) for m in layout_of(x).sharding_mesh_dims}
+    before = {m for x in call.tensors for m in layout_of(x).sharding_mesh_dims}
     return bool(before - {m for layout in wanted(call) for m in layout.sharding_mesh_dims})
 
 
 def _gives(call: Proposal, inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> bool:
     """Whether the op takes shards of these shapes, and gives those. Meta kernels let too many empty ones pass."""
-    given = tensors(call)
+    given = call.tensors
     has_empty = any(0 in shape and x.numel() for shape, x in zip(inputs, given, strict=True))
     shards = [
         torch.zeros(shape, dtype=x.dtype, device=("cpu" if x.is_meta else x.device) if has_empty else "meta")
@@ -67,9 +63,9 @@ def _gives(call: Proposal, inputs: Sequence[Sequence[int]], outputs: Sequence[Se
 
 def is_sound(call: Proposal) -> bool:
     """Whether DTensor has a way, and it gives every rank the shards that it promises."""
-    if not call.exists or len(call.inputs) != len(tensors(call)):
+    if not call.exists or len(call.inputs) != len(call.tensors):
         return False
-    if len({x.device_mesh for x in tensors(call) if isinstance(x, DTensor)}) > 1 and moved(call):
+    if len({x.device_mesh for x in call.tensors if isinstance(x, DTensor)}) > 1 and moved(call):
         return False
     placed = [(each, spec.ndim) for spec in call.outputs if spec.tensor_meta for each in spec.placements]
     if any(hasattr(each, "mask_buffer") or not -1 <= getattr(each, "dim", -1) < ndim for each, ndim in placed):
@@ -163,5 +159,5 @@ def way(call: Proposal) -> Callable[[dispatch.Overload, Args, Kwargs], Any] | No
     def is_hard(x: Tensor, to: Layout) -> bool:
         return is_hard_to_move(layout_of(x), to.placements) if isinstance(x, DTensor) else to.has_given_lengths
 
-    hard = [to if is_hard(x, to) else None for x, to in zip(tensors(call), wanted(call), strict=True)]
+    hard = [to if is_hard(x, to) else None for x, to in zip(call.tensors, wanted(call), strict=True)]
     return partial(_after_moving, hard) if any(hard) else None

@@ -16,11 +16,11 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, propagation, spellings, stack, watched
-from meshfold._torch.propagation import Proposal
+from meshfold._torch.propagation import Proposal, Sharding
 from meshfold.dtensor import calls, keys, partials
 from meshfold.dtensor.boundary import is_here, layout_of
 from meshfold.dtensor.deferred import permuted
-from meshfold.dtensor.dispatch import derived, failures, gather, noise, stock, views, writes
+from meshfold.dtensor.dispatch import derived, failures, gather, local, noise, stock, views, writes
 from meshfold.dtensor.dispatch.writes import Way
 from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.dtensor.views import bases, copies
@@ -62,15 +62,15 @@ def _just(way: Way | None) -> Callable[[Proposal], Way | None]:
 
 
 def _is_whole(call: Proposal) -> bool:
-    return all(each.is_replicate() for x in stock.tensors(call) for each in layout_of(x).placements)
+    return all(each.is_replicate() for x in call.tensors for each in layout_of(x).placements)
 
 
 def _has_copies(call: Proposal) -> bool:
-    return any(map(watched.is_marked, stock.tensors(call)))
+    return any(map(watched.is_marked, call.tensors))
 
 
 def _has_several_meshes(call: Proposal) -> bool:
-    return len({x.device_mesh for x in stock.tensors(call) if isinstance(x, DTensor)}) > 1
+    return len({x.device_mesh for x in call.tensors if isinstance(x, DTensor)}) > 1
 
 
 def _is_of_lists(call: Proposal) -> bool:
@@ -86,7 +86,7 @@ def _change_shape(call: Proposal) -> Way:
 
 
 def _of_lists_on_several_meshes(call: Proposal) -> Way | None:
-    is_right = stock.is_sound(call) and not any(map(partials.is_pending, stock.tensors(call)))
+    is_right = stock.is_sound(call) and not any(map(partials.is_pending, call.tensors))
     return STOCK if is_right else writes.each_by_itself
 
 
@@ -102,8 +102,15 @@ def _declared(call: Proposal) -> Way | None:
     assert declaration
     if isinstance(declaration.decide, Recipe):
         return partial(calls.follow, declaration, declaration.decide)
-    is_local = calls.is_local(declaration, call.op, call.args, call.kwargs)
-    return STOCK if is_local and stock.is_sound(call) and not stock.moved(call) else partial(calls.call, declaration)
+    outputs = calls.local_outputs(declaration, call.op, call.args, call.kwargs)
+    if outputs and call.adopt(local.as_planned(call, outputs)):
+        return STOCK
+    is_right = outputs is not None and stock.is_sound(call) and not stock.moved(call)
+    return STOCK if is_right else partial(calls.call, declaration)
+
+
+def _on_each_shard(call: Proposal) -> Way | None:
+    return stock.way(call) if call.moves_operands else STOCK
 
 
 def _write(call: Proposal) -> Way | None:
@@ -143,6 +150,7 @@ WAYS = (
     Row("finishing a Partial operand first", partials.is_at_risk, _just(partials.finishing_if_needed), True),
     Row("its own rule", _declaration, _declared),
     Row("a composite op", lambda call: dispatch.is_composite(call.op), _just(dispatch.decomposed)),
+    Row("on each shard", lambda call: call.adopt(local.sharding(call)), _on_each_shard),
     Row("noise for each shard", lambda call: noise.is_elementwise(call.op), _just(noise.run)),
     Row(
         "the first rank's noise",
@@ -170,6 +178,7 @@ class _Choice(NamedTuple):
     way: Way | None
     is_cached_by_stock: bool  # If not, DTensor's own way needs something done around it.
     may_fail: bool
+    sharding: Sharding | None  # for DTensor's own way, which would otherwise look for it again
 
 
 _choices: BoundedCache[_Choice] = keys.plan_cache(_MOST_SHAPES)
@@ -184,7 +193,7 @@ def _choose(call: Proposal, first_row: int) -> _Choice:
     way, may_fail = WAYS[row].way(call), not _has_copies(call) and failures.may_fail(call)
     is_watched = first_row > 0 and WAYS[first_row - 1].sees_every_call
     needs_nothing = way is STOCK and not (is_watched or may_fail or stock.leaves_small_partial(call))
-    return _Choice(row, way, needs_nothing, may_fail)
+    return _Choice(row, way, needs_nothing, may_fail, call.found if way is STOCK else None)
 
 
 def _run(call: Proposal, key: tuple[Any, ...]) -> Any:
@@ -193,6 +202,7 @@ def _run(call: Proposal, key: tuple[Any, ...]) -> Any:
         choice = _choices.get((key, first_row)) or _choices.store((key, first_row), _choose(call, first_row))
         if listener := running_way.get():
             listener(WAYS[choice.row].name)
+        call.adopt(choice.sharding)
         if choice.is_cached_by_stock:
             return call.accept()
         work = partial(choice.way, call.op, call.args, call.kwargs) if choice.way else call.run

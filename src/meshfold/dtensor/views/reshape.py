@@ -14,7 +14,7 @@ from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.communicator import Coordinate
 from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
-from meshfold.mesh.layout import Layout
+from meshfold.mesh.layout import Cut, Layout
 
 
 class _Regrouping(NamedTuple):
@@ -97,11 +97,18 @@ def nearest_layout(source: Layout, shape: tuple[int, ...]) -> Layout:
     return _target(source, shape, _regroupings(source.shape, shape))
 
 
+def _long_dims(layout: Layout, dims: range) -> list[tuple[int, tuple[Cut, ...]]]:
+    """The sizes and cuts of those dims that decide where an element lies."""
+    return [(layout.shape[dim], layout.cuts[dim]) for dim in dims if layout.shape[dim] > 1 or layout.cuts[dim]]
+
+
 def keeps_elements(source: Layout, viewed: Layout) -> bool:
     """Whether each element stays on its rank. Some of DTensor's own uneven views claim the wrong shards."""
     if not source.sharding_mesh_dims | viewed.sharding_mesh_dims:
         return True
     for each in _regroupings(source.shape, viewed.shape):
+        if _long_dims(source, each.old) == _long_dims(viewed, each.new):
+            continue
         before, after = (
             {cut.mesh_dim for dim in dims for cut in layout.cuts[dim]}
             for layout, dims in ((source, each.old), (viewed, each.new))
