@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from meshfold.dtensor.partials import assign
 from meshfold.dtensor.plain import equality
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
-from meshfold.engine.dry_run import rehearse
+from meshfold.engine.dry_run import rehearse, scaled_down
 from meshfold.engine.op import Op, Operand
 from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 from meshfold.folds import is_accelerator
@@ -33,8 +33,14 @@ class _Call:
     is_one_shard: bool  # the call as it is, on the shard of its first argument, gives the one result
 
 
+class _Rehearsal(NamedTuple):
+    result: Any  # in miniature
+    saved: saving.SavedPlaces | None
+
+
 _DECLINED = Recipe(lambda *args, **kwargs: NotImplemented)
 _answers: BoundedCache[_Call | Recipe] = keys.plan_cache(2048)
+_rehearsals: BoundedCache[_Rehearsal] = keys.plan_cache(512)
 
 
 def _without(kwargs: Kwargs, names: Sequence[str]) -> Kwargs:
@@ -48,6 +54,41 @@ def operand(position: int, x: Tensor) -> Operand:
     return Operand(position, layout.shape, x.dtype, recorded, sharded, layout, is_accelerator(device_type))
 
 
+def _modes(declaration: Declaration, function: hook.Function) -> tuple[Any, ...]:
+    """All that decides a call's answer, apart from its arguments."""
+    return declaration, function, torch.is_grad_enabled(), torch.get_default_dtype(), dispatch.autocast_dtypes()
+
+
+def _rehearsed(
+    declaration: Declaration,
+    function: hook.Function,
+    args: Args,
+    kwargs: Kwargs,
+    tensors: Sequence[Tensor],
+    outs: Sequence[Tensor],
+) -> _Rehearsal:
+    """Calls at many lengths have the same miniatures, and so share one dry run."""
+    how, real, key = declaration.dry_run, [x.shape for x in tensors], None
+    small_args, small_kwargs, shapes = scaled_down(how, declaration.parameters, args, kwargs, real)
+    if shapes is not real:
+        kinds = [(x.dtype, x.device, x.requires_grad) for x in (*tensors, *outs)]
+        head = _modes(declaration, function), *map(tuple, shapes), *kinds
+        key = keys.without_tensors(head, small_args, small_kwargs)
+        if found := _rehearsals.get(key):
+            return found
+    miniatures: list[Tensor] = []
+
+    def tried(*args: Any, **kwargs: Any) -> Any:
+        miniatures[:] = tensors_in(args, *kwargs.values())
+        return how.stand_in(*args, **declaration.keywords(kwargs)) if how.stand_in else function(*args, **kwargs)
+
+    result = rehearse(how, declaration.parameters, tried, args, kwargs, tensors, outs)
+    saved = saving.saved_places(miniatures, tensors_in(result), is_exact=not (how.stand_in or how.shapes))
+    if how.stand_in and not (saved and saved.arguments):  # it has not run the op on these tensors
+        saved = None
+    return _rehearsals.store(key, _Rehearsal(result, saved)) if key else _Rehearsal(result, saved)
+
+
 def _answer(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> _Call | Recipe:
     assert not isinstance(declaration.decide, Recipe)
     out_keywords = [name for name in spellings.out_keywords(function) if name in kwargs]
@@ -58,15 +99,7 @@ def _answer(declaration: Declaration, function: hook.Function, args: Args, kwarg
     if not all(is_here(x) for x in tensors if isinstance(x, DTensor)):
         return _DECLINED
 
-    miniatures: list[Tensor] = []
-
-    def tried(*args: Any, **kwargs: Any) -> Any:
-        stand_in, miniatures[:] = declaration.dry_run.stand_in, tensors_in(args, *kwargs.values())
-        return stand_in(*args, **declaration.keywords(kwargs)) if stand_in else function(*args, **kwargs)
-
-    result = rehearse(
-        declaration.dry_run, declaration.parameters, tried, args, plain_kwargs | out_kwargs, tensors, outs
-    )
+    result, saved = _rehearsed(declaration, function, args, plain_kwargs | out_kwargs, tensors, outs)
     described, named = arguments.replaced(args, plain_kwargs, [operand(n, x) for n, x in enumerate(tensors)])
     op = declaration.decide(*described, **declaration.keywords(named))
     if not isinstance(op, Op):
@@ -78,10 +111,6 @@ def _answer(declaration: Declaration, function: hook.Function, args: Args, kwarg
     for x in (*operands, *outs):
         if isinstance(x, DTensor) and x.device_mesh != mesh:
             return _DECLINED
-    how = declaration.dry_run
-    saved = saving.saved_places(miniatures, tensors_in(result), is_exact=not (how.stand_in or how.shapes))
-    if how.stand_in and not (saved and saved.arguments):  # it has not run the op on these tensors
-        saved = None
     crossing = Crossing(declaration.public_name, op, operands, tensors_in(result), mesh, saved)
     packed = None if isinstance(result, Tensor) else type(result) if result is not None else lambda _: None
     is_one_shard = (
@@ -109,16 +138,9 @@ def follow(declaration: Declaration, recipe: Recipe, function: hook.Function, ar
     return out
 
 
-def _described(
-    declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs
-) -> tuple[tuple[Any, ...], list[Tensor]]:
-    modes = declaration, function, torch.is_grad_enabled(), torch.get_default_dtype(), dispatch.autocast_dtypes()
-    return keys.described(modes, args, kwargs)
-
-
 def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     with hook.unhooked():
-        key, tensors = _described(declaration, function, args, kwargs)
+        key, tensors = keys.described(_modes(declaration, function), args, kwargs)
         again: Any = None  # the call with plain numbers for what stands for one
         if is_compiling := compiling.is_active():
             compiling.admit(declaration.name, eager=False)
@@ -139,7 +161,7 @@ def local_outputs(declaration: Declaration, function: hook.Function, args: Args,
     """The layouts of the results, if the call comes to PyTorch's own op on the shards as they are."""
     if arguments.with_numbers(declaration.parameters, args, kwargs):
         return None
-    key, _ = _described(declaration, function, args, kwargs)
+    key, _ = keys.described(_modes(declaration, function), args, kwargs)
     answer = _answers.get(key) or _answers.store(key, _answer(declaration, function, args, kwargs))
     return answer.crossing.planned.outputs if isinstance(answer, _Call) and answer.crossing.is_plain else None
 

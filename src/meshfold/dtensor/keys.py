@@ -1,6 +1,7 @@
 """Caches of plans, and their keys."""
 
 from collections.abc import Hashable, Iterable
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import dtensor
-from meshfold.engine.arguments import Args, Kwargs
+from meshfold.engine.arguments import Args, Kwargs, replaced
 
 _plan_caches: list[BoundedCache[Any]] = []
 _SCALARS = frozenset({bool, float, str, type(None), torch.dtype})
@@ -42,6 +43,11 @@ def described(head: Hashable, args: Args, kwargs: Kwargs) -> tuple[tuple[Any, ..
     tensors: list[Tensor] = []
     _scan((*args, *kwargs.values()) if kwargs else args, key, tensors)
     return tuple(key), tensors
+
+
+def without_tensors(head: Hashable, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
+    """A key for the places of a call's tensors, and for its other arguments."""
+    return described(head, *replaced(args, kwargs, repeat(Tensor)))[0]
 
 
 def plan_cache(capacity: int) -> BoundedCache[Any]:

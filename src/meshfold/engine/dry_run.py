@@ -61,6 +61,18 @@ def small_sizes(shapes: Iterable[Sequence[int]]) -> dict[int, int]:
     return {size: n for n, size in enumerate(sorted({0, 1, 2, 3, *(size for shape in shapes for size in shape)}))}
 
 
+def scaled_down(
+    how: DryRun, parameters: Collection[str], args: Args, kwargs: Kwargs, real: Sequence[Sequence[int]]
+) -> tuple[Args, Kwargs, Sequence[Sequence[int]]]:
+    """The arguments and the shapes that a dry run tries. The shapes are `real` itself if it tries those."""
+    small = small_sizes(real)
+    if how.shrink:
+        args, kwargs = converted(
+            parameters, args, kwargs, lambda name, x: how.shrink[name](x, small) if name in how.shrink else x
+        )
+    return args, kwargs, how.shapes(real) if how.shapes else [[small[size] for size in shape] for shape in real]
+
+
 def rehearse(
     how: DryRun,
     parameters: Collection[str],
@@ -72,17 +84,13 @@ def rehearse(
 ) -> Any:
     """`inputs` and `outs` are the call's tensors in order. Meta tensors would not do: they check less."""
     real = [x.shape for x in inputs]
-    small = small_sizes(real)
-    tried = how.shapes(real) if how.shapes else [[small[size] for size in shape] for shape in real]
+    small_args, small_kwargs, tried = scaled_down(how, parameters, args, kwargs, real)
 
     def attempt(
         args: Args, kwargs: Kwargs, stand_in: Callable[[Tensor, Sequence[int]], Tensor], shapes: Sequence[Sequence[int]]
     ) -> Any:
         args, kwargs = replaced(args, kwargs, [*map(stand_in, inputs, shapes), *(stand_in(x, [0]) for x in outs)])
         return function(*args, **kwargs)
-
-    def shrunk(name: str, value: Any) -> Any:
-        return how.shrink[name](value, small) if name in how.shrink else value
 
     def miniature(x: Tensor, shape: Sequence[int]) -> Tensor:
         if how.shapes and 0 not in shape:
@@ -93,9 +101,9 @@ def rehearse(
         return torch.empty(shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
 
     # Saved-tensor hooks must not see this: a checkpoint would count tensors that its recomputation never saves.
-    with dispatch.without_dispatch_modes(), dispatch.without_saved_tensor_hooks():
+    with dispatch.unobserved(), dispatch.without_saved_tensor_hooks():
         try:
-            return attempt(*converted(parameters, args, kwargs, shrunk), miniature, tried)
+            return attempt(small_args, small_kwargs, miniature, tried)
         except Exception as error:
             if tried is not real and any(character.isdigit() for character in str(error)):
                 try:

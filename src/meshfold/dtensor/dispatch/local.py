@@ -110,8 +110,7 @@ def _rehearse(call: Proposal, specs: Sequence[Spec]) -> list[_Result]:
         if (nesting := _nesting(spec.shape, spec.stride)) is None or spec.tensor_meta is None:
             return []
         miniatures.append(_Miniature(tuple([small[size] for size in spec.shape]), nesting, spec.tensor_meta.dtype))
-    others = tuple([Tensor if isinstance(each, Tensor) else each for each in call.args])
-    key, _ = keys.described((call.op, torch.get_default_dtype(), *miniatures), others, call.kwargs)
+    key = keys.without_tensors((call.op, torch.get_default_dtype(), *miniatures), call.args, call.kwargs)
     if (results := _rehearsals.get(key)) is None:
         results = _rehearsals.store(key, _try(call, miniatures))
     real = dict(enumerate(small))

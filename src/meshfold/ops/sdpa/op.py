@@ -15,7 +15,7 @@ from meshfold._torch import compiling, dispatch, selective
 from meshfold._torch.attention import allowing, is_context_parallel
 from meshfold.dtensor import calls
 from meshfold.engine import arguments
-from meshfold.engine.dry_run import at_real_size
+from meshfold.engine.dry_run import DryRun, at_real_size, small_sizes
 from meshfold.engine.op import Choice, Op, Operand, Runs, Saves, Tensors
 from meshfold.engine.registry import op
 from meshfold.engine.run import PlannedOp
@@ -210,6 +210,15 @@ def _attend(share: Share, query: Tensor, key: Tensor, value: Tensor, mask: Tenso
     return [output]
 
 
+def _shortened(shapes: Sequence[Sequence[int]]) -> list[list[int]]:
+    """The numbers of queries and keys are only compared with each other, so a few of each show as much."""
+    places = [(n, dim) for n, shape in enumerate(shapes) for dim in range(len(shape))[-2 : -1 if n < 3 else None]]
+    small, found = small_sizes([[shapes[n][dim] for n, dim in places]]), [list(shape) for shape in shapes]
+    for n, dim in places:
+        found[n][dim] = small[found[n][dim]]
+    return found
+
+
 def _rehearse(
     query: Tensor,
     key: Tensor,
@@ -243,7 +252,7 @@ def _rehearse(
     when=lambda *args, **kwargs: not is_context_parallel(),
     sends="[by cost](attention.md): nothing for batch and heads; else a trade for heads, a ring of keys, or the states",
     sample="F.OP(picture, picture.cos(), picture.sin(), is_causal=True)",
-    dry_run=at_real_size(_rehearse),
+    dry_run=DryRun(shapes=_shortened, stand_in=_rehearse),
 )
 def _scaled_dot_product_attention(
     query: Operand,
