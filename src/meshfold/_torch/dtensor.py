@@ -5,7 +5,8 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
@@ -58,6 +59,8 @@ def strided_means_order(x: DTensor) -> bool:
 
 def sharding(placement: Placement) -> tuple[int, int] | None:
     """The tensor dim that a placement shards, and its split factor."""
+    if (kind := type(placement)) is Replicate or kind is Shard:  # `isinstance` is slow for placements.
+        return None if kind is Replicate else (cast(Shard, placement).dim, 1)
     if isinstance(placement, placement_types._StridedShard):
         return placement.dim, int(placement.split_factor)
     return (placement.dim, 1) if isinstance(placement, Shard) else None
@@ -65,6 +68,16 @@ def sharding(placement: Placement) -> tuple[int, int] | None:
 
 def make_shard(dim: int, split_factor: int = 1) -> Placement:
     return Shard(dim) if split_factor == 1 else placement_types._StridedShard(dim, split_factor=split_factor)
+
+
+@lru_cache(maxsize=256)
+def _spec_fields(shards: tuple[Placement | None, ...], strided_means_order: bool) -> dict[str, Any]:
+    """What a spec's constructor derives from the placements. That takes longer than a small op."""
+    placements = tuple(each or Replicate() for each in shards)
+    as_order = strided_means_order and any(isinstance(p, placement_types._StridedShard) for p in placements)
+    no_mesh: Any = None
+    spec = distributed_tensor._dtensor_spec.DTensorSpec(no_mesh, placements, use_strided_shard_as_shard_order=as_order)
+    return vars(spec)
 
 
 def make_spec(
@@ -76,9 +89,11 @@ def make_spec(
     strided_means_order: bool,
 ) -> Spec:
     specs = distributed_tensor._dtensor_spec
-    as_order = strided_means_order and any(isinstance(p, placement_types._StridedShard) for p in placements)
-    meta = specs.TensorMeta(torch.Size(shape), strides, dtype)
-    return specs.DTensorSpec(mesh, placements, meta, use_strided_shard_as_shard_order=as_order)
+    spec, meta = object.__new__(specs.DTensorSpec), specs.TensorMeta(torch.Size(shape), strides, dtype)
+    # A `Partial` bears on no other field, and one of an embedding holds a mask, which the cache must not keep alive.
+    shards = tuple([None if each.is_partial() else each for each in placements])
+    vars(spec).update(_spec_fields(shards, strided_means_order), mesh=mesh, placements=placements, tensor_meta=meta)
+    return spec
 
 
 def wrap(local: Tensor, spec: Spec) -> DTensor:

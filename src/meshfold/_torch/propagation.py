@@ -9,18 +9,18 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import DTensor, Placement, _redistribute
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OpSchema, OutputSharding
 
 from meshfold._torch import dispatch
-from meshfold._torch.dtensor import Spec
+from meshfold._torch.dtensor import Spec, make_spec
 from meshfold._torch.patches import Patch, replacing
 
 Args = tuple[Any, ...]
@@ -50,18 +50,6 @@ class Placed(NamedTuple):
     dtype: torch.dtype
 
 
-@lru_cache(maxsize=256)
-def _fields(placements: tuple[Placement, ...]) -> dict[str, Any]:
-    return vars(DTensorSpec(cast(Any, None), placements, use_strided_shard_as_shard_order=False))
-
-
-def _spec(like: Spec, placements: tuple[Placement, ...], meta: TensorMeta | None) -> Spec:
-    """The constructor would check the placements again for each shape."""
-    spec = object.__new__(DTensorSpec)
-    vars(spec).update(_fields(placements), mesh=like.mesh, tensor_meta=meta)
-    return spec
-
-
 @dataclass
 class Proposal:
     """How DTensor would run a call."""
@@ -74,9 +62,10 @@ class Proposal:
 
     @cached_property
     def tensors(self) -> list[Tensor]:
-        values = (*self.args, *self.kwargs.values())
-        flat = (x for each in values for x in (each if isinstance(each, list | tuple) else (each,)))
-        return [x for x in flat if isinstance(x, Tensor)]
+        found: list[Any] = []
+        for each in (*self.args, *self.kwargs.values()):
+            found += each if isinstance(each, (list, tuple)) else (each,)
+        return [x for x in found if isinstance(x, Tensor)]
 
     @property
     def operands(self) -> list[Spec]:
@@ -98,13 +87,13 @@ class Proposal:
         schema = self._call.schema
         args, is_changed = list(schema.args_schema), sizes is not None
         places = [n for n, each in enumerate(args) if isinstance(each, DTensorSpec)]
-        like = args[places[0]]
+        mesh = args[places[0]].mesh
         for n, placements in zip(places, map(tuple, inputs), strict=False):
             if args[n].placements != placements:
-                args[n], is_changed = _spec(like, placements, args[n].tensor_meta), True
+                args[n], is_changed = make_spec(mesh, placements, *args[n].tensor_meta, False), True
         if sizes is not None:
             args[1] = sizes
-        specs = [_spec(like, x.placements, TensorMeta(torch.Size(x.shape), x.strides, x.dtype)) for x in outputs]
+        specs = [make_spec(mesh, *each, False) for each in outputs]
         is_one = len(self.op._schema.returns) == 1 and not dispatch.returns_list(self.op)
         changed = OpSchema(self.op, tuple(args), schema.kwargs_schema) if is_changed else None
         return OutputSharding(specs[0] if is_one else tuple(specs), changed, is_changed, sizes is not None)

@@ -117,7 +117,8 @@ class Layout:
         return held(int(self.shape[dim]), self.cuts[dim], coordinate)
 
     def local_shape(self, coordinate: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(self.held(dim, coordinate).size for dim in range(len(self.shape)))
+        pairs = zip(map(int, self.shape), self.cuts, strict=True)
+        return tuple([held(length, cuts, coordinate).size if cuts else length for length, cuts in pairs])
 
     @property
     def largest_shard(self) -> int:
@@ -137,7 +138,7 @@ class Layout:
         return any(0 in lengths for lengths in map(shard_lengths, self.shape, self.cuts))
 
     def placed(self, placements: Sequence[Placement]) -> "Layout":
-        return replace(self, placements=tuple(placements))
+        return Layout(self.mesh_shape, tuple(placements), self.shape, self.dtype, self.strided_means_order)
 
     def resized(self, dim: int, length: int) -> "Layout":
         return replace(self, shape=(*self.shape[:dim], length, *self.shape[dim + 1 :]))

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch, dtensor
+from meshfold._torch import dispatch, dtensor, watched
 from meshfold._torch.dtensor import Spec
 from meshfold._torch.propagation import Placed, Proposal, Sharding
 from meshfold.dtensor import keys
@@ -90,7 +90,7 @@ def _nesting(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[in
 def _try(call: Proposal, miniatures: Sequence[_Miniature]) -> list[_Result]:
     """Nothing if the op raises, or gives anything but dense tensors."""
     try:
-        with dispatch.unobserved(), warnings.catch_warnings(action="ignore"):
+        with dispatch.unobserved(), dispatch.below_autograd(), warnings.catch_warnings(action="ignore"):
             args, kwargs = arguments.replaced(call.args, call.kwargs, [each.make() for each in miniatures])
             kwargs |= {name: None for name in ("device", "pin_memory") if name in kwargs}
             returned = call.op(*args, **kwargs)
@@ -121,12 +121,12 @@ def _placed(result: _Result, placements: tuple[Placement, ...]) -> Placed:
     return Placed(placements, result.shape, dense_strides(result.shape, result.order), result.dtype)
 
 
-def _is_shared_out(spec: Spec) -> bool:
+def _is_shared_out(spec: Spec, mesh_shape: Sequence[int]) -> bool:
     """Whether it is only replicated or sharded, along dims that are at least as long as there are ranks."""
-    for mesh_dim, each in enumerate(spec.placements):
+    for ranks, each in zip(mesh_shape, spec.placements, strict=True):
         if type(each) is not Replicate:
             own = dtensor.sharding(each)
-            if own is None or spec.shape[own[0]] < max(spec.mesh.size(mesh_dim), 2):
+            if own is None or spec.shape[own[0]] < max(ranks, 2):
                 return False
     return True
 
@@ -220,7 +220,7 @@ def _view_of_dims(call: Proposal, specs: Sequence[Spec]) -> Sharding | None:
         ]
         outputs.append(Placed(tuple(placements), result.shape, result.stride(), result.dtype))
     if name == "expand":
-        viewed = Layout(tuple(spec.mesh.shape), outputs[0].placements, tuple(results[0].shape), results[0].dtype)
+        viewed = Layout(communicator(spec.mesh).shape, outputs[0].placements, tuple(results[0].shape), results[0].dtype)
         return _resized(call, results[0], viewed)
     if name == "squeeze":  # It would drop a shard of length 1.
         layout = layout_of(call.args[0])
@@ -233,6 +233,8 @@ def _view_of_dims(call: Proposal, specs: Sequence[Spec]) -> Sharding | None:
 @cache
 def _rule(op: dispatch.Overload) -> Callable[[Proposal, Sequence[Spec]], Sharding | None] | None:
     name = dispatch.op_name(op)
+    if dispatch.is_composite(op):
+        return None
     if dispatch.is_view(op):
         is_reshape = name in _RESHAPES and op is not torch.ops.aten.view.dtype
         return _reshape if is_reshape else _view_of_dims if name in _VIEWS_OF_DIMS else None
@@ -242,14 +244,20 @@ def _rule(op: dispatch.Overload) -> Callable[[Proposal, Sequence[Spec]], Shardin
     return _elementwise if dispatch.is_pointwise(op) or is_in_place or name.removesuffix("_") in _COPIES else None
 
 
+@cache
+def _is_random(op: dispatch.Overload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
 def _operands(call: Proposal) -> Sequence[Spec]:
     """Nothing for a call that arithmetic alone does not serve."""
-    if torch.Tag.nondeterministic_seeded in call.op.tags:
+    specs = () if _is_random(call.op) or any(map(watched.is_marked, call.tensors)) else call.operands
+    if not specs or issubclass(type(mesh := specs[0].mesh), GroupMesh):
         return ()
-    specs = call.operands
+    mesh_shape = communicator(mesh).shape
     for spec in specs:
-        is_unusual = spec.use_strided_shard_as_shard_order or isinstance(spec.mesh, GroupMesh)
-        if is_unusual or 0 in spec.shape or not _is_shared_out(spec):
+        is_unusual = spec.use_strided_shard_as_shard_order or (spec.mesh is not mesh and spec.mesh != mesh)
+        if is_unusual or 0 in spec.shape or not _is_shared_out(spec, mesh_shape):
             return ()
     return specs
 

@@ -109,6 +109,11 @@ def _declared(call: Proposal) -> Way | None:
     return STOCK if is_right else partial(calls.call, declaration)
 
 
+def _needs_no_other_rank(call: Proposal) -> bool:
+    sharding = local.sharding(call)
+    return sharding is not None and not _declaration(call) and call.adopt(sharding)
+
+
 def _on_each_shard(call: Proposal) -> Way | None:
     return stock.way(call) if call.moves_operands else STOCK
 
@@ -129,6 +134,7 @@ def _is_decomposable(call: Proposal) -> bool:
 
 
 WAYS = (
+    Row("on each shard", _needs_no_other_rank, _on_each_shard),
     Row("a change of shape in place", _changes_own_shape, _change_shape),
     Row(
         "a composite op", lambda call: _has_copies(call) and dispatch.is_composite(call.op), _just(dispatch.decomposed)
@@ -150,7 +156,6 @@ WAYS = (
     Row("finishing a Partial operand first", partials.is_at_risk, _just(partials.finishing_if_needed), True),
     Row("its own rule", _declaration, _declared),
     Row("a composite op", lambda call: dispatch.is_composite(call.op), _just(dispatch.decomposed)),
-    Row("on each shard", lambda call: call.adopt(local.sharding(call)), _on_each_shard),
     Row("noise for each shard", lambda call: noise.is_elementwise(call.op), _just(noise.run)),
     Row(
         "the first rank's noise",
@@ -185,29 +190,37 @@ _choices: BoundedCache[_Choice] = keys.plan_cache(_MOST_SHAPES)
 _shapes_seen = 0
 
 
-def _choose(call: Proposal, first_row: int) -> _Choice:
+def _choice(call: Proposal, row: int, is_watched: bool = False) -> _Choice:
     global _shapes_seen
     if (_shapes_seen := _shapes_seen + 1) % _MOST_SHAPES == 0:
         propagation.forget_shapes()
-    row = next(n for n in range(first_row, len(WAYS)) if WAYS[n].test(call))
-    way, may_fail = WAYS[row].way(call), not _has_copies(call) and failures.may_fail(call)
-    is_watched = first_row > 0 and WAYS[first_row - 1].sees_every_call
+    way, may_fail = WAYS[row].way(call), failures.may_fail(call) and not _has_copies(call)
     needs_nothing = way is STOCK and not (is_watched or may_fail or stock.leaves_small_partial(call))
     return _Choice(row, way, needs_nothing, may_fail, call.found if way is STOCK else None)
 
 
-def _run(call: Proposal, key: tuple[Any, ...]) -> Any:
-    result, first_row = NotImplemented, 0
-    while result is NotImplemented:
-        choice = _choices.get((key, first_row)) or _choices.store((key, first_row), _choose(call, first_row))
-        if listener := running_way.get():
-            listener(WAYS[choice.row].name)
-        call.adopt(choice.sharding)
+def _choose(call: Proposal, key: tuple[Any, ...], after_row: int) -> _Choice:
+    if found := _choices.get((key, after_row)):
+        return found
+    row = next(n for n in range(after_row + 1, len(WAYS)) if WAYS[n].test(call))
+    return _choices.store((key, after_row), _choice(call, row, WAYS[after_row].sees_every_call))
+
+
+def _announce(call: Proposal, choice: _Choice) -> None:
+    if listener := running_way.get():
+        listener(WAYS[choice.row].name)
+    call.adopt(choice.sharding)
+
+
+def _run(call: Proposal, key: tuple[Any, ...], choice: _Choice) -> Any:
+    while True:
+        _announce(call, choice)
         if choice.is_cached_by_stock:
             return call.accept()
         work = partial(choice.way, call.op, call.args, call.kwargs) if choice.way else call.run
-        result, first_row = failures.together(call, work) if choice.may_fail else work(), choice.row + 1
-    return result if dispatch.is_view(call.op) or dispatch.mutates(call.op) else partials.for_user(result)
+        if (result := failures.together(call, work) if choice.may_fail else work()) is not NotImplemented:
+            return result if dispatch.is_view(call.op) or dispatch.mutates(call.op) else partials.for_user(result)
+        choice = _choose(call, key, choice.row)
 
 
 def _with_symbolic_sizes(call: Proposal, key: tuple[Any, ...]) -> Any:
@@ -238,7 +251,7 @@ def _is_on(x: DTensor) -> bool:
 
 @stack.entrance
 def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
-    key, given = keys.described(func, args, kwargs)
+    described, given = keys.described(func, args, kwargs)
     spread = [x for x in given if isinstance(x, DTensor)]
     if has_copies := any(map(watched.is_marked, spread)):
         if (result := permuted.below_autograd(func, args, kwargs, spread)) is not NotImplemented:
@@ -247,14 +260,22 @@ def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs)
         return call.accept_unchecked()
     elif not all(map(is_here, spread)):
         return call.accept()
+    key, has_numbers = (*described, has_copies), not compiling.is_active() or _is_hashable(described)
+    choice = _choices.get((key, 0)) if has_numbers else None
+    if has_numbers and not choice and WAYS[0].test(call):
+        # Most calls at a new length end here. Only DTensor needs to remember them.
+        if (choice := _choice(call, 0)).is_cached_by_stock:
+            _announce(call, choice)
+            return call.accept()
+        _choices.store((key, 0), choice)
     if dispatch.is_composite(func) and dispatch.op_name(func) not in REGISTRY and hook.is_installed():
         propagation.always_decompose(func)
     is_of_view = dispatch.is_differentiable_view(func) or (has_copies and dispatch.mutates(func))
     with bases.remembering(spread[0], not func.is_view) if is_of_view else nullcontext(), copies.below_autograd():
-        if not compiling.is_active() or _is_hashable(key):
-            return _run(call, (*key, has_copies))
-        row = next((row for row in WAYS[:5] if row.test(call)), None)
-        return row.way(call)(func, args, kwargs) if row else _with_symbolic_sizes(call, key)  # type: ignore[misc]
+        if has_numbers:
+            return _run(call, key, choice or _choose(call, key, 0))
+        row = next((row for row in WAYS[1:6] if row.test(call)), None)
+        return row.way(call)(func, args, kwargs) if row else _with_symbolic_sizes(call, described)  # type: ignore[misc]
 
 
 def answer(call: Proposal) -> Any:

@@ -110,12 +110,22 @@ class Plan:
     @cached_property
     def inputs(self) -> tuple[Layout, ...]:
         """The layouts in which the op needs its operands."""
-        return tuple(
+        wanted = (
             self._layout(labels, source.shape, source.dtype, _partial_where(self._pending_for(n)))
             for n, (labels, source) in enumerate(zip(self.rule.inputs, self.sources, strict=True))
         )
+        return tuple(old if old == new else new for old, new in zip(self.sources, wanted, strict=True))
+
+    @cached_property
+    def _outputs(self) -> dict[tuple[int, torch.dtype], Layout]:
+        return {}
 
     def output(self, index: int, dtype: torch.dtype) -> Layout:
+        if (key := (index, dtype)) not in self._outputs:
+            self._outputs[key] = self._output(index, dtype)
+        return self._outputs[key]
+
+    def _output(self, index: int, dtype: torch.dtype) -> Layout:
         rule = self.rule.rule
         pending = [
             isinstance(role, Pending) or (rule.defers_sum and m in self.splits) for m, role in enumerate(self.roles)
@@ -149,8 +159,9 @@ class Plan:
 
     def moves(self) -> Iterator[tuple[int, reshard.Step]]:
         """The steps that communicate, each with its operand."""
-        for operand, layouts in enumerate(zip(self.sources, self.inputs, strict=True)):
-            yield from ((operand, step) for step in reshard.steps(*layouts) if step.received)
+        for operand, (source, target) in enumerate(zip(self.sources, self.inputs, strict=True)):
+            if source is not target:
+                yield from ((operand, step) for step in reshard.steps(source, target) if step.received)
 
     @cached_property
     def merging_cost(self) -> int:
@@ -243,6 +254,8 @@ def decide(rule: BoundRule, sources: Sequence[Layout], prices: Prices = HOST) ->
         return min(plans, key=price) if len(plans) > 1 else plans[0]
 
     plan = cheapest([natural for natural, _ in options], lambda plan: (any(plan.gathers()), plan.cost))
+    if plan.is_local and plan.inputs == plan.sources:  # It sends nothing, whatever the sizes.
+        return Decision(plan, ())
     unavoidable = any(plan.gathers())
     # A caller with local pieces could not tell which dim a result is split along, if that went by cost.
     may_move = unavoidable or not any(isinstance(ranks, Ranks) for ranks in plan.mesh_shape)

@@ -211,12 +211,9 @@ def _attend(share: Share, query: Tensor, key: Tensor, value: Tensor, mask: Tenso
 
 
 def _shortened(shapes: Sequence[Sequence[int]]) -> list[list[int]]:
-    """The numbers of queries and keys are only compared with each other, so a few of each show as much."""
-    places = [(n, dim) for n, shape in enumerate(shapes) for dim in range(len(shape))[-2 : -1 if n < 3 else None]]
-    small, found = small_sizes([[shapes[n][dim] for n, dim in places]]), [list(shape) for shape in shapes]
-    for n, dim in places:
-        found[n][dim] = small[found[n][dim]]
-    return found
+    """Numbers of queries, keys and features are only compared with each other, so a few of each show as much."""
+    small = small_sizes(shape[-2:] for shape in shapes)
+    return [[*shape[:-2], *(small[size] for size in shape[-2:])] for shape in shapes]
 
 
 def _rehearse(
