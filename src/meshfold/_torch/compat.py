@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.distributed.launcher.api import LaunchConfig
 
+VIEWS_STRIDED_SHARDS = torch.__version__ >= "2.13"  # Before, DTensor refuses to split a dim that it has flattened.
+
 _SPEC = "torch.distributed.tensor._dtensor_spec:DTensorSpec"
 _NAMES = (
     "torch._C:DisableTorchFunctionSubclass",

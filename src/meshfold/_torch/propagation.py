@@ -9,16 +9,17 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, _redistribute
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OpSchema, OutputSharding
 
+from meshfold._cache import cached_property
 from meshfold._torch import dispatch
 from meshfold._torch.dtensor import Spec, make_spec
 from meshfold._torch.patches import Patch, replacing
@@ -67,36 +68,55 @@ class Proposal:
             found += each if isinstance(each, (list, tuple)) else (each,)
         return [x for x in found if isinstance(x, Tensor)]
 
-    @property
-    def operands(self) -> list[Spec]:
-        """The specs of the call's tensors, if `sharding` can answer for it, and otherwise none.
+    def operands(self) -> tuple[DeviceMesh | None, list[Placed]]:
+        """The call's mesh and tensors, if `sharding` can answer for it, and otherwise nothing.
 
         Only an op's own rule tells the C++ cache which of the other arguments belong in its key.
         """
-        specs = [each for each in self._call.schema.args_schema if isinstance(each, DTensorSpec)]
+        specs = [each for each in self._call.schema.args_schema if type(each) is DTensorSpec]
         is_flat = len(specs) == len(self.tensors) and self._call.args_tree_spec is None
-        return specs if is_flat and self._has_rule and self.op not in _stock_handlers else []
+        if not (is_flat and self._has_rule) or self.op in _stock_handlers:
+            return None, []
+        mesh, found = specs[0].mesh, []
+        for spec in specs:
+            if (
+                spec.use_strided_shard_as_shard_order
+                or not spec.tensor_meta
+                or not (spec.mesh is mesh or spec.mesh == mesh)
+            ):
+                return None, []
+            found.append(Placed(spec.placements, *spec.tensor_meta))
+        return mesh, found
 
     def sharding(
-        self, outputs: Sequence[Placed], inputs: Sequence[Sequence[Placement]] = (), sizes: Sequence[int] | None = None
+        self,
+        outputs: Sequence[Placed],
+        inputs: Sequence[tuple[Placement, ...]] = (),
+        sizes: Sequence[int] | None = None,
     ) -> Sharding:
         """An answer in DTensor's own form, made without asking it.
 
         The operands are first brought into the placements `inputs`, and `sizes` replaces the second argument.
         """
-        schema = self._call.schema
-        args, is_changed = list(schema.args_schema), sizes is not None
-        places = [n for n, each in enumerate(args) if isinstance(each, DTensorSpec)]
-        mesh = args[places[0]].mesh
-        for n, placements in zip(places, map(tuple, inputs), strict=False):
-            if args[n].placements != placements:
-                args[n], is_changed = make_spec(mesh, placements, *args[n].tensor_meta, False), True
-        if sizes is not None:
-            args[1] = sizes
-        specs = [make_spec(mesh, *each, False) for each in outputs]
-        is_one = len(self.op._schema.returns) == 1 and not dispatch.returns_list(self.op)
-        changed = OpSchema(self.op, tuple(args), schema.kwargs_schema) if is_changed else None
-        return OutputSharding(specs[0] if is_one else tuple(specs), changed, is_changed, sizes is not None)
+        schema, changed = self._call.schema, None
+        given = [each for each in schema.args_schema if type(each) is DTensorSpec]
+
+        def spec_of(x: Placed) -> Spec:
+            for spec in given:  # A spec that serves again is hashed only once.
+                if spec.tensor_meta == x[1:] and spec.placements == x.placements:
+                    return spec
+            return make_spec(given[0].mesh, *x, False)
+
+        if inputs or sizes is not None:
+            args = list(schema.args_schema)
+            places = [n for n, each in enumerate(args) if type(each) is DTensorSpec]
+            for n, placements in zip(places, inputs, strict=False):
+                args[n] = spec_of(Placed(placements, *args[n].tensor_meta))
+            args[1:2] = args[1:2] if sizes is None else [sizes]
+            changed = OpSchema(self.op, tuple(args), schema.kwargs_schema)
+        specs = tuple(map(spec_of, outputs))
+        is_one = len(specs) == 1 and not dispatch.returns_list(self.op)
+        return OutputSharding(specs[0] if is_one else specs, changed, changed is not None, sizes is not None)
 
     def adopt(self, sharding: Sharding | None) -> bool:
         """Make this the proposal, so that DTensor is not asked for its own. False if there is none."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from meshfold._cache import BoundedCache
+from meshfold._cache import BoundedCache, cached_property
 from meshfold._torch import dispatch, dtensor, hook
 from meshfold.dtensor.keys import plan_cache
 from meshfold.folds import Dims

@@ -1,7 +1,6 @@
 """Run a planned op on DTensors: bring the operands in, and hand the results out."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from meshfold._cache import cached_property
 from meshfold._torch import dtensor, saving
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, memory_order
 from meshfold.dtensor.partials import overwrite
@@ -35,9 +35,13 @@ class Crossing:
         saved: saving.SavedPlaces | None = None,
     ) -> None:
         """`saved` is what PyTorch's own op has saved in the dry run, if that is known."""
-        sources = [layout_of(x, mesh.shape) for x in operands]
+        comm = communicator(mesh)
+        sources = [
+            each.layout if each.layout and each.layout.mesh_shape else layout_of(x, comm.shape)
+            for each, x in zip(op.operands, operands, strict=True)
+        ]
         self.op, self.mesh = op, mesh
-        self.planned = planned = PlannedOp(name, op, sources, [x.dtype for x in rehearsed], communicator(mesh))
+        self.planned = planned = PlannedOp(name, op, sources, [x.dtype for x in rehearsed], comm)
         # What is merged across ranks goes by the sizes that the placements imply. An op on one shard does not.
         on_one_shard = planned.plan.is_local and planned.returned is planned.outputs
         self._shapes = [] if on_one_shard else [x.local_shape(planned.comm.coordinate) for x in sources]

@@ -67,7 +67,11 @@ def with_numbers(parameters: Mapping[str, inspect.Parameter], args: Args, kwargs
 
     def convert(name: str, value: Any) -> Any:
         nonlocal found
-        if name not in parameters or "Operand" in str(parameters[name].annotation):
+        if (
+            not isinstance(value, (Tensor, list, tuple))
+            or name not in parameters
+            or "Operand" in str(parameters[name].annotation)
+        ):
             return value
         if isinstance(value, list | tuple):
             return [convert(name, each) for each in value]

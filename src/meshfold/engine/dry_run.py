@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def _miniature(x: Tensor, shape: Sequence[int], well_posed: bool) -> Tensor:
 
 def small_sizes(shapes: Iterable[Sequence[int]]) -> dict[int, int]:
     """Sizes keep their order, and 0 to 3 stay, so shapes fit together exactly when the real ones do."""
-    return {size: n for n, size in enumerate(sorted({0, 1, 2, 3, *(size for shape in shapes for size in shape)}))}
+    return dict(zip(sorted({0, 1, 2, 3}.union(*shapes)), count()))
 
 
 def scaled_down(

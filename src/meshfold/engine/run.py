@@ -29,7 +29,8 @@ class PlannedOp:
         rule = op.rule([*dtypes, sources[0].dtype][0])
         # Another operand's gradient would be a share on each rank, beside this one's whole.
         wanted = {n for n, operand in enumerate(op.operands) if operand.needs_gradient}
-        rule = replace(rule, linear=frozenset(n for n in rule.linear if wanted <= {n}))
+        if (linear := frozenset(n for n in rule.linear if wanted <= {n})) != rule.linear:
+            rule = replace(rule, linear=linear)
         self.plan, returned, found = op.plan(rule.bind([source.shape for source in sources]), sources, comm, dtypes)
         self.outputs = [self.plan.output(n, dtype) for n, dtype in enumerate(dtypes)]
         returned = [layout.for_user() for layout in returned]

@@ -3,12 +3,12 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from meshfold._cache import cached_property
 from meshfold.mesh.constants import constant
 
 
@@ -39,6 +39,10 @@ class IndexSet:
         return IndexSet(tuple(joined))
 
     def __and__(self, other: "IndexSet") -> "IndexSet":
+        if len(self.runs) == len(other.runs) == 1:
+            (a,), (b,) = self.runs, other.runs
+            common = range(max(a.start, b.start), min(a.stop, b.stop))
+            return IndexSet((common,) if common else ())
         pairs = ((a, other.runs[n]) for a in self.runs for n in other.overlapping(a))
         return IndexSet.of(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
 
@@ -62,7 +66,7 @@ class IndexSet:
 
     @property
     def size(self) -> int:
-        return self._local_starts[-1]
+        return len(self.runs[0]) if len(self.runs) == 1 else self._local_starts[-1]
 
     def pick(self, positions: "IndexSet") -> "IndexSet":
         """The indices that stand at `positions` within this set."""

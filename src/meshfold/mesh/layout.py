@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch.distributed.tensor import Placement, Replicate
 
+from meshfold._cache import cached_property
 from meshfold._torch import dtensor
 from meshfold.mesh.index_set import IndexSet
 
@@ -56,6 +57,8 @@ class Cut(NamedTuple):
         if lengths := self.given_lengths(length):
             starts = (piece * sum(lengths) + sum(lengths[:rank]) for piece in range(self.split_factor))
             return IndexSet.of(range(start, start + lengths[rank]) for start in starts)
+        if self.split_factor == 1:
+            return IndexSet.of([_chunk(range(length), self.ranks, rank)])
         pieces = (_chunk(range(length), self.split_factor, piece) for piece in range(self.split_factor))
         return IndexSet.of(_chunk(piece, self.ranks, rank) for piece in pieces)
 
@@ -63,6 +66,8 @@ class Cut(NamedTuple):
 @lru_cache(maxsize=4096)
 def held(length: int, cuts: tuple[Cut, ...], coordinate: tuple[int, ...]) -> IndexSet:
     """What the rank at `coordinate` holds of a dim. Nested is not flat: 7 over 2 x 3 gives 2, 2, 0, 1, 1, 1."""
+    if len(cuts) == 1:
+        return cuts[0].share(length, coordinate[cuts[0].mesh_dim])
     own = IndexSet.of([range(length)])
     for cut in cuts:
         own = own.pick(cut.share(own.size, coordinate[cut.mesh_dim]))

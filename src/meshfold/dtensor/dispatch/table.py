@@ -163,6 +163,7 @@ WAYS = (
         _just(gather.run),
     ),
     Row("a question about memory", views.is_about_memory, _just(views.about_memory)),
+    Row("a reshape on each shard", lambda call: call.adopt(local.of_irregular_reshape(call)), _just(STOCK), True),
     Row("a view", lambda call: dispatch.is_view(call.op), views.choose),
     Row("a write", lambda call: dispatch.mutates(call.op), _write),
     Row(
@@ -195,6 +196,7 @@ def _choice(call: Proposal, row: int, is_watched: bool = False) -> _Choice:
     if (_shapes_seen := _shapes_seen + 1) % _MOST_SHAPES == 0:
         propagation.forget_shapes()
     way, may_fail = WAYS[row].way(call), failures.may_fail(call) and not _has_copies(call)
+    is_watched = is_watched or WAYS[row].sees_every_call
     needs_nothing = way is STOCK and not (is_watched or may_fail or stock.leaves_small_partial(call))
     return _Choice(row, way, needs_nothing, may_fail, call.found if way is STOCK else None)
 

@@ -7,12 +7,12 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch.distributed.tensor import Partial, Placement, Replicate
 
+from meshfold._cache import cached_property
 from meshfold._options import NOTABLE_BYTES
 from meshfold._torch import dtensor
 from meshfold.folds import is_low_precision, may_defer_sum
@@ -60,7 +60,7 @@ class Plan:
     roles: tuple[Role, ...]
     prices: Prices = HOST
 
-    @property
+    @cached_property
     def mesh_shape(self) -> tuple[int, ...]:
         return self.sources[0].mesh_shape
 
@@ -95,14 +95,18 @@ class Plan:
         elsewhere: Sequence[Placement],
         plain: Collection[str] = (),
     ) -> Layout:
-        def placed(role: Role, fallback: Placement) -> Placement:
-            if not (isinstance(role, Split) and (own := [x for x in (role.label, *role.also) if x in labels])):
-                return fallback
-            return dtensor.make_shard(labels.index(own[0]), 1 if own[0] in plain else role.split_factor)
+        placements = list(elsewhere)
+        for mesh_dim, role in enumerate(self.roles):
+            for label in (role.label, *role.also) if isinstance(role, Split) else ():
+                if label in labels:
+                    factor = 1 if label in plain else cast(Split, role).split_factor
+                    placements[mesh_dim] = dtensor.make_shard(labels.index(label), factor)
+                    break
+        return Layout(self.mesh_shape, tuple(placements), shape, dtype, self._strided_means_order)
 
-        placements = tuple(map(placed, self.roles, elsewhere))
-        as_order = any(source.strided_means_order for source in self.sources)
-        return Layout(self.mesh_shape, placements, shape, dtype, as_order)
+    @cached_property
+    def _strided_means_order(self) -> bool:
+        return any(source.strided_means_order for source in self.sources)
 
     def _pending_for(self, operand: int) -> list[bool]:
         return [isinstance(role, Pending) and operand in role.operands for role in self.roles]
