@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from functools import cached_property as cached_property
 else:
 
-    class cached_property:  # noqa: N801
+    class cached_property:
         """As in `functools`, but without the lock that Python 3.11 takes, which costs more than most of the values."""
 
         def __init__(self, compute: Callable[[object], object]) -> None:

@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -59,8 +59,10 @@ def strided_means_order(x: DTensor) -> bool:
 
 def sharding(placement: Placement) -> tuple[int, int] | None:
     """The tensor dim that a placement shards, and its split factor."""
-    if (kind := type(placement)) is Replicate or kind is Shard:  # `isinstance` is slow for placements.
-        return None if kind is Replicate else (cast(Shard, placement).dim, 1)
+    if type(placement) is Replicate:  # `isinstance` is slow for placements.
+        return None
+    if type(placement) is Shard:
+        return placement.dim, 1
     if isinstance(placement, placement_types._StridedShard):
         return placement.dim, int(placement.split_factor)
     return (placement.dim, 1) if isinstance(placement, Shard) else None

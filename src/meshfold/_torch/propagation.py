@@ -7,7 +7,7 @@ and such calls cost nothing more. Any other answer is taken as the op's result.
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -37,6 +37,8 @@ _checked_devices: set[torch.device] = set()
 
 
 def _specs(tree: Any) -> list[Spec]:
+    if type(tree) is DTensorSpec:
+        return [tree]
     if isinstance(tree, list | tuple | dict):
         return [spec for each in (tree.values() if isinstance(tree, dict) else tree) for spec in _specs(each)]
     return [tree] if hasattr(tree, "placements") else []
@@ -60,6 +62,7 @@ class Proposal:
     kwargs: Kwargs
     _call: Any
     _try_cache: bool
+    found: Sharding | None = None  # the proposal, once it has been made or adopted
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -121,13 +124,8 @@ class Proposal:
     def adopt(self, sharding: Sharding | None) -> bool:
         """Make this the proposal, so that DTensor is not asked for its own. False if there is none."""
         if sharding:
-            vars(self)["_sharding"] = sharding
+            self._sharding = self.found = sharding
         return sharding is not None
-
-    @property
-    def found(self) -> Sharding | None:
-        """The proposal, if it has been made or adopted by now."""
-        return vars(self).get("_sharding")
 
     @property
     def moves_operands(self) -> bool:
@@ -137,8 +135,8 @@ class Proposal:
         """The answer that leaves the call to DTensor."""
         if handler := _stock_handlers.get(self.op):
             return handler(self.op, self.args, self.kwargs)
-        if found := self.found:
-            return found
+        if self.found:
+            return self.found
         stock = getattr(type(DTensor._op_dispatcher), _METHOD)
         return stock(DTensor._op_dispatcher, self.op, self.args, self.kwargs, self._call, self._try_cache)
 
@@ -161,10 +159,10 @@ class Proposal:
 
     @cached_property
     def _sharding(self) -> Any:
-        try:
-            return None if self.op in _stock_handlers or dispatch.is_composite(self.op) else self.accept()
-        except Exception:  # it fails in many ways, but before it communicates, and alike on all ranks
-            return None
+        with suppress(Exception):  # it fails in many ways, but before it communicates, and alike on all ranks
+            if self.op not in _stock_handlers and not dispatch.is_composite(self.op):
+                self.found = self.accept()
+        return self.found
 
     @property
     def _has_rule(self) -> bool:

@@ -19,12 +19,13 @@ from meshfold._version import __version__
 from meshfold.cli.options import positive
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
 from meshfold.tools import launch
-from meshfold.tools.bench import attention, gpu_model, local, matmul, model, pieces, sharded
+from meshfold.tools.bench import attention, gpu_model, lengths, local, matmul, model, pieces, sharded
 from meshfold.tools.bench.race import Row, Settings
 from meshfold.tools.tables import table
 
 _ALONE = local.SUITES | model.SUITES | gpu_model.SUITES | {"attention-model": attention.modelled}
 _ON_MESH = sharded.SUITES | {"attention": attention.measured, "matmul": matmul.measured, "across": pieces.measured}
+_ON_MESH |= {"lengths": lengths.measured}
 _SUITES = [*_ON_MESH, *_ALONE]
 _RESULTS = "MESHFOLD_BENCH_RESULTS"  # the file in which the first rank leaves its rows for the launcher
 

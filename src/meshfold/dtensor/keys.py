@@ -27,7 +27,7 @@ def _scan(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
             key.append(dtensor.cache_key(value))
         elif kind in _SCALARS:
             key += (kind, value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             key += (list, len(value))
             _scan(value, key, tensors)
         elif isinstance(value, Tensor):

@@ -4,12 +4,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from meshfold._cache import cached_property
 from meshfold.mesh.constants import constant
+
+_START = attrgetter("start")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class IndexSet:
     @staticmethod
     def union(sets: Iterable["IndexSet"]) -> "IndexSet":
         joined: list[range] = []
-        for run in sorted((run for each in sets for run in each.runs), key=lambda run: run.start):
+        for run in sorted([run for each in sets for run in each.runs], key=_START):
             if joined and joined[-1].stop >= run.start:
                 joined[-1] = range(joined[-1].start, max(joined[-1].stop, run.stop))
             else:

@@ -40,8 +40,10 @@ def _is_suspect(op: dispatch.Overload) -> bool:
 
 def may_fail(call: Proposal) -> bool:
     """An accelerator's kernels raise nothing on the host, and a declared op checks its values itself."""
+    if not _is_suspect(call.op):
+        return False
     name, given = _name(call.op), call.tensors
-    if not _is_suspect(call.op) or not _sharded(call) or not given[0].is_cpu or name in REGISTRY:
+    if not _sharded(call) or not given[0].is_cpu or name in REGISTRY:
         return False
     if name in _DIVISIONS:
         is_true_division = name == "div" and not call.kwargs.get("rounding_mode")

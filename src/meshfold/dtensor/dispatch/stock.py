@@ -113,14 +113,10 @@ def is_hard_to_move(source: Layout, placements: tuple[Placement, ...]) -> bool:
 
 
 def leaves_small_partial(call: Proposal) -> bool:
-    if not call.exists or dispatch.is_view(call.op) or dispatch.mutates(call.op):
+    pending = [spec for spec in call.outputs for each in spec.placements if each.is_partial()] if call.exists else ()
+    if not pending or dispatch.is_view(call.op) or dispatch.mutates(call.op):
         return False
-    partial_specs = (x for x in call.outputs if x.tensor_meta and any(each.is_partial() for each in x.placements))
-    return any(
-        layout_in(spec, spec.shape, spec.tensor_meta.dtype).is_small_partial
-        for spec in partial_specs
-        if spec.tensor_meta
-    )
+    return any(layout_in(x, x.shape, x.tensor_meta.dtype).is_small_partial for x in pending if x.tensor_meta)
 
 
 def announce_move(mesh: DeviceMesh, old: Sequence[Placement], new: Sequence[Placement], local: Tensor) -> None:

@@ -115,7 +115,11 @@ def _needs_no_other_rank(call: Proposal) -> bool:
 
 
 def _on_each_shard(call: Proposal) -> Way | None:
-    return stock.way(call) if call.moves_operands else STOCK
+    """On a mesh of one dim, DTensor can cut a whole operand itself, if it knows the dtype."""
+    if not call.moves_operands:
+        return STOCK
+    is_easy = call.outputs[0].mesh.ndim == 1 and all(x.dtype in stock.PORTABLE for x in call.tensors)
+    return STOCK if is_easy else stock.way(call)
 
 
 def _write(call: Proposal) -> Way | None:

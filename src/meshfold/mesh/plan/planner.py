@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch.distributed.tensor import Partial, Placement, Replicate
@@ -97,11 +97,9 @@ class Plan:
     ) -> Layout:
         placements = list(elsewhere)
         for mesh_dim, role in enumerate(self.roles):
-            for label in (role.label, *role.also) if isinstance(role, Split) else ():
-                if label in labels:
-                    factor = 1 if label in plain else cast(Split, role).split_factor
-                    placements[mesh_dim] = dtensor.make_shard(labels.index(label), factor)
-                    break
+            if isinstance(role, Split) and (own := [x for x in (role.label, *role.also) if x in labels]):
+                factor = 1 if own[0] in plain else role.split_factor
+                placements[mesh_dim] = dtensor.make_shard(labels.index(own[0]), factor)
         return Layout(self.mesh_shape, tuple(placements), shape, dtype, self._strided_means_order)
 
     @cached_property

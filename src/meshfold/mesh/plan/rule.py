@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from meshfold.folds import RuleError
 
@@ -45,7 +46,7 @@ class Rule:
         extra = [
             len(shape) - len(words) + 1 if "..." in words else 0 for words, shape in zip(inputs, shapes, strict=True)
         ]
-        labelled = [_labels(words, count) for words, count in zip(inputs, extra, strict=True)]
+        labelled = [_labels(tuple(words), count) for words, count in zip(inputs, extra, strict=True)]
 
         sizes = dict(self.sizes)
         for labels, shape in zip(labelled, shapes, strict=True):
@@ -56,18 +57,20 @@ class Rule:
                     sizes[label] = size
                 elif size != 1 and not (label and size == sizes[label]):
                     raise RuleError(f"in {self}, {label or 1} cannot have size {size}")
-        results = tuple(_labels(words, max(extra)) for words in self.outputs)
+        results = tuple(_labels(tuple(words), max(extra)) for words in self.outputs)
         named = {label for labels in results for label in labels if label} | self.folded | self.indexed | self.whole
         if unknown := named - sizes.keys():
             raise RuleError(f"{self} gives no size to {', '.join(sorted(unknown))}")
         operands = tuple(
-            tuple(label if label and size == sizes[label] else None for label, size in zip(labels, shape, strict=True))
+            tuple([x if x and size == sizes[x] else None for x, size in zip(labels, shape, strict=True)])
             for labels, shape in zip(labelled, shapes, strict=True)
         )
         shapes = [tuple(sizes[label] if label else 1 for label in labels) for labels in results]
         return BoundRule(self, self._leaders(operands), self._leaders(results), sizes, tuple(shapes))
 
     def _leaders(self, terms: Sequence[Labels]) -> tuple[Labels, ...]:
+        if not self.follows:
+            return tuple(terms)
         return tuple(tuple(label and self.follows.get(label, label) for label in labels) for labels in terms)
 
     @property
@@ -91,7 +94,8 @@ def ellipsis(ndim: int) -> list[str]:
     return [f"...{distance}" for distance in range(ndim, 0, -1)]
 
 
-def _labels(words: Term, extra: int) -> Labels:
+@lru_cache(maxsize=1024)
+def _labels(words: tuple[str, ...], extra: int) -> Labels:
     spelled = (each for word in words for each in (ellipsis(extra) if word == "..." else [word]))
     return tuple(None if word == "1" else word for word in spelled)
 
