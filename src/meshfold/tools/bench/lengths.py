@@ -23,7 +23,7 @@ def _cpu_seconds(arena: Arena, model: SmallDecoder, length: int) -> float:
     ids = distribute(torch.zeros(1, length, dtype=torch.long, device=arena.settings.device), arena.mesh, [Shard(1)])
     arena.wait()
     started = time.process_time()
-    F.cross_entropy(model.layers(model.words(ids)).flatten(0, 1), ids.flatten()).backward()  # type: ignore[no-untyped-call]
+    F.cross_entropy(model.layers(model.words(ids)).flatten(0, 1), ids.flatten()).backward()
     model.zero_grad()
     return time.process_time() - started
 
