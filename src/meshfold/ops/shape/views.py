@@ -132,7 +132,11 @@ def _slice_backward(grad_output: DTensor, input_sizes: Sequence[int], dim: int, 
     if _is_recorded(grad_output):
         return NotImplemented
     zeros = _zeros_like_base(grad_output, input_sizes, range(grad_output.ndim))
-    _piece(dim % zeros.ndim, range(input_sizes[dim])[start:end:step]).write(zeros, grad_output)  # type: ignore[misc]
+    dim, picked = dim % zeros.ndim, range(input_sizes[dim])[start:end:step]
+    if zeros.placements == grad_output.placements and not dtensor.shards(zeros, dim):  # It needs no plan.
+        dtensor.local_of(zeros)[(slice(None),) * dim + (slice(start, end, step),)].copy_(dtensor.local_of(grad_output))
+    else:
+        _piece(dim, picked).write(zeros, grad_output)  # type: ignore[misc]
     return zeros
 
 
