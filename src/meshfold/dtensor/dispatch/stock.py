@@ -4,6 +4,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -152,8 +153,12 @@ def _after_moving(layouts: list[Layout | None], op: dispatch.Overload, args: Arg
 def way(call: Proposal) -> Callable[[dispatch.Overload, Args, Kwargs], Any] | None:
     """DTensor's own way, with the moves that it gets wrong made here first. None if there are no such moves."""
 
-    def is_hard(x: Tensor, to: Layout) -> bool:
-        return is_hard_to_move(layout_of(x), to.placements) if isinstance(x, DTensor) else to.has_given_lengths
+    def is_hard(x: Tensor, to: Layout, spec: dtensor.Spec) -> bool:
+        if not isinstance(x, DTensor):
+            return to.has_given_lengths
+        as_read = replace(to, strided_means_order=bool(spec.use_strided_shard_as_shard_order))
+        return is_hard_to_move(layout_of(x), to.placements) or (x.placements != to.placements and _is_misread(as_read))
 
-    hard = [to if is_hard(x, to) else None for x, to in zip(call.tensors, wanted(call), strict=True)]
+    moves = zip(call.tensors, wanted(call), call.inputs, strict=True)
+    hard = [to if is_hard(x, to, spec) else None for x, to, spec in moves]
     return partial(_after_moving, hard) if any(hard) else None
