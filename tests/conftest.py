@@ -10,6 +10,7 @@ from support import MESHES
 import meshfold
 from meshfold.folds import library
 from meshfold.kernel import fused
+from meshfold.mesh import layout
 from meshfold.tools.device_check.paths import never_resharding
 from meshfold.tools.simulation import simulated_ranks
 
@@ -80,6 +81,12 @@ def as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(torch, "var", lambda x, *args, **named: var(x.to(named.get("out", x).dtype), *args, **named))
     with never_resharding():
         yield
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """On threaded ranks, tiny results stay `Partial` as large ones do."""
+    monkeypatch.setattr(layout, "SMALL_BYTES", -1)
 
 
 @pytest.fixture(autouse=True)

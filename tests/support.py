@@ -16,6 +16,7 @@ R, P, S, Strided = Replicate(), Partial(), Shard, make_shard
 NAN, INF = float("nan"), float("inf")
 
 may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
+as_if_large = pytest.mark.usefixtures("as_if_large")
 
 
 def leaf(*shape, dtype=torch.float64):

@@ -119,7 +119,7 @@ def test_report(script, tmp_path):
 def test_explain_from_shapes_alone(capsys):
     assert main(["explain", "cross_entropy", "--shape", "8192x262144", "--mesh", "dp=128,tp=8", "--shard", "0,1"]) == 0
     text = capsys.readouterr().out
-    assert re.search(r"cross_entropy +fold \(LogSumExp.* 9.33 kB +2 all_gather +[\d.]+ [MG]B", text)
+    assert re.search(r"cross_entropy +fold \(LogSumExp.* 10.4 kB +2 all_gather +[\d.]+ [MG]B", text)
     assert "[8192,262144] S(0),S(1); [8192] S(0),R -> [] R,R" in text
 
 

@@ -178,7 +178,10 @@ def test_numpy_and_collectives_take_a_small_result(gloo):
     assert on(gloo, (4,), job) == [([0, 0.5],) * 3] * 4
 
 
-@pytest.mark.parametrize("norm", [torch._foreach_norm, lambda xs: [torch.nn.utils.get_total_norm(xs)]])
+@pytest.mark.parametrize(
+    "norm",
+    [torch._foreach_norm, lambda xs: torch._foreach_powsum(xs, 2), lambda xs: [torch.nn.utils.get_total_norm(xs)]],
+)
 def test_a_list_of_norms_takes_one_collective(ranks, norm):
     def job(mesh):
         with Meter() as meter:

@@ -4,7 +4,21 @@ import re
 
 import pytest
 import torch
-from support import P, R, S, agree, collectives, fail_alike, leaf, may_gather, on, placements_of, sent, sweep
+from support import (
+    P,
+    R,
+    S,
+    agree,
+    as_if_large,
+    collectives,
+    fail_alike,
+    leaf,
+    may_gather,
+    on,
+    placements_of,
+    sent,
+    sweep,
+)
 from torch import Tensor
 
 import meshfold
@@ -110,6 +124,7 @@ def test_named_folds(ranks, by):
     assert collectives(observed) == 2
 
 
+@as_if_large
 def test_traffic(ranks):
     call = CASES["keyword_tensor"][0]
     assert sent(agree(ranks, call, (leaf(7, 5), S(0)), (leaf(5, 3), R))) == 0

@@ -9,6 +9,7 @@ from support import (
     R,
     S,
     agree,
+    as_if_large,
     collectives,
     leaf,
     may_gather,
@@ -60,6 +61,7 @@ def test_second_gradient(ranks, name):
 
 
 @pytest.mark.parametrize("name", CORE)
+@as_if_large
 def test_traffic_does_not_grow_with_the_sharded_dim(ranks, name):
     case = CORE[name]
     short, long = (agree(ranks, case.call, *along(case.build(n))) for n in (41, 301))
@@ -80,7 +82,7 @@ def test_another_sharded_dim_costs_nothing(ranks, name):
 def test_generated_kernels_on_real_ranks(gloo, name):
     case = CORE[name]
     observed = agree(gloo, case.call, *along(as_dtype(case.build(20_011), torch.float32)), mesh=(2,))
-    assert (collectives(observed), collectives(observed, "backward")) == (case.forward, case.backward)
+    assert (collectives(observed), collectives(observed, "backward")) == (max(case.forward, 1), case.backward)
 
 
 DISTINCT = [name for name in CORE if not name.startswith(("topk", "sum_cast"))]  # PyTorch's own topk breaks ties freely
@@ -178,6 +180,7 @@ def test_loss_takes_one_collective_for_each_mesh_dim(ranks, reduction):
     assert (collectives(observed), collectives(observed, "backward")) == (2, 0)
 
 
+@as_if_large
 def test_pending_sums_pass_through_linear_ops(ranks):
     observed = agree(ranks, lambda x: (x.sum(1), x.mean()), (leaf(3, 5), P))
     assert sent(observed) == 0

@@ -8,6 +8,7 @@ from support import (
     R,
     S,
     agree,
+    as_if_large,
     collectives,
     fail_alike,
     leaf,
@@ -138,6 +139,7 @@ def test_backward_on_every_placement(ranks, name):
 
 
 @pytest.mark.parametrize("name", BACKWARDS)
+@as_if_large
 def test_backward_sends_little_along_a_sharded_dim(ranks, name):
     case, most = BACKWARDS[name]
     call, *tensors = case(401)
@@ -147,6 +149,7 @@ def test_backward_sends_little_along_a_sharded_dim(ranks, name):
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "frozen_batch_norm", "nearest", "max_pool", "convolution"])
+@as_if_large
 def test_backward_of_a_sharded_batch_sends_nothing(ranks, name):
     call, *tensors = BACKWARDS[name][0](5)
     placed = [(x, S(0) if x.ndim > 1 and len(x) == len(tensors[0]) else R) for x in tensors]
@@ -154,6 +157,7 @@ def test_backward_of_a_sharded_batch_sends_nothing(ranks, name):
 
 
 @pytest.mark.parametrize("name", ["softmax", "bicubic", "max_pool", "convolution"])
+@as_if_large
 def test_a_pending_gradient_stays_pending(ranks, name):
     call, gradient, *others = BACKWARDS[name][0](5)
     observed = agree(ranks, call, (gradient, P), *((x, R) for x in others))

@@ -11,6 +11,7 @@ from support import (
     S,
     Strided,
     agree,
+    as_if_large,
     collectives,
     fail_alike,
     leaf,
@@ -66,6 +67,7 @@ def placed_along(args):
 
 
 @pytest.mark.parametrize("name", MATH)
+@as_if_large
 def test_traffic_does_not_grow_and_memory_follows_the_shard(ranks, name):
     case = MATH[name]
     short, long = (agree(ranks, case.call, *placed_along(case.build(n))) for n in (101, 401))
@@ -265,11 +267,12 @@ def well_conditioned(*shape):
         ((5, 3, 3), S(0), (5, 3), S(0)),
     ],
 )
-def test_solve_broadcasts_and_sends_only_a_flag(ranks, a, of_a, b, of_b):
+def test_solve_broadcasts_and_sends_nothing(ranks, a, of_a, b, of_b):
     observed = agree(ranks, linalg.solve, (well_conditioned(*a), of_a), (leaf(*b), of_b), order=2)
-    assert [transfer.sent for transfer in observed[0].traffic["forward"]] == [3]
+    assert collectives(observed) == 0
 
 
+@as_if_large
 def test_solve_is_linear_in_the_right_hand_side(ranks):
     observed = agree(ranks, linalg.solve, (well_conditioned(3, 3).detach(), R), (leaf(3, 2), P), order=2)
     assert (sent(observed), placements_of(observed)) == (0, (P,))

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, NAN, P, R, S, agree, collectives, leaf, on, placements_of, sent, sweep
+from support import INF, NAN, P, R, S, agree, as_if_large, collectives, leaf, on, placements_of, sent, sweep
 from torch.linalg import vector_norm
 
 import meshfold
@@ -18,7 +18,6 @@ SUMS = {
     "nansum": lambda x, y: x.nansum(0),
     "norm_1": lambda x, y: vector_norm(x, 1, 0),
     "powsum": lambda x, y: torch.ops.aten.linalg__powsum(x.detach(), 3, [0]),
-    "foreach_powsum": lambda x, y: torch._foreach_powsum([x.detach(), y.detach()], 2),
     "histc": lambda x, y: torch.histc(x.detach(), 4, -1, 1),
     "mse_loss": F.mse_loss,
     "huber_loss": lambda x, y: F.huber_loss(x, y, reduction="sum"),
@@ -28,6 +27,7 @@ SUMS = {
 
 
 @pytest.mark.parametrize("name", SUMS)
+@as_if_large
 def test_a_sum_stays_pending(ranks, name):
     observed = agree(ranks, SUMS[name], (leaf(5, 3), S(0)), (leaf(5, 3), S(0)))
     assert (sent(observed), placements_of(observed)) == (0, (P,))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import NAN, P, S, Strided, agree, fail_alike, leaf, sent, sweep
+from support import NAN, P, S, Strided, agree, as_if_large, fail_alike, leaf, sent, sweep
 
 CALLS = {
     "normalize": lambda x, y: F.normalize(x),
@@ -57,6 +57,7 @@ def test_bad_input_raises_on_every_rank(ranks, error, call):
     fail_alike(ranks, error, call, (torch.ones(4, 5), S(1)))
 
 
+@as_if_large
 def test_no_differences_are_a_copy(ranks):
     sweep(ranks, lambda x, before: x.diff(0, 0, before), leaf(5, 1), leaf(2, 1))
     assert sent(agree(ranks, lambda x: x.diff(0), (leaf(5), [P, Strided(0, 2)]), mesh=(2, 3))) == 0

@@ -12,7 +12,21 @@ import torch
 import torch.nn.functional as F
 from core_cases import CORE
 from math_cases import MATH
-from support import INF, P, R, S, agree, collectives, leaf, may_gather, mostly_exhaustive, placements_of, sent, sweep
+from support import (
+    INF,
+    P,
+    R,
+    S,
+    agree,
+    as_if_large,
+    collectives,
+    leaf,
+    may_gather,
+    mostly_exhaustive,
+    placements_of,
+    sent,
+    sweep,
+)
 from torch.distributed.tensor import Partial
 
 import meshfold
@@ -96,8 +110,9 @@ def test_the_first_of_equal_values_wins_in_a_long_topk(ranks, largest):
 
 
 @may_gather
+@as_if_large
 def test_16_bit_sums_stay_pending_and_travel_as_they_are(ranks):
-    x, weight = leaf(4, 64, dtype=BFLOAT), leaf(64, dtype=BFLOAT)
+    x, weight = leaf(80, 64, dtype=BFLOAT), leaf(64, dtype=BFLOAT)
     product = agree(ranks, torch.mv, (x, S(1)), (weight, S(0)))
     assert placements_of(product) == (Partial(),) and collectives(product) == 0
     settled = agree(ranks, lambda x: x.amax(1), (x.detach(), P))
@@ -131,7 +146,7 @@ def test_a_small_tensor_is_resharded_and_its_results_come_back(_threads, monkeyp
 @pytest.mark.parametrize(
     ("call", "most_launches", "most_passes"),
     [
-        (lambda x: x.softmax(1), 30, 15.1),
+        (lambda x: x.softmax(1), 33, 15.1),
         (lambda x: x.var(1), 30, 8.1),
         (lambda x: F.layer_norm(x, x.shape[1:]), 45, 22.1),
         (lambda x: F.cross_entropy(x, torch.empty(len(x), dtype=torch.int64, device="meta")), 70, 10.1),

@@ -54,7 +54,8 @@ def test_whole_graphs(gloo, function, backend):
 def test_a_convolution_with_a_halo(gloo, backend, height):
     convolve = compiled(lambda x, weight: F.conv2d(x, weight, padding=1).tanh(), backend=backend, fullgraph=True)
     x, weight = leaf(1, 2, height, 4), leaf(2, 2, 3, 3)
-    assert sent(agree(gloo, convolve, (x, S(2)), (weight, R), mesh=(2,))) <= 4 * x[:, :, 0].nbytes
+    halos, gradient_of_weight = 4 * x[:, :, 0].nbytes, 2 * weight.nbytes
+    assert sent(agree(gloo, convolve, (x, S(2)), (weight, R), mesh=(2,))) <= halos + gradient_of_weight
 
 
 def loss(x, labels, weight):

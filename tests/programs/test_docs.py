@@ -27,7 +27,9 @@ def test_snippets_run(page, tmp_path):
 
 
 def test_the_reference_is_made_from_todays_docstrings():
-    done = subprocess.run([sys.executable, ROOT / "docs/update_reference.py", "--check"], capture_output=True, timeout=240)
+    done = subprocess.run(
+        [sys.executable, ROOT / "docs/update_reference.py", "--check"], capture_output=True, timeout=240
+    )
     assert done.returncode == 0, done.stderr
 
 
@@ -48,4 +50,4 @@ meshfold.explain(lambda x: x.count_nonzero(1), torch.empty(8, 4096, device="meta
 """
     code = "\n".join([*PAGES["architecture.md"], check])
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
-    assert re.search(r"count_nonzero +fold \(Sum\) +96 bytes +1 all_reduce", done.stdout), done.stdout + done.stderr
+    assert re.search(r"count_nonzero +fold \(Sum\) +216 bytes +1 all_gather", done.stdout), done.stdout + done.stderr

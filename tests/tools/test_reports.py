@@ -66,13 +66,13 @@ def test_explain_runs_once_and_agrees_with_shapes_alone(gloo):
             return compared(mesh)
 
     def compared(mesh):
-        args = distribute(torch.randn(4, 1001), mesh, [S(1)]).requires_grad_(), torch.tensor([0, 1, 2, 3])
+        args = distribute(torch.randn(4, 1001), mesh, [S(1)]).requires_grad_(), distribute(torch.arange(4), mesh, [R])
         with Meter() as meter:
             program(*args)
         found = steps(program, args)
         real = [(step.op, sent(step.forward), sent(step.backward)) for step in found]
         if mesh.get_rank() == 0:
-            imagined = steps(program, [torch.empty(4, 1001, requires_grad=True), args[1]], [2], [[S(1)], None])
+            imagined = steps(program, [torch.empty(4, 1001, requires_grad=True), torch.arange(4)], [2], [[S(1)], None])
             assert real == [(step.op, sent(step.forward), sent(step.backward)) for step in imagined]
         assert sum(forward for _, forward, _ in real) == meter.sent
         return explanation(found), args[0].sum(1).full_tensor().shape  # the real group is still there

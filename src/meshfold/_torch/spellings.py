@@ -25,6 +25,7 @@ _IN_PYTHON = {
     "__rmatmul__": torch.Tensor,
     "linear_cross_entropy": torch.nn.functional,
 }
+TOTAL_NORM = (torch.nn.utils, "get_total_norm"), (torch.nn.utils.clip_grad, "_get_total_norm")
 _PUBLIC_NAMES = {
     "cross_entropy_loss": "cross_entropy",
     "upsample_bilinear2d": "interpolate",

@@ -1,6 +1,7 @@
 """`Partial` tensors: finish them where a rank's share will not do, and write to a tensor in its own layout."""
 
 import cmath
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -122,6 +123,19 @@ def for_user(result: Any) -> Any:
     layout, mesh = layout_of(result), result.device_mesh
     finished = Exit(mesh, layout, layout.settled(), memory_order(result))
     return finished.wrap(dtensor.local_of(result))
+
+
+def total_norm(
+    stock: Callable[..., Tensor],
+    tensors: Tensor | Iterable[Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """`get_total_norm`. Taken one by one, each norm of a sharded tensor would cost a collective of its own."""
+    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    is_sharded = any(isinstance(x, DTensor) for x in listed)
+    return stock(listed, norm_type, error_if_nonfinite, foreach or None if is_sharded else foreach)
 
 
 _SCALINGS = ("mul", "div", "_foreach_mul", "_foreach_div")

@@ -16,9 +16,9 @@ from torch.distributed.tensor import DTensor
 
 from meshfold import _options
 from meshfold._options import Options
-from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches, propagation, stack
+from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches, propagation, spellings, stack
 from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
-from meshfold.dtensor import backward, handlers, keys, memory, methods, sharded_tensor
+from meshfold.dtensor import backward, handlers, keys, memory, methods, partials, sharded_tensor
 from meshfold.dtensor.dispatch import stock, table
 from meshfold.dtensor.plain import gradients
 from meshfold.dtensor.torch_function import torch_function
@@ -42,6 +42,7 @@ def _while_enabled() -> Iterator[Patch]:
     yield replacing(Tensor, "data", property(dtensor.get_data, memory.set_data))
     yield from (wrapping(module, "to_dlpack", memory.to_dlpack) for module in (torch, torch.utils.dlpack))
     yield from autograd.around_transforms(gradients.in_transform)
+    yield from (wrapping(*place, partials.total_norm) for place in spellings.TOTAL_NORM)
     yield sharded_tensor.chunking()
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial, reduce
 from types import FunctionType
@@ -13,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch, dtensor, hook
+from meshfold._torch import dispatch, dtensor, hook, propagation
 from meshfold.dtensor.boundary import as_meta, communicator, on_mesh
 from meshfold.dtensor.crossing import Crossing
 from meshfold.dtensor.plain import equality
@@ -107,6 +108,9 @@ class _MeshBackend(Backend):
 
     def admitted(self, x: Tensor, needs_gradient: bool) -> Tensor:
         return on_mesh(x, self.mesh)
+
+    def running(self) -> AbstractContextManager[None]:
+        return propagation.plain_as_replicated()
 
     def around(
         self, function: Callable[..., Any], inputs: Sequence[Tensor], work: Callable[[], Sequence[Tensor]]

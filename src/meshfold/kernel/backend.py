@@ -1,6 +1,7 @@
 """Where a graph runs, and how autograd reaches its generated backward."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -38,6 +39,10 @@ class Backend:
         if not ordinary or x.is_neg() or x.is_conj() or x.is_nested or dispatch.is_transformed(x):
             return None
         return Input(tuple(x.shape), x.stride(), x.dtype)
+
+    def running(self) -> AbstractContextManager[None]:
+        """The context of a user's function, whose ops may also run one by one."""
+        return nullcontext()
 
     def around(
         self, function: Callable[..., Any], inputs: Sequence[Tensor], work: Callable[[], Sequence[Tensor]]

@@ -110,12 +110,13 @@ class Fused(Generic[Arguments, Returned]):
         if not (started := self._start(args, kwargs)):
             return self._function(*args, **kwargs)
         tape, backend = started
-        with suppress(Abandoned):
-            return cast(Returned, self._finish(tape, tape.run(self._function, args, kwargs), backend))
-        tape.abandon()
-        # If kernels have drawn numbers, a checkpoint may need them to draw the same again.
-        self._runs_as_it_is = not self._has_drawn
-        return self._function(*args, **kwargs)
+        with backend.running():
+            with suppress(Abandoned):
+                return cast(Returned, self._finish(tape, tape.run(self._function, args, kwargs), backend))
+            tape.abandon()
+            # If kernels have drawn numbers, a checkpoint may need them to draw the same again.
+            self._runs_as_it_is = not self._has_drawn
+            return self._function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -6,7 +6,21 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import P, R, S, agree, collectives, leaf, may_gather, mostly_exhaustive, on, placements_of, sent, sweep
+from support import (
+    P,
+    R,
+    S,
+    agree,
+    as_if_large,
+    collectives,
+    leaf,
+    may_gather,
+    mostly_exhaustive,
+    on,
+    placements_of,
+    sent,
+    sweep,
+)
 
 import meshfold
 from meshfold import ops
@@ -188,6 +202,7 @@ def test_features_cost_one_collective_on_generated_kernels(gloo, name, backward)
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2])
+@as_if_large
 def test_batch_sequence_and_heads_cost_nothing(ranks, dim):
     def block(x, gamma, cos, sin):
         return ops.swiglu(ops.rotary_mul(ops.add_rms_norm(x, x, gamma)[0], cos, sin))
@@ -217,6 +232,7 @@ def grouped_in_place(y, x, w):
 @pytest.mark.parametrize(
     "placements", [(S(2), R, S(1)), (S(1), S(1), R), (S(0), R, R), (S(0), S(0), S(0)), (P, S(0), S(0))], ids=str
 )
+@as_if_large
 def test_grouped_products_that_send_nothing(ranks, placements):
     args = torch.randn(4, 6, 5), torch.randn(16, 6), torch.randn(16, 5)
     assert sent(agree(ranks, grouped_in_place, *zip(args, placements, strict=True))) == 0

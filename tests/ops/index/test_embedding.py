@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import P, R, S, agree, collectives, fail_alike, leaf, may_gather, placements_of, sent, sweep
+from support import P, R, S, agree, as_if_large, collectives, fail_alike, leaf, may_gather, placements_of, sent, sweep
 
 IDS = torch.tensor([[1, 1, 4], [0, 4, 2], [1, 3, 1], [1, 1, 1]])
 OFFSETS = torch.tensor([0, 2, 2, 7, 9])
@@ -45,6 +45,7 @@ def test_an_empty_shard_of_a_slice(ranks):
 
 
 @pytest.mark.parametrize("lookup", [F.embedding, F.embedding_bag])
+@as_if_large
 def test_what_a_lookup_sends(ranks, lookup):
     observed = agree(ranks, lookup, (IDS, R), (leaf(5, 3), S(0)))
     assert (placements_of(observed), sent(observed)) == ((P,), 0)

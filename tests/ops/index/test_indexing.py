@@ -12,6 +12,7 @@ from support import (
     S,
     Strided,
     agree,
+    as_if_large,
     collectives,
     fail_alike,
     leaf,
@@ -135,6 +136,7 @@ def test_a_sharded_index_is_routed_and_the_result_stays_sharded(gloo, name, mesh
     agree(gloo, lambda *args: UPDATES[name](*args).pow(2), (x, S(1)), (index, S(1)), (x, S(1)), mesh=mesh, order=2)
 
 
+@as_if_large
 def test_many_updates_to_a_short_dim_are_added_up_first(ranks):
     placed = (leaf(2, 5), R), (torch.randint(5, (2, 4001)), S(1)), (leaf(2, 4001), S(1))
     assert sent(agree(ranks, UPDATES["scatter_add"], *placed)) < 1200
@@ -194,6 +196,7 @@ def test_fewer_heads_than_ranks(ranks):
     assert (placements_of(observed), collectives(observed)) == ((S(1),), 2)
 
 
+@as_if_large
 def test_a_pending_sum_passes(ranks):
     observed = agree(ranks, lambda x: F.pad(x[:, [1, 2]].flip(0), (1, 1)), (leaf(3, 4), P))
     assert (placements_of(observed), sent(observed)) == ((P,), 0)

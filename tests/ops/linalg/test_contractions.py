@@ -12,6 +12,7 @@ from support import (
     S,
     Strided,
     agree,
+    as_if_large,
     collectives,
     leaf,
     may_gather,
@@ -46,6 +47,7 @@ def test_products_on_every_placement(ranks, name):
     everywhere(ranks, call, *(leaf(*shape).requires_grad_(has_gradient) for shape in shapes))
 
 
+@as_if_large
 def test_what_einsum_sends(ranks):
     call, a, b = CALLS["batch"][0], leaf(5, 2, 7), leaf(5, 7, 3)
     for of_a, of_b, of_result in [(S(0), S(0), S(0)), (S(1), R, S(1)), (R, S(2), S(2)), (S(2), S(1), P)]:
@@ -79,6 +81,7 @@ def test_grouped_mm(ranks, shapes):
 
 
 @pytest.mark.parametrize("rows", [S(0), Strided(0, 2)], ids=str)
+@as_if_large
 def test_grouped_rows_stay_on_their_rank(ranks, rows):
     x, w = leaf(61, 8, dtype=torch.float32), leaf(3, 8, 4, dtype=torch.float32)
     ends = torch.tensor([20, 20, 61], dtype=torch.int32)
@@ -105,6 +108,7 @@ def test_cdist_on_every_placement(ranks):
 
 
 @pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, INF])
+@as_if_large
 def test_cdist_of_sharded_features(ranks, p):
     a, b = (torch.randint(0, 3, (rows, 5)).double() for rows in (6, 4))
     b[0] = a[0]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import P, R, S, agree, collectives, fail_alike, leaf, may_gather, placements_of, sent
+from support import P, R, S, agree, as_if_large, collectives, fail_alike, leaf, may_gather, placements_of, sent
 
 CALLS = {
     "linear": (F.linear, [(5, 3, 4), (6, 4), (6,)]),
@@ -17,6 +17,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
+@as_if_large
 def test_an_uneven_batch_sends_nothing(ranks, name):
     call, (first, *others) = CALLS[name]
     operands = [(leaf(*first), S(0)), *((leaf(*shape), S(0) if len(shape) > 2 else R) for shape in others)]
@@ -40,6 +41,7 @@ def test_any_sharding_beside_the_batch(ranks, name, other):
 
 
 @pytest.mark.parametrize(("dtype", "placement"), [(torch.float32, P), (torch.bfloat16, R)])
+@as_if_large
 def test_a_split_inner_dim_counts_the_bias_once(ranks, dtype, placement):
     x, weight, bias = (leaf(*shape, dtype=dtype) for shape in [(5, 3, 400), (6, 400), (6,)])
     observed = agree(ranks, F.linear, (x, [S(0), S(2)]), (weight, [R, S(1)]), (bias, R), mesh=(2, 3))
@@ -48,6 +50,7 @@ def test_a_split_inner_dim_counts_the_bias_once(ranks, dtype, placement):
 
 
 @pytest.mark.parametrize(("shape", "placements"), [((2, 1, 4), [S(1), R]), ((2, 6, 4), [S(1), S(1)])])
+@as_if_large
 def test_short_and_nested_rows_send_nothing(ranks, shape, placements):
     observed = agree(ranks, F.linear, (leaf(*shape), placements), (leaf(3, 4), [R, R]), mesh=(2, 3))
     assert sent(observed) == 0

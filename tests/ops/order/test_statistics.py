@@ -3,7 +3,21 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import NAN, P, R, S, Strided, agree, collectives, fail_alike, leaf, mostly_exhaustive, on, sent, sweep
+from support import (
+    NAN,
+    P,
+    R,
+    S,
+    Strided,
+    agree,
+    collectives,
+    fail_alike,
+    leaf,
+    mostly_exhaustive,
+    on,
+    sent,
+    sweep,
+)
 
 from meshfold.tools.meter import Meter
 from meshfold.tools.shards import distribute
@@ -47,7 +61,7 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_mean_of_unequal_parts(gloo, name):
     observed = agree(gloo, LOSSES[name], (leaf(3, 5), S(1)), (leaf(3, 5), S(1)))
-    assert name == "logits" or (collectives(observed), collectives(observed, "backward")) == (0, 0)
+    assert name == "logits" or (collectives(observed), collectives(observed, "backward")) == (1, 0)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from support import (
     R,
     S,
     agree,
+    as_if_large,
     collectives,
     fail_alike,
     leaf,
@@ -150,6 +151,7 @@ def test_rows_that_a_huge_number_masks_average_all_values(ranks):
         (partial(qkv, 4, queries=400, keys=5), [S(2), R, R], "local", 0),
     ],
 )
+@as_if_large
 def test_the_planner_takes_the_cheapest_way(ranks, tensors, placements, way, most):
     tensors, call = tensors(), partial(attend, enable_gqa=True)
     assert sent(agree(ranks, call, *zip(tensors, placements, strict=True))) <= most * tensors[0].nbytes

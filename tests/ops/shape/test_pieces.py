@@ -9,6 +9,7 @@ from support import (
     S,
     Strided,
     agree,
+    as_if_large,
     collectives,
     fail_alike,
     leaf,
@@ -67,6 +68,7 @@ def test_cat_of_other_dtypes_and_placements(ranks):
     sweep(ranks, lambda *xs: torch.cat(xs, -1), leaf(3, 2), leaf(3, 5, dtype=torch.float32), torch.arange(3)[:, None])
 
 
+@as_if_large
 def test_cat_of_pending_sums_stays_pending(ranks):
     observed = agree(ranks, lambda *xs: torch.cat(xs), (leaf(3), P), (leaf(2), P))
     assert (sent(observed), placements_of(observed)) == (0, (P,))

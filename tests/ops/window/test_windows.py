@@ -6,7 +6,22 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import NAN, P, R, S, agree, collectives, fail_alike, leaf, may_gather, on, placements_of, sent, sweep
+from support import (
+    NAN,
+    P,
+    R,
+    S,
+    agree,
+    as_if_large,
+    collectives,
+    fail_alike,
+    leaf,
+    may_gather,
+    on,
+    placements_of,
+    sent,
+    sweep,
+)
 
 import meshfold
 from meshfold.ops.window import edges
@@ -171,6 +186,7 @@ def test_unbatched_input(ranks):
     agree(ranks, F.conv2d, (leaf(3, 5, 4), S(1)), (leaf(2, 3, 2, 2), R))
 
 
+@as_if_large
 def test_channel_shardings_of_a_convolution_send_nothing(ranks):
     def check(x, weight, expected, groups=1):
         observed = agree(ranks, lambda *xs: F.conv2d(*xs, groups=groups), x, weight, mesh=(2,))
@@ -204,6 +220,7 @@ def test_nan_and_ties_in_max_pooling(ranks):
         agree(ranks, pool, (x.requires_grad_(), [S(2), S(3)]), mesh=(2, 2))
 
 
+@as_if_large
 def test_grid_sampling_by_a_sharded_grid_sends_nothing(ranks):
     observed = agree(
         ranks, lambda *xs: F.grid_sample(*xs, align_corners=True), (leaf(2, 3, 4, 4), R), (leaf(2, 5, 3, 2), S(1))

@@ -26,12 +26,13 @@ _OVERWRITING = frozenset(
     {"copy", "fill", "index_copy", "index_fill", "index_put", "masked_fill", "masked_scatter", "put", "scatter"}
     | {"diagonal_scatter", "select_scatter", "slice_scatter", "__setitem__"}
 )
+_TAKE_FIRST_RANKS = "fractional_max_pool"  # PyTorch draws a plain tensor for these, and they use the first rank's.
 _MOST_DOUBTS = 64
 
 
 def _read_by(func: hook.Function, args: Args, kwargs: Kwargs, plain: Sequence[Tensor]) -> list[Tensor]:
     name = getattr(func, "__name__", "").partition(".")[0]
-    if name in IGNORE_VALUES:
+    if name in IGNORE_VALUES or name.startswith(_TAKE_FIRST_RANKS):
         return []
     if spellings.works_on_lists(func) and len(args[0]) > 1:  # Each place in the lists stands for itself.
         return [x for x in plain if any(x is each for each in (*args, *kwargs.values()))]

@@ -59,7 +59,8 @@ class _Storage:
 
     def follow(self, local: Tensor) -> None:
         """Count the writes through a local tensor of the base, or of a true view of it."""
-        if id(local) not in self.own_locals and (counter := dtensor.version_counter(local)) is not None:
+        is_new = type(local) is Tensor and id(local) not in self.own_locals
+        if is_new and (counter := dtensor.version_counter(local)) is not None:
             self.own_locals[key := id(local)] = counter
             self.earlier_local_writes -= dtensor.version(counter)
             weakref.finalize(local, self._retire, key).atexit = False

@@ -21,6 +21,8 @@ Coordinate = tuple[int, ...]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_MOST_GATHERED_FOR_A_SUM = 1 << 16  # bytes; an all-gather grows with the ranks, and an all-reduce does not
+
 running_mechanism = ContextVar[str | None]("running_mechanism", default=None)
 
 
@@ -85,6 +87,7 @@ class Communicator:
             return from_bytes(rows, (len(rows), *local.shape), local.dtype).sum(0, dtype=local.dtype)
 
         is_sum = type(placement) is Partial and placement.reduce_op == "sum" and local.dtype != torch.bool
+        is_sum &= local.nbytes * self.shape[mesh_dim] <= _MOST_GATHERED_FOR_A_SUM
         work = partial(self._all_reduce, placement, local, mesh_dim)
         result: Tensor = self.ledger(mesh_dim).run(work, local, add_up if is_sum else None)
         return result

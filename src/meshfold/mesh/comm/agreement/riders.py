@@ -1,6 +1,7 @@
 """On an accelerator, a statement rides on a small all-gather, and is compared later. The host never waits for it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from meshfold._torch import dispatch
 from meshfold._torch.stack import Call
+from meshfold.mesh.comm.agreement.sketch import Sketch
 from meshfold.mesh.comm.agreement.statements import Note
 
 _WORD = 8  # bytes; each part of a rider starts at a multiple of this
@@ -49,7 +51,8 @@ def carried(
     """Gather bytes from all ranks, with this rank's statement in front of them."""
     kinds: dict[object, list[Note]] = {}
     for note in notes:
-        sketch = note.sketch
+        if (sketch := note.sketch).values.device != data.device and not sketch.values.is_floating_point():
+            note = replace(note, sketch=(sketch := Sketch(torch.tensor([sketch.checksum], device="cpu"), 1, 0)))
         kinds.setdefault((sketch.values.shape, sketch.values.dtype, sketch.rows, sketch.tolerance), []).append(note)
     parts = [data.new_full((1,), digest, dtype=torch.int64).view(torch.uint8)]
     for kind in kinds.values():
