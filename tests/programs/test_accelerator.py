@@ -146,7 +146,7 @@ def test_a_small_tensor_is_resharded_and_its_results_come_back(_threads, monkeyp
 @pytest.mark.parametrize(
     ("call", "most_launches", "most_passes"),
     [
-        (lambda x: x.softmax(1), 33, 15.1),
+        (lambda x: x.softmax(1), 30, 15.1),
         (lambda x: x.var(1), 30, 8.1),
         (lambda x: F.layer_norm(x, x.shape[1:]), 45, 22.1),
         (lambda x: F.cross_entropy(x, torch.empty(len(x), dtype=torch.int64, device="meta")), 70, 10.1),

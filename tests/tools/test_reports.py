@@ -71,11 +71,13 @@ def test_explain_runs_once_and_agrees_with_shapes_alone(gloo):
             program(*args)
         found = steps(program, args)
         real = [(step.op, sent(step.forward), sent(step.backward)) for step in found]
+        imagined = real
         if mesh.get_rank() == 0:
             imagined = steps(program, [torch.empty(4, 1001, requires_grad=True), torch.arange(4)], [2], [[S(1)], None])
-            assert real == [(step.op, sent(step.forward), sent(step.backward)) for step in imagined]
-        assert sum(forward for _, forward, _ in real) == meter.sent
-        return explanation(found), args[0].sum(1).full_tensor().shape  # the real group is still there
+            imagined = [(step.op, sent(step.forward), sent(step.backward)) for step in imagined]
+        shape = args[0].sum(1).full_tensor().shape  # the real group is still there
+        assert real == imagined and sum(forward for _, forward, _ in real) == meter.sent
+        return explanation(found), shape
 
     text, _ = on(gloo, (2,), job)[0]
     assert re.search(r"x\[\.\.\.\] +exchange.*\nmul +local.*\ncross_entropy +fold.* 8 kB.*\nfull_tensor", text, re.S)

@@ -38,9 +38,13 @@ def _surveyed(roots: Sequence[Any]) -> _Survey:
 
 
 @contextmanager
-def _compared(roots: Sequence[DTensor], meshes: Sequence[DeviceMesh]) -> Iterator[None]:
+def _compared(roots: Sequence[DTensor], survey: _Survey) -> Iterator[None]:
     """Whatever the gradients depend on is compared among the ranks before the backward returns."""
-    comms, call, doubts = [*map(communicator, meshes)], stack.described("backward", roots, {}), history.doubts_of(roots)
+    comms, call, doubts = (
+        [*map(communicator, survey.meshes)],
+        stack.described("backward", roots, {}),
+        history.doubts_of(roots),
+    )
     ledgers = {ledger: ledger.collectives for comm in comms for ledger in map(comm.ledger, range(len(comm.shape)))}
     for ledger in ledgers:
         ledger.backward, ledger.if_it_communicates = call, doubts
@@ -57,8 +61,10 @@ def _compared(roots: Sequence[DTensor], meshes: Sequence[DeviceMesh]) -> Iterato
         if is_everywhere or torch.is_anomaly_enabled() or not all(map(dtensor.is_replicated, roots)):
             for note in doubts:
                 note.is_settled = True
+            # A DTensor's gradient is checked when it is read, but a plain one is out of sight from here on.
+            escapes = not all(isinstance(x, DTensor) for x in survey.leaves)
             for comm in comms:
-                if any(comm.ledger(m).is_open for m in range(len(comm.shape))) or torch.is_anomaly_enabled():
+                if any(comm.ledger(m).is_open(escapes) for m in range(len(comm.shape))) or torch.is_anomaly_enabled():
                     comm.compare()
         for root in roots:
             equality.before_read(root, is_on_host=dtensor.is_on_cpu(root), with_entries=True)
@@ -78,7 +84,7 @@ def run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **options:
         is_outermost = not (autograd.is_in_backward() or compiling.is_active() or dispatch.is_recording())
         if is_outermost and survey.meshes:
             propagation.check_device_threads({x.device for x in (*spread, *survey.leaves)}, engine)
-    with _compared(spread, survey.meshes) if is_outermost else nullcontext():
+    with _compared(spread, survey) if is_outermost else nullcontext():
         with propagation.plain_as_replicated(), gradients.kept_plain(survey.exposed):
             found = engine(roots, *args, **options)
         if found:

@@ -69,10 +69,10 @@ class Ledger:
     def host_may_wait(self) -> bool:
         return not is_accelerator(self._device_type) or _options.current.check_plain or torch.is_anomaly_enabled()
 
-    @property
-    def is_open(self) -> bool:
-        """Whether anything has yet to be compared."""
-        return bool(self._notes or self.if_it_communicates or self._digest or self._riders)
+    def is_open(self, calls_count: bool) -> bool:
+        """Whether plain tensors have yet to be compared, or with `calls_count` anything has."""
+        has_notes = self._notes or self.if_it_communicates or any(each.kinds for each in self._riders)
+        return bool(has_notes or (calls_count and (self._digest or self._riders)))
 
     def next_place(self, line: str) -> str:
         """A name for a note, which is the same on all ranks even if some have made others on other lines."""
