@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.dlpack
 from safetensors.torch import load, save
-from support import R, S, on
+from support import P, R, S, on
 from torch import nn
 
 import meshfold
@@ -57,6 +57,15 @@ def test_calls_on_each_element_and_new_data_reach_the_shards(ranks, placement):
         return x.full_tensor()
 
     torch.testing.assert_close(on(ranks, (2,), job), [(X.double() + 1) * 2] * 2)
+
+
+@pytest.mark.parametrize(("placement", "mesh_dim"), [(S(1), 0), (S(1), 1), (P, 0)], ids=str)
+def test_a_collective_of_the_users_own_sees_the_true_values(gloo, placement, mesh_dim):
+    def job(mesh):
+        dist.all_reduce(x := distribute(X, mesh, [placement, R]), group=mesh.get_group(mesh_dim))
+        return x.full_tensor()
+
+    torch.testing.assert_close(on(gloo, (2, 2), job), [2 * X] * 4)
 
 
 def of_first_rank(state):

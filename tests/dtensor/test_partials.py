@@ -172,10 +172,11 @@ def test_numpy_and_collectives_take_a_small_result(gloo):
         rows = distribute(VALUES.view(2, 4), mesh, [S(1)]).sum(1)
         array, gathered, total = np.asarray(rows).tolist(), [torch.empty(2) for _ in range(4)], rows.clone()
         dist.all_gather(gathered, rows)
+        dist.all_gather_into_tensor(joined := torch.empty(8), rows)
         dist.all_reduce(total)
-        return array, gathered[3].tolist(), (total / 4).tolist()
+        return array, gathered[3].tolist(), joined[6:].tolist(), (total / 4).tolist()
 
-    assert on(gloo, (4,), job) == [([0, 0.5],) * 3] * 4
+    assert on(gloo, (4,), job) == [([0, 0.5],) * 4] * 4
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 A replicated tensor answers with its local tensor. No pointer could stand for a sharded one, so that raises.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling, dtensor, hook, stack
-from meshfold.dtensor.boundary import is_here, layout_of, replicated
+from meshfold.dtensor import partials
+from meshfold.dtensor.boundary import communicator, is_here, layout_of, replicated, whole
 from meshfold.dtensor.plain import equality
 from meshfold.dtensor.views import copies
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
+from meshfold.mesh.plan import reports
 
 
 def whole_memory(what: str, x: Tensor) -> Tensor:
@@ -60,12 +63,30 @@ def _on_shards(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _in_collective(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    """A collective of `torch.distributed` takes a replicated tensor for this rank's own copy."""
-    with hook.unhooked():
-        given = arguments.tensors_in(*args, *kwargs.values())
-        locals_ = [whole_memory(f"dist.{func.__name__}", x) for x in given]
-    args, kwargs = arguments.replaced(args, kwargs, locals_)
-    return func(*args, **kwargs)
+    """A collective of `torch.distributed` takes this rank's part, unless ranks of its group hold different parts."""
+    members = set(dist.get_process_group_ranks(kwargs.get("group") or dist.group.WORLD))
+    with hook.unhooked(), torch.no_grad():
+        given, gathered = arguments.tensors_in(*args, *kwargs.values()), list[tuple[DTensor, Tensor]]()
+
+        def operand(x: Tensor) -> Tensor:
+            if not isinstance(x, DTensor):
+                return x
+            mesh, layout = x.device_mesh, layout_of(x)
+            lines = (mesh.get_group(m) for m, each in enumerate(x.placements) if not each.is_replicate())
+            if all(len(members.intersection(dist.get_process_group_ranks(line))) < 2 for line in lines):
+                equality.before_read(x, is_on_host=dtensor.is_on_cpu(x))
+                return copies.lend(x, dtensor.local_of(x).detach())
+            reports.report_move(f"dist.{func.__name__}", layout, layout.replicated(), communicator(mesh))
+            gathered.append((x, whole(x, mesh).clone(memory_format=torch.contiguous_format)))
+            return gathered[-1][1]
+
+        args, kwargs = arguments.replaced(args, kwargs, map(operand, given))
+        work = func(*args, **kwargs)
+        if gathered and isinstance(work, dist.Work):  # type: ignore[attr-defined]
+            work.wait()
+        for x, values in gathered:
+            partials.overwrite(x, replicated(values, x.device_mesh))
+    return work
 
 
 def set_data(x: Tensor, value: Any) -> None:
@@ -87,10 +108,10 @@ def to_dlpack(stock: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -
 
 
 _ASKED_BY_PYTORCH = (Tensor.data_ptr, Tensor.untyped_storage)
-_COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "gather", "reduce", "send", "isend")
+_COLLECTIVES = [each for each in vars(dist).values() if getattr(each, "__module__", "") == dist.all_reduce.__module__]
 HANDLERS: dict[hook.Function, hook.Handler] = {
     **dict.fromkeys([*_ASKED_BY_PYTORCH, Tensor.__dlpack__, Tensor.storage], _on_memory),
     Tensor.__cuda_array_interface__.__get__: _on_memory,
     **dict.fromkeys([Tensor.share_memory_, Tensor.is_shared, Tensor.apply_, Tensor.map_, Tensor.map2_], _on_shards),
-    **dict.fromkeys([getattr(dist, name) for name in _COLLECTIVES], _in_collective),
+    **dict.fromkeys(filter(inspect.isfunction, _COLLECTIVES), _in_collective),
 }
