@@ -3,10 +3,11 @@
 A replicated tensor answers with its local tensor. No pointer could stand for a sharded one, so that raises.
 """
 
-import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -82,7 +83,7 @@ def _in_collective(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
 
         args, kwargs = arguments.replaced(args, kwargs, map(operand, given))
         work = func(*args, **kwargs)
-        if gathered and isinstance(work, dist.Work):  # type: ignore[attr-defined]
+        if gathered and isinstance(work, dist.Work):
             work.wait()
         for x, values in gathered:
             partials.overwrite(x, replicated(values, x.device_mesh))
@@ -107,11 +108,12 @@ def to_dlpack(stock: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -
     return stock(whole_memory("to_dlpack", x), *args, **kwargs)
 
 
-_ASKED_BY_PYTORCH = (Tensor.data_ptr, Tensor.untyped_storage)
-_COLLECTIVES = [each for each in vars(dist).values() if getattr(each, "__module__", "") == dist.all_reduce.__module__]
+_ASKED_BY_PYTORCH: list[hook.Function] = [Tensor.data_ptr, Tensor.untyped_storage]
+_ON_MEMORY: list[hook.Function] = [Tensor.__dlpack__, Tensor.storage, Tensor.__cuda_array_interface__.__get__]
+_ON_SHARDS: list[hook.Function] = [Tensor.share_memory_, Tensor.is_shared, Tensor.apply_, Tensor.map_, Tensor.map2_]
+_COLLECTIVES = [f for f in vars(dist).values() if type(f) is FunctionType and f.__module__ == dist.barrier.__module__]
 HANDLERS: dict[hook.Function, hook.Handler] = {
-    **dict.fromkeys([*_ASKED_BY_PYTORCH, Tensor.__dlpack__, Tensor.storage], _on_memory),
-    Tensor.__cuda_array_interface__.__get__: _on_memory,
-    **dict.fromkeys([Tensor.share_memory_, Tensor.is_shared, Tensor.apply_, Tensor.map_, Tensor.map2_], _on_shards),
-    **dict.fromkeys(filter(inspect.isfunction, _COLLECTIVES), _in_collective),
+    **dict.fromkeys(_ASKED_BY_PYTORCH + _ON_MEMORY, _on_memory),
+    **dict.fromkeys(_ON_SHARDS, _on_shards),
+    **dict.fromkeys(_COLLECTIVES, _in_collective),
 }
