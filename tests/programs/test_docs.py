@@ -27,7 +27,9 @@ def test_snippets_run(page, tmp_path):
 
 
 def test_the_reference_is_made_from_todays_docstrings():
-    done = subprocess.run([sys.executable, ROOT / "docs/update_reference.py", "--check"], capture_output=True, timeout=240)
+    done = subprocess.run(
+        [sys.executable, ROOT / "docs/update_reference.py", "--check"], capture_output=True, timeout=240
+    )
     assert done.returncode == 0, done.stderr
 
 

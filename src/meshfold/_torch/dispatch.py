@@ -227,8 +227,14 @@ def is_capturing(device_type: str) -> bool:
     return device_type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def saving_hook() -> Callable[..., Any] | None:
+    """The function that packs what autograd saves. Each pass of a checkpoint has its own."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
+
+
 def without_saved_tensor_hooks() -> AbstractContextManager[object]:
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+    if saving_hook() is None:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
 

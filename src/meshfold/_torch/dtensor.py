@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, placement_types
 
 from meshfold._torch import dispatch
-from meshfold._torch.watched import WatchedSpec, plain_spec, watch, watcher
+from meshfold._torch.watched import WatchedSpec, plain_spec, take_over, watcher
 
 if TYPE_CHECKING:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
@@ -129,9 +129,7 @@ def become(x: DTensor, other: DTensor) -> None:
     """Give `x` the data, shape and layout of `other`, behind autograd's back."""
     with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
         set_data(x, other)
-    x._local_tensor, x._spec = other._local_tensor, plain_spec(other)
-    if found := watcher(other):
-        watch(x, found)
+    take_over(x, other)
 
 
 def wrap_as_view(base: DTensor, local: Tensor, spec: Spec) -> DTensor:

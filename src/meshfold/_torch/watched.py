@@ -62,6 +62,18 @@ def release(x: Any) -> None:
     x._spec = plain_spec(x)
 
 
+def take_over(x: DTensor, other: DTensor) -> None:
+    """Give `x` the shard and the watcher of `other`."""
+    x._local_tensor, x._spec = other._local_tensor, plain_spec(other)
+    if found := watcher(other):
+        watch(x, found)
+
+
+def stale_local(x: DTensor) -> Tensor:
+    """This rank's data as it is, without a word to the watcher."""
+    return x._local_tensor
+
+
 def is_marked(x: object) -> bool:
     return isinstance(x, DTensor) and type(x._spec) is WatchedSpec
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from meshfold._torch import hook, spellings
 from meshfold.dtensor import calls, in_place, memory
+from meshfold.dtensor.deferred import base as deferred
 from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 
 _MOST_SHORTCUTS = 8192  # Any callable may reach the hook.
@@ -30,6 +31,7 @@ def add(declaration: Declaration) -> None:
         READERS.update(functions if decide.only_reads else ())
     elif "::" not in declaration.name:
         HANDLERS.update(dict.fromkeys(spellings.spellings(f"{declaration.name}_"), partial(in_place.call, declaration)))
+    run = deferred.starting(declaration.name, run)
     HANDLERS.update(dict.fromkeys(functions, _only(when, run) if when else run))
     _tests.update(dict.fromkeys(functions, when))
     SHORTCUTS.clear()

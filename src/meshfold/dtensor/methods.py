@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement
 from meshfold._torch import compiling, dtensor, hook, selective, stack, watched
 from meshfold.dtensor import history, partials
 from meshfold.dtensor.boundary import communicator, is_here, layout_of, relayout
-from meshfold.dtensor.deferred import permuted
+from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.dispatch import stock as stock_ways
 from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.dtensor.plain import equality
@@ -34,7 +34,7 @@ def _read(stock: Method, x: DTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _to_local(stock: Method, x: DTensor, **kwargs: Any) -> Any:
-    permuted.send([x])
+    deferred.compute([x])
     equality.before_read(x, is_on_host=False)
     return copies.lend(x, _up_to_date(stock, x, **kwargs))
 

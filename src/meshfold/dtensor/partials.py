@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from meshfold._torch import dispatch, dtensor, hook, watched
 from meshfold._torch.propagation import Proposal
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, memory_order, relayout
-from meshfold.dtensor.deferred import permuted
+from meshfold.dtensor.deferred import base as deferred
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan import reports
@@ -94,7 +94,7 @@ def overwrite(target: DTensor, value: Tensor) -> None:
 
 def replace(target: DTensor, value: Tensor) -> None:
     """`overwrite`; or if the shapes differ, resize `target` as `out=` does."""
-    permuted.send([target])
+    deferred.compute([target])
     if target.shape == value.shape:
         overwrite(target, value)
     elif watched.is_marked(target):

@@ -21,7 +21,7 @@ from meshfold._torch.hook import Function, pass_on
 from meshfold._torch.propagation import set_takes_plain, takes_plain, unchecked
 from meshfold._torch.selective import count_modes
 from meshfold.dtensor import handlers
-from meshfold.dtensor.deferred import permuted
+from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.dispatch.writes import each_by_itself
 from meshfold.dtensor.handlers import HANDLERS, READERS
 from meshfold.dtensor.history import doubted
@@ -154,5 +154,5 @@ def _watched(func: Function, args: Args, kwargs: Kwargs) -> Any:
     given = tensors_in(*args, *kwargs.values())
     work = partial(_with_plain, func, args, kwargs, given)
     return equality.around(
-        func, args, kwargs, given, partial(permuted.watch, func, args, kwargs, work) if alive else work
+        func, args, kwargs, given, partial(deferred.watch, func, args, kwargs, work) if alive else work
     )

@@ -9,8 +9,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, leave
+from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave
 from meshfold.mesh.layout import Layout, shard_lengths
+
+
+def is_cut_by_rows(x: Tensor) -> bool:
+    layout = layout_of(x)
+    return bool(layout.cuts and layout.cuts[0]) and not (any(layout.cuts[1:]) or layout.is_pending)
 
 
 class Packing:
@@ -32,6 +37,13 @@ class Packing:
     def holders(self, device: torch.device) -> Tensor:
         """For each row, the number of the shard that it is in."""
         return self._positions(device) // self._longest
+
+    def places_in_shards(self, device: torch.device) -> Tensor:
+        return self._positions(device) % self._longest
+
+    @property
+    def shard_count(self) -> int:
+        return len(self._shards)
 
     def renumbered(self, index: Tensor) -> Tensor:
         return self._positions(index.device)[index] if self._is_needed else index

@@ -3,157 +3,212 @@
 `x[index]` would send each row to the rank that has its place in the result. A mixture of experts only works on each
 row by itself, and then picks them back. So the result is *stored* in an order that leaves rows where they were, calls
 that do not care for the order run on what is stored, and any other use first sends the rows to their places.
+
+`Shuffle.stored` and `Shuffle.restored` lead to the stored rows and back, and each is the other's gradient. So gradients
+stay unsent too. Such a gradient must only reach the node of a deferred tensor, since others may read its shard unseen.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import compiling, dispatch, dtensor, hook, patches, watched
+from meshfold._torch import dispatch, dtensor, patches, watched
 from meshfold.dtensor.boundary import Exit, communicator, layout_of, on_mesh, relayout
+from meshfold.dtensor.deferred.base import Deferred, at_once, compute
 from meshfold.dtensor.deferred.packing import Packing
 from meshfold.dtensor.views import copies
-from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.mesh.algorithms.by_index import Delivery
 from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.layout import Layout
+from meshfold.mesh.plan.reports import format_bytes
 
-handlers: list[hook.Handler] = []  # for calls that have such rows among their arguments
+Replay = Callable[[], DTensor]  # makes a view again, of a base that has been computed
 
 
 class Shuffle:
-    """The order of storage for the rows of `table` at `index`, which is whole.
+    """The order of storage for rows that lie in the shards `holders`, which is whole. `home` is their table's layout.
 
     Shards keep their usual lengths, and so the work stays balanced: only a rank's surplus goes to its neighbours.
     """
 
-    def __init__(self, table: DTensor, index: Tensor) -> None:
-        self.mesh, self.home, count = table.device_mesh, layout_of(table), len(index)
-        self.placements = (source := Packing(self.mesh, self.home)).placements
-        by_source = source.holders(index.device)[index].argsort(stable=True)
-        shards = Packing(self.mesh, self.home.resized(0, count).placed(self.placements)).holders(index.device)
-        self.places = (shards * count + by_source).sort().values % count  # of each stored row; in a shard they ascend
-        self.slots = torch.empty_like(self.places).scatter_(0, self.places, torch.arange(count, device=index.device))
-        copies.alive.add(id(self))
-        weakref.finalize(self, copies.alive.discard, id(self))
+    def __init__(self, mesh: DeviceMesh, home: Layout, holders: Tensor) -> None:
+        self.mesh, self.home, self.count = mesh, home, len(holders)
+        self.placements, count = Packing(mesh, home).placements, max(self.count, 1)
+        self.shards = Packing(mesh, home.resized(0, self.count).placed(self.placements)).holders(holders.device)
+        by_source = holders.argsort(stable=True)
+        self.places = (
+            self.shards * count + by_source
+        ).sort().values % count  # of each stored row; they ascend in a shard
+        self.slots = self.places.argsort()  # where the row of each place is stored
+        self.bytes_saved = home.resized(0, self.count).nbytes  # by not sending the rows as they were picked
+        self.bytes_sent = 0
         self._lease = patches.lease()  # for the gradients
+
+    def is_like(self, other: "Shuffle") -> bool:
+        """Two picks by one index give the same order."""
+        same_shards = (other.mesh, other.placements) == (self.mesh, self.placements)
+        return other is self or (same_shards and torch.equal(other.places, self.places))
 
     def sharded(self, x: Tensor) -> DTensor:
         x = on_mesh(x, self.mesh)
         return x if x.placements == self.placements else relayout(x, layout_of(x).placed(self.placements))
 
+    def own_places(self) -> Tensor:
+        return dtensor.local_of(self.sharded(self.places))
+
+    def taken(self, x: Tensor, index: Tensor) -> DTensor:
+        """The rows of `x` at `index`, which is whole, sent at once."""
+        return self.sharded(at_once(torch.index_select, on_mesh(x, self.mesh), 0, self.sharded(index)))
+
     def stored(self, x: Tensor) -> DTensor:
         """The rows of `x` in this order, as an ordinary DTensor."""
-        if shuffle_of(x) is self:
-            unmarked: DTensor = _Stored.apply(x, self)
+        found = Deferred.of(x)
+        if isinstance(found, Permuted) and not self.is_like(other := found.shuffle):
+            return self.taken(other.stored(x), other.slots[self.places])
+        if isinstance(found, Reorderable):
+            unmarked: DTensor = _Stored.apply(x, self, found)
             return unmarked
-        return self.sharded(on_mesh(x, self.mesh).index_select(0, self.sharded(self.places)))
+        return self.taken(x, self.places)
 
-    def restored(self, data: DTensor, is_piece_of: Tensor | None = None) -> Tensor:
+    def restored(self, data: DTensor) -> Tensor:
         """What `data` is the stored form of."""
         if (layout := layout_of(data)).is_pending or any(cut.split_factor > 1 for cut in layout.cuts[0]):
-            return data.index_select(0, self.sharded(self.slots))
-        marked: Tensor = _Restored.apply(data, self, watched.watcher(is_piece_of))
+            return self.taken(data, self.slots)
+        marked: Tensor = _Restored.apply(data, self)
         return marked
 
 
-def _in_place_order(data: DTensor, slots: Tensor) -> Tensor:
-    layout, comm, local = layout_of(data), communicator(data.device_mesh), dtensor.local_of(data)
-    group = Group(comm, tuple(cut.mesh_dim for cut in layout.cuts[0]))
-    wanted = slots[layout.held(0, comm.coordinate).indices(slots.device)]
-    return Delivery(group, [layout.held(0, each) for each in group.coordinates()], wanted, by_element=False).read(local)
+class Reorderable(Deferred):
+    """A tensor that can give its rows in the order of a shuffle without sending them."""
+
+    def in_order(self, x: DTensor, shuffle: Shuffle) -> DTensor:
+        raise NotImplementedError
 
 
-class _Unsent:
-    """The watcher of a tensor in the order of a shuffle, and of its pieces."""
+class Permuted(Reorderable):
+    """A tensor whose shards hold `data`, its rows in the order of `shuffle`. Views that keep the rows share this."""
 
     def __init__(self, shuffle: Shuffle, data: DTensor) -> None:
-        self.shuffle: Shuffle | None = shuffle
-        self._data: DTensor | None = data
+        super().__init__(layout_of(data))
+        self.shuffle, self.has_pieces = shuffle, False
+        self._data = dtensor.local_of(data).detach()
         self._locals: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def watching(self, x: DTensor) -> DTensor:
-        local = dtensor.local_of(x).detach()
+    def watching(self, x: DTensor, replay: Replay | None = None) -> DTensor:
+        """`x` has a local tensor of its own, in the memory of the stored rows."""
+        local = dtensor.local_of(x)
         self._locals[id(local)] = local
-        return watched.watch(dtensor.wrap(local, watched.plain_spec(x)), self)
+        return watched.watch(x, self)
 
-    def before_read(self, x: Tensor) -> None:
-        shuffle, data, self.shuffle, self._data = self.shuffle, self._data, None, None
-        if shuffle and data is not None:
-            with copies.below_autograd():
-                fresh = _in_place_order(data, shuffle.slots)  # new memory: a backward may have kept the stored rows
-                shift = fresh.storage_offset() - dtensor.local_of(data).storage_offset()
-                for local in list(self._locals.values()):
-                    local.set_(
-                        fresh.untyped_storage(), max(local.storage_offset() + shift, 0), local.shape, local.stride()
-                    )
-        watched.release(x)
+    def replay_of(self, x: DTensor) -> Replay:
+        """Gives a tensor with the values of `x`, that lies outside autograd, and is computed."""
+        local = watched.stale_local(x).detach()
+        alias = self.watching(dtensor.wrap(local, watched.plain_spec(x)))
+        return lambda: (compute([alias]), alias)[1]
 
-    def after_write(self, x: Tensor) -> None:
-        """A write comes after a read."""
+    def in_order(self, x: DTensor, shuffle: Shuffle) -> DTensor:
+        return dtensor.detached_alias(x)
+
+    def cost(self) -> str | None:
+        """Up to what the pick would have sent, nothing is lost by sending later."""
+        sent, saved = self.shuffle.bytes_sent + self.layout.nbytes, self.shuffle.bytes_saved
+        if sent <= saved or not self.layout.cuts[0]:
+            return None
+        return f"sends its rows to their places ({format_bytes(sent)} so far, for a pick of {format_bytes(saved)})"
+
+    def compute(self) -> None:
+        layout, comm, slots = self.layout, communicator(self.shuffle.mesh), self.shuffle.slots
+        group = Group(comm, tuple(cut.mesh_dim for cut in layout.cuts[0]))
+        wanted = slots[layout.held(0, comm.coordinate).indices(slots.device)]
+        shards = [layout.held(0, each) for each in group.coordinates()]
+        self._move_to(Delivery(group, shards, wanted, by_element=False).read(self._data))
+        self.shuffle.bytes_sent += layout.nbytes
+        del self._data
+
+    def before_write(self) -> None:
+        self._move_to(self._data.clone())
+
+    def _move_to(self, fresh: Tensor) -> None:
+        """Values change only in new memory, because a backward may have kept the stored rows."""
+        shift = fresh.storage_offset() - self._data.storage_offset()
+        for local in list(self._locals.values()):
+            local.set_(fresh.untyped_storage(), max(local.storage_offset() + shift, 0), local.shape, local.stride())
+        self._data = fresh
+
+
+class Piece(Permuted):
+    """A run of the rows of another such tensor, in an order of its own.
+
+    It is a view, but has other memory. So once either is computed, as for a write, it becomes the usual copy that
+    stands in for a view.
+    """
+
+    def __init__(self, shuffle: Shuffle, data: DTensor, base: Permuted) -> None:
+        super().__init__(shuffle, data)
+        self._base, self._replays = base, dict[int, Replay]()
+        base.has_pieces = True
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.is_computed and self._base.is_usable
+
+    def watching(self, x: DTensor, replay: Replay | None = None) -> DTensor:
+        assert replay
+        self._replays[id(dtensor.local_of(x))] = replay
+        return watched.watch(x, self)
+
+    def replay_of(self, x: DTensor) -> Replay:
+        return self._replays[id(watched.stale_local(x))]
+
+    def cost(self) -> None:
+        """The base reports."""
+
+    def compute(self) -> None:
+        del self._data
+
+    def release(self, x: Any) -> None:
+        with dispatch.inference_like(x), copies.below_autograd():
+            watched.take_over(x, self.replay_of(x)())
 
 
 def shuffle_of(x: object) -> Shuffle | None:
-    return found.shuffle if isinstance(found := watched.watcher(x), _Unsent) else None
+    return found.shuffle if (found := Permuted.of(x)) else None
 
 
-def shared_by(operands: Args) -> Shuffle | None:
-    """That of operands which all have it, and one number of dims."""
-    shuffle = shuffle_of(operands[0])
-    return (
-        shuffle if shuffle and all(shuffle_of(x) is shuffle and x.ndim == operands[0].ndim for x in operands) else None
-    )
+def first_shuffle(tensors: Sequence[Tensor]) -> Shuffle | None:
+    """That of the largest tensor which has one. Fewer than two rows have no order to speak of."""
+    found = [each for x in tensors if (each := Permuted.of(x))]
+    return max(found, key=lambda each: (each.shuffle.count > 1, each.layout.nbytes)).shuffle if found else None
+
+
+def dense_alias(data: DTensor) -> DTensor:
+    """Row-major, and with a local tensor of its own."""
+    layout = layout_of(data)
+    return Exit(data.device_mesh, layout, layout).wrap(dtensor.local_of(data).detach())
 
 
 class _Stored(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, x: DTensor, shuffle: Shuffle) -> DTensor:
+    def forward(ctx: Any, x: DTensor, shuffle: Shuffle, deferred: Reorderable) -> DTensor:
         ctx.shuffle = shuffle
-        return dtensor.detached_alias(x)
+        return deferred.in_order(x, shuffle)
 
     @staticmethod
-    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None]:
-        return ctx.shuffle.restored(gradient), None
+    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None, None]:
+        return ctx.shuffle.restored(gradient), None, None
 
 
 class _Restored(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, data: DTensor, shuffle: Shuffle, unsent: _Unsent | None) -> DTensor:
-        ctx.shuffle = shuffle
-        if unsent is None:
-            layout = layout_of(data)
-            data = Exit(shuffle.mesh, layout, layout).wrap(dtensor.local_of(data).detach())
-            unsent = _Unsent(shuffle, data)
-        return unsent.watching(data)
+    def forward(ctx: Any, data: DTensor, shuffle: Shuffle) -> DTensor:
+        ctx.shuffle, data = shuffle, dense_alias(data)
+        return Permuted(shuffle, data).watching(data)
 
     @staticmethod
-    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None, None]:
-        return ctx.shuffle.stored(gradient), None, None
-
-
-def send(tensors: list[DTensor]) -> bool:
-    """Put their rows in place. False if there was nothing to do."""
-    unsent = [x for x in tensors if isinstance(watched.watcher(x), _Unsent)]
-    for x in unsent:
-        dtensor.local_of(x)
-    return bool(unsent)
-
-
-def below_autograd(op: dispatch.Overload, args: Args, kwargs: Kwargs, spread: list[DTensor]) -> Any:
-    """Run an op that has reached the dispatcher with such rows. NotImplemented if it has none."""
-    with copies.below_autograd():
-        if op is torch.ops.aten.add.Tensor and (shuffle := shared_by(args)):  # Autograd adds up gradients.
-            return shuffle.restored(op(*map(shuffle.stored, args), **kwargs))
-        return op(*args, **kwargs) if send(spread) else NotImplemented
-
-
-def watch(function: hook.Function, args: Args, kwargs: Kwargs, work: Callable[[], Any]) -> Any:
-    """`copies.watch`, unless the call can do without the rows being in place."""
-    if any(map(shuffle_of, tensors_in(*args))) and not compiling.is_active():
-        for handler in handlers:
-            if (result := handler(function, args, kwargs)) is not NotImplemented:
-                return result
-    return copies.watch(function, args, kwargs, work)
+    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None]:
+        return ctx.shuffle.stored(gradient), None

@@ -19,7 +19,7 @@ from meshfold._torch import compiling, dispatch, hook, propagation, spellings, s
 from meshfold._torch.propagation import Proposal
 from meshfold.dtensor import calls, keys, partials
 from meshfold.dtensor.boundary import is_here, layout_of
-from meshfold.dtensor.deferred import permuted
+from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.dispatch import derived, failures, gather, noise, stock, views, writes
 from meshfold.dtensor.dispatch.writes import Way
 from meshfold.dtensor.group_mesh import GroupMesh
@@ -231,7 +231,7 @@ def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs)
     key, given = keys.described(func, args, kwargs)
     spread = [x for x in given if isinstance(x, DTensor)]
     if has_copies := any(map(watched.is_marked, spread)):
-        if (result := permuted.below_autograd(func, args, kwargs, spread)) is not NotImplemented:
+        if (result := deferred.below_autograd(func, args, kwargs, spread)) is not NotImplemented:
             return result
     elif not _is_on(spread[0]):
         return call.accept_unchecked()

@@ -53,8 +53,7 @@ def _levels_to_user() -> int:
     return level
 
 
-def report(description: str) -> None:
-    advice = "Shard it another way, or redistribute it yourself"
+def report(description: str, advice: str = "Shard it another way, or redistribute it yourself") -> None:
     if _options.current.strict:
         raise GatherError(f"{description} {advice}, or drop strict=True.")
     if description not in _warned:

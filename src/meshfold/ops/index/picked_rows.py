@@ -1,6 +1,7 @@
 """The calls that leave rows unsent, from `x[index]` until they are picked back (see `dtensor.deferred.permuted`)."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,21 +10,23 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from meshfold import _options
 from meshfold._options import NOTABLE_BYTES
-from meshfold._torch import compiling, dispatch, dtensor, hook
+from meshfold._torch import dispatch, hook, stack
 from meshfold.dtensor import boundary
-from meshfold.dtensor.boundary import Entry, Exit, enter, layout_of, leave, on_mesh, relayout
-from meshfold.dtensor.deferred import permuted
-from meshfold.dtensor.deferred.packing import Packing
-from meshfold.dtensor.deferred.permuted import Shuffle, shuffle_of
+from meshfold.dtensor.boundary import Entry, Exit, enter, is_here, layout_of, leave, on_mesh, relayout
+from meshfold.dtensor.deferred import lookup
+from meshfold.dtensor.deferred.base import STARTS, at_once
+from meshfold.dtensor.deferred.packing import Packing, is_cut_by_rows
+from meshfold.dtensor.deferred.permuted import Permuted, Piece, Reorderable, Shuffle, first_shuffle, shuffle_of
 from meshfold.dtensor.group_mesh import GroupMesh
-from meshfold.engine.arguments import Args, Kwargs, tensors_in
+from meshfold.dtensor.views import copies
+from meshfold.engine.arguments import Args, Kwargs, canonical, replaced, tensors_in
 from meshfold.mesh.layout import Layout
+from meshfold.ops.index import row_pieces
+from meshfold.ops.index.rowwise import RowWise, declaration_of, row_wise
 from meshfold.ops.linalg.grouped_mm import aligned_product
 
 _ROW_BYTES_FOR_EACH_RANK = 32  # every rank gets the whole index, which must cost much less than its share of the rows
-_ONLY_IN_PART = ("max", "min", "where", "frexp")  # pointwise in some overloads alone, or with two results
-_CASTS = frozenset({"to", "float", "half", "bfloat16", "double", "type_as", "contiguous"})
-_PRODUCTS = ("linear", "matmul", "mm")
+_MUCH = 4  # An operand that is this many times smaller than the rows is sent to them.
 
 
 def _is_list(index: Any) -> bool:
@@ -35,31 +38,42 @@ def _is_within(index: Tensor, start: int, stop: int) -> bool:
     return bool(((index >= start) & (index < stop)).all())
 
 
-def _is_cut_by_rows(x: Tensor) -> bool:
-    layout = layout_of(x)
-    return bool(layout.cuts[0]) and not (any(layout.cuts[1:]) or layout.is_pending)
+def _indexed(input: Any, indices: Any) -> tuple[Any, Any]:
+    return input, indices[0] if indices and all(each is None for each in indices[1:]) else None
 
 
-def pick(x: DTensor, index: Any) -> Any:
+def _selected(input: Any, dim: Any, index: Any) -> tuple[Any, Any]:
+    return input, index if type(dim) is int and dim in (0, -input.ndim) else None
+
+
+def _operands_of_pick(name: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
+    """The table and the index. The latter is None unless the call picks rows by a list."""
+    parse: Callable[..., tuple[Any, Any]] = _indexed if name == "index" else _selected
+    table, index = (None, None) if "out" in kwargs else parse(*args, **canonical(kwargs))
+    return table, index if _is_list(index) else None
+
+
+def _pick(name: str, usual: hook.Handler, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     """`x[index]`, unsent. Only for whole models: a program of DTensors may read the result on one rank alone."""
-    if not (
-        _options.current.replicate_plain
-        and isinstance(index, DTensor)
-        and _is_list(index)
-        and x.ndim > 1
-        and _is_cut_by_rows(x)
-    ):
+    if not _options.current.replicate_plain:
         return NotImplemented
-    mesh, row_bytes = x.device_mesh, layout_of(x).resized(0, 1).nbytes
-    is_worth_it = len(index) * row_bytes >= NOTABLE_BYTES and row_bytes >= _ROW_BYTES_FOR_EACH_RANK * mesh.size()
-    fits = len(x) and index.device_mesh == mesh and _is_cut_by_rows(index) and not isinstance(mesh, GroupMesh)
-    if not (is_worth_it and fits) or x.is_meta or compiling.is_active():
+    x, index = _operands_of_pick(name, args, kwargs)
+    if not (is_here(x) and is_here(index) and x.ndim > 1 and len(x) and is_cut_by_rows(index)):
         return NotImplemented
-    if not _is_within(whole := boundary.whole(index, mesh), -len(x), len(x)):
+    mesh, home = x.device_mesh, layout_of(x)
+    picked, is_wide = home.resized(0, len(index)), home.resized(0, 1).nbytes >= _ROW_BYTES_FOR_EACH_RANK * mesh.size()
+    if not is_wide or index.device_mesh != mesh or isinstance(mesh, GroupMesh) or x.is_meta:
         return NotImplemented
-    shuffle, packing = Shuffle(x, whole), Packing(mesh, layout_of(x))
-    rows = torch.ops.aten.index(packing.packed(x), [shuffle.sharded(packing.renumbered(whole[shuffle.places]))])
-    return shuffle.restored(shuffle.sharded(rows))
+    if home == home.replicated() and _MUCH * picked.nbytes >= NOTABLE_BYTES and _MUCH * len(x) <= len(index):
+        return lookup.looked_up(usual(function, args, kwargs), x, index)
+    if not (is_cut_by_rows(x) and picked.nbytes >= NOTABLE_BYTES):
+        return NotImplemented
+    whole = boundary.whole(lookup.narrowed(index, len(x)), mesh).long()
+    if not _is_within(whole, -len(x) if name == "index" else 0, len(x)):
+        return NotImplemented
+    packing, whole = Packing(mesh, home), whole % len(x)
+    shuffle = Shuffle(mesh, home, packing.holders(whole.device)[whole])
+    return shuffle.restored(shuffle.taken(packing.packed(x), packing.renumbered(whole[shuffle.places])))
 
 
 def _home_of(shuffle: Shuffle, x: Tensor) -> Layout:
@@ -73,34 +87,48 @@ def _at_home(shuffle: Shuffle, x: Tensor) -> DTensor:
     return relayout(on_mesh(x, shuffle.mesh), _home_of(shuffle, x))
 
 
-def _picked_back(shuffle: Shuffle, x: Tensor, index: Any, *others: Any) -> Any:
-    if others or not _is_list(index) or 4 * len(index) < len(x):
+def _picked_back(name: str, args: Args, kwargs: Kwargs) -> Any:
+    x, index = _operands_of_pick(name, args, kwargs)
+    if index is None or not (shuffle := shuffle_of(x)) or getattr(index, "device_mesh", shuffle.mesh) != shuffle.mesh:
         return NotImplemented
-    slots = _at_home(shuffle, shuffle.slots[_at_home(shuffle, index)])
-    packing = Packing(shuffle.mesh, layout_of(slots))
-    return packing.unpacked(torch.ops.aten.index(shuffle.stored(x), [packing.packed(slots)]))
+    is_long, slots = _MUCH * len(index) >= len(x), on_mesh(shuffle.slots, shuffle.mesh)
+    index = _at_home(shuffle, index) if is_long else index
+    slots = slots[index] if name == "index" else slots.index_select(0, index)  # These raise as the call would.
+    if not is_long:
+        return at_once(torch.index_select, shuffle.stored(x), 0, slots)
+    packing = Packing(shuffle.mesh, layout_of(slots := _at_home(shuffle, slots)))
+    return packing.unpacked(at_once(torch.index_select, shuffle.stored(x), 0, packing.packed(slots)))
 
 
-def _scattered(shuffle: Shuffle, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    target, dim, index, rows = args
-    if not (dim == 0 and _is_list(index) and shuffle_of(rows) is shuffle and len(index) == len(rows)):
+def _scattered(name: str, target: Any, dim: Any, index: Any, source: Any, **options: Any) -> Any:
+    """`index_add` or `index_copy` of unsent rows, perhaps in place."""
+    if not (dim == 0 and _is_list(index) and (shuffle := shuffle_of(source)) and len(index) == len(source)):
         return NotImplemented
-    if not (target.ndim and _is_cut_by_rows(target) and target.device_mesh == shuffle.mesh):
+    if not (is_cut_by_rows(target) and target.device_mesh == shuffle.mesh) or "out" in options:
         return NotImplemented
-    whole, name = boundary.whole(index, shuffle.mesh), function.__name__
+    whole = boundary.whole(lookup.narrowed(on_mesh(index, shuffle.mesh), len(target)), shuffle.mesh).long()
     if not _is_within(whole, 0, len(target)) or ("copy" in name and len(whole.unique()) < len(whole)):
         return NotImplemented  # the last write to a place wins
     packing = Packing(shuffle.mesh, layout_of(target))
-    index, rows = shuffle.sharded(packing.renumbered(whole[shuffle.places]).to(whole.dtype)), shuffle.stored(rows)
+    index, rows = shuffle.sharded(packing.renumbered(whole[shuffle.places]).to(index.dtype)), shuffle.stored(source)
     if (packed := packing.packed(target)) is target:
-        return function(target, dim, index, rows, **kwargs)
-    written = packing.unpacked(getattr(torch, name.removesuffix("_"))(packed, dim, index, rows, **kwargs))
+        return getattr(target, name)(dim, index, rows, **options)
+    written = packing.unpacked(getattr(packed, name.removesuffix("_"))(dim, index, rows, **options))
     return target.copy_(written) if name.endswith("_") else written
 
 
-def _grouped(shuffle: Shuffle, x: Tensor, matrices: Tensor, offs: Tensor | None = None, **others: Any) -> Any:
+def _put(name: str, input: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+    index = _indexed(input, indices)[1]
+    if not _is_list(index) or (values.shape[1:], values.dtype) != (input.shape[1:], input.dtype):
+        return NotImplemented
+    return _scattered(name.replace("put", "add" if accumulate else "copy"), input, 0, index.long(), values)
+
+
+def _grouped(x: Tensor, matrices: Tensor, offs: Tensor | None = None, **others: Any) -> Any:
     """Each rank's rows still ascend, and so are still in their groups."""
     if any(each is not None for each in others.values()) or not (_is_list(offs) and (x.ndim, matrices.ndim) == (2, 3)):
+        return NotImplemented
+    if not (shuffle := shuffle_of(x)):
         return NotImplemented
     assert offs is not None
     source, weights = layout_of(x), layout_of(matrices, shuffle.mesh.shape)
@@ -108,7 +136,7 @@ def _grouped(shuffle: Shuffle, x: Tensor, matrices: Tensor, offs: Tensor | None 
     if not fits or weights != weights.replicated() or source.has_empty_shard:
         return NotImplemented
     mesh, data = shuffle.mesh, shuffle.sharded(shuffle.stored(x))
-    source, places = layout_of(data), dtensor.local_of(shuffle.sharded(shuffle.places))
+    source, places = layout_of(data), shuffle.own_places()
     summed = weights.placed([Replicate() if each.is_replicate() else Partial() for each in source.placements])
     product = aligned_product(
         enter(data, Entry(source, Exit(mesh, source, source))),
@@ -119,53 +147,114 @@ def _grouped(shuffle: Shuffle, x: Tensor, matrices: Tensor, offs: Tensor | None 
     return shuffle.restored(leave([product], [Exit(mesh, result, result)])[0])
 
 
-@cache
-def _is_pointwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and "_" not in (name[0], name[-1]) else None
-    overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
-    return name not in _ONLY_IN_PART and any(map(dispatch.is_pointwise, overloads))
-
-
-def _pointwise(shuffle: Shuffle, function: hook.Function, x: Tensor, args: Args, kwargs: Kwargs) -> Any:
-    """An operand with rows of its own is sent to these, if it is much smaller."""
-    tensors = [each for each in args if isinstance(each, Tensor)]
-    with_rows = [each for each in tensors if each.ndim >= x.ndim and each.shape[: each.ndim - x.ndim + 1] != (1,)]
-    if not all(
-        (each.ndim, len(each)) == (x.ndim, len(x)) and (shuffle_of(each) is shuffle or 4 * each.numel() <= x.numel())
-        for each in with_rows
-    ):
-        return NotImplemented
-    stored = [shuffle.stored(each) if any(each is own for own in with_rows) else each for each in args]
-    return shuffle.restored(function(*stored, **kwargs))
-
-
-def _is_matrix_and_bias(operands: list[Tensor]) -> bool:
-    return [each.ndim for each in operands] in ([2], [2, 1])
-
-
-def _without_sending(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    name, x = getattr(function, "__name__", ""), next((each for each in args if shuffle_of(each)), None)
-    if x is None or not (shuffle := shuffle_of(x)) or kwargs.get("inplace") or "out" in kwargs:
-        return NotImplemented
+def _along_rows(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """The ops that work along the rows, and can do so in the stored order."""
+    name, declaration = stack.function_name(function), declaration_of(function)
+    if declaration and name in ("index", "index_select"):
+        return _picked_back(name, args, kwargs)
+    if declaration and name in ("cat", "concat", "concatenate") and "out" not in kwargs:
+        return row_pieces.cat(*args, **canonical(kwargs))
     if name.removesuffix("_") in ("index_add", "index_copy") and len(args) == 4:
-        return _scattered(shuffle, function, args, kwargs)
-    if _is_pointwise(name) and not tensors_in(*kwargs.values()):
-        return _pointwise(shuffle, function, x, args, kwargs)
-    if x is not args[0] or any(map(shuffle_of, args[1:])):
-        return NotImplemented
-    if name == "__getitem__":
-        return _picked_back(shuffle, *args)
-    if function is torch._grouped_mm and len(args) in (2, 3):
-        return _grouped(shuffle, *args, **kwargs)
-    if name in ("empty_like", "zeros_like") and kwargs.keys() <= {"dtype"}:
-        return function(boundary.empty(shuffle.mesh, _home_of(shuffle, x), x.device), *args[1:], **kwargs)
-    if name in _CASTS or (name in _PRODUCTS and _is_matrix_and_bias(tensors_in(*args[1:], *kwargs.values()))):
-        result = function(data := shuffle.stored(x), *args[1:], **kwargs)
-        return x if result is data else shuffle.restored(result) if result.device == x.device else NotImplemented
-    dim = kwargs.get("dim", args[2] if len(args) > 2 else 0)
-    if name in ("chunk", "split") and dim in (-1, x.ndim - 1) and _is_cut_by_rows(x):
-        return tuple(shuffle.restored(each, x) for each in function(shuffle.stored(x), *args[1:], **kwargs))
+        return _scattered(name, *args, **kwargs)
+    if name.removesuffix("_") == "index_put" and len(args) >= 3 and "out" not in kwargs:
+        return _put(name, *args, **kwargs)
+    if name == "_grouped_mm" and len(args) in (2, 3):
+        return _grouped(*args, **kwargs)
+    if (
+        name in ("empty_like", "zeros_like")
+        and args
+        and kwargs.keys() <= {"dtype"}
+        and (shuffle := shuffle_of(args[0]))
+    ):
+        # Rows are about to be written back into it, so it is sharded like their table.
+        return function(boundary.empty(shuffle.mesh, _home_of(shuffle, args[0]), args[0].device), *args[1:], **kwargs)
     return NotImplemented
 
 
-permuted.handlers.append(_without_sending)
+def _is_cheap_to_reorder(x: Tensor, shuffle: Shuffle, largest: int) -> bool:
+    layout = layout_of(x, shuffle.mesh.shape)
+    return bool(Reorderable.of(x)) or not layout.cuts[0] or _MUCH * layout.nbytes <= max(largest, shuffle.bytes_saved)
+
+
+def _in_stored_order(function: hook.Function, args: Args, kwargs: Kwargs) -> tuple[Shuffle, RowWise] | None:
+    """The order in which a call can run, if it treats each row by itself."""
+    given = tensors_in(*args, *kwargs.values())
+    shuffle = first_shuffle(given)
+    if not shuffle or any(isinstance(x, DTensor) and x.device_mesh != shuffle.mesh for x in given):
+        return None
+    permuted = frozenset(n for n, x in enumerate(given) if (own := shuffle_of(x)) and own.count > 1)
+    if any(len(given[n]) != shuffle.count for n in permuted) or not (
+        found := row_wise(function, args, kwargs, permuted)
+    ):
+        return None
+    if found.writes:
+        target = Permuted.of(given[0])
+        if not target or target.has_pieces or isinstance(target, Piece):
+            return None
+        shuffle = target.shuffle
+    largest = max((given[n].nbytes for n in permuted), default=0)
+    return (shuffle, found) if all(_is_cheap_to_reorder(given[n], shuffle, largest) for n in found.operands) else None
+
+
+def _stored_operands(shuffle: Shuffle, found: RowWise, given: list[Tensor]) -> list[Tensor]:
+    orders = [shuffle if n in found.operands else shuffle_of(x) for n, x in enumerate(given)]
+    made: dict[tuple[int, int], Tensor] = {}  # An op may treat `x * x` in its own way.
+    for x, order in zip(given, orders, strict=True):
+        if (id(x), id(order)) not in made:
+            made[id(x), id(order)] = order.stored(x) if order else x
+    return [made[id(x), id(order)] for x, order in zip(given, orders, strict=True)]
+
+
+def _run(shuffle: Shuffle, found: RowWise, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    given = tensors_in(*args, *kwargs.values())
+    stored = _stored_operands(shuffle, found, given)
+    args, kwargs = replaced(args, kwargs, stored)
+    result, has_rows = at_once(partial(function, *args, **kwargs)), iter(found.results)
+    if any(x.device != shuffle.slots.device for x in tensors_in(result)):
+        return NotImplemented
+    originals = {id(new): old for new, old in zip(stored, given, strict=True)}
+
+    def restored(x: DTensor) -> Tensor:
+        is_permuted = next(has_rows, False)
+        return originals[id(x)] if id(x) in originals else shuffle.restored(x) if is_permuted else x
+
+    return dispatch.tree_map_only(Tensor, restored, result)
+
+
+def _row_by_row(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    with hook.unhooked():
+        if not (plan := _in_stored_order(function, args, kwargs)):
+            return NotImplemented
+    shuffle, found = plan
+    if not found.writes:
+        return _run(shuffle, found, function, args, kwargs)
+    # The write itself happens below autograd, where only unsent operands may need a gradient.
+    given = tensors_in(*args, *kwargs.values())
+    if not (behind := [n for n in found.operands if not Reorderable.of(given[n])]):
+        return NotImplemented
+    for n in behind:
+        given[n] = shuffle.restored(shuffle.stored(given[n]))
+    args, kwargs = replaced(args, kwargs, given)
+    return function(*args, **kwargs)
+
+
+def _dispatched(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Autograd has recorded the op as it was called, so its derivative will give unsent gradients to the operands."""
+    given = tensors_in(*args, *kwargs.values())
+    recorded = {n for n, x in enumerate(given) if torch.is_grad_enabled() and x.requires_grad and not Reorderable.of(x)}
+    with copies.below_autograd():
+        if not (plan := _in_stored_order(op, args, kwargs)):
+            return (
+                row_pieces.cat(*args, **kwargs) if op is torch.ops.aten.cat.default and not recorded else NotImplemented
+            )
+        shuffle, found = plan
+        if recorded & found.operands:
+            return NotImplemented
+        if found.writes and (target := Permuted.of(given[0])):
+            target.before_write()
+        return _run(shuffle, found, op, args, kwargs)
+
+
+STARTS.update({name: partial(_pick, name) for name in ("index", "index_select")})
+Reorderable.uses += [_along_rows, _row_by_row]
+Reorderable.dispatched_uses += [row_pieces.view, _dispatched]

@@ -12,7 +12,7 @@ from meshfold._torch import dtensor, hook
 from meshfold.dtensor import partials
 from meshfold.dtensor.boundary import is_here, on_mesh
 from meshfold.engine.registry import Recipe, op
-from meshfold.ops.index import masked, masks, picked_rows
+from meshfold.ops.index import masked, masks
 from meshfold.ops.shape.slice_scatter import ASSIGNMENT, assign
 
 _EVERYTHING = slice(None)
@@ -124,15 +124,13 @@ def _touches_shards(x: Any, subscript: Any) -> bool:
 @op("__getitem__", when=_touches_shards)
 @Recipe
 def _get(x: DTensor, subscript: Any) -> Any:
-    if (unsent := picked_rows.pick(x, subscript)) is not NotImplemented:
-        return unsent
     entries = _entries(x, subscript)
     places = _by_dim(x, entries)
     if masks.are_among(indices := _indices(entries)):
         return masked.read(x if _is_whole(entries, places) else _viewed(x, places), indices)
-    viewed = _viewed(x, places)
     if not any(isinstance(each, Tensor) for each in entries):
-        return viewed
+        return _viewed(x, places)
+    viewed = x if _is_whole(entries, places) else _viewed(x, places)
     return torch.ops.aten.index(viewed, masks.as_positions(viewed, entries))
 
 
