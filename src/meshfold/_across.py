@@ -15,13 +15,12 @@ from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch, dtensor, hook, selective
 from meshfold._torch.patches import lease
 from meshfold.dtensor import group_mesh, keys, patches
-from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave
+from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, layout_on, leave
 from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.engine import arguments
 from meshfold.mesh.comm import wire
 from meshfold.mesh.comm.communicator import mechanism
 from meshfold.mesh.constants import constant
-from meshfold.mesh.layout import Layout
 
 Piece = tuple[Tensor, int | None]  # an argument, and its dim that is split
 
@@ -45,7 +44,7 @@ def _planned(group: dist.ProcessGroup, pieces: Sequence[Piece], lengths: tuple[i
     exits: list[Exit | None] = []
     own, splits, described = [], set(), [repr(lengths)]
     for x, dim in pieces:
-        layout = Layout.whole(x.shape, x.dtype, mesh.shape)
+        layout = layout_on(mesh, x.shape, x.dtype)
         if is_split := dim is not None and -x.ndim <= dim < x.ndim:
             assert dim is not None
             total = sum(lengths) if lengths else x.shape[dim] * group.size()

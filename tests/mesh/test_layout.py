@@ -57,7 +57,7 @@ def test_any_layout_moves_to_any_other(ranks, source):
 
     def job(mesh):
         sharded = distribute(x, mesh, source)
-        return [piece_of(relayout(sharded, layout_of(sharded, mesh.shape).placed(each)), mesh) for each in targets]
+        return [piece_of(relayout(sharded, layout_of(sharded, mesh).placed(each)), mesh) for each in targets]
 
     for target, pieces in zip(targets, zip(*on(ranks, (2, 3), job), strict=True), strict=True):
         assert pieces[0].layout.placements == target

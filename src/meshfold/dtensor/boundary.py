@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch, dtensor, hook
+from meshfold.dtensor.group_mesh import lengths_of
 from meshfold.dtensor.keys import plan_cache
 from meshfold.folds import Dims
 from meshfold.kernel.ir.strides import dense_strides
@@ -46,7 +47,8 @@ def communicator(mesh: DeviceMesh) -> Communicator:
     )
     with dispatch.without_dispatch_modes():
         spans_hosts = len({rank // ACCELERATORS_ON_A_HOST for rank in mesh.mesh.flatten().tolist()}) > 1
-    made = _OnMesh(tuple(mesh.shape), coordinate, groups, mesh.device_type, mesh.mesh_dim_names, spans_hosts, mesh=mesh)
+    shape, names = tuple(mesh.shape), mesh.mesh_dim_names
+    made = _OnMesh(shape, coordinate, groups, mesh.device_type, names, spans_hosts, lengths_of(mesh), mesh=mesh)
     return _communicators.store(id(mesh), made)
 
 
@@ -55,16 +57,24 @@ def is_here(x: object) -> bool:
     return isinstance(x, DTensor) and dtensor.is_ordinary(x)
 
 
-def layout_of(x: Tensor, mesh_shape: Sequence[int] = ()) -> Layout:
-    """A plain tensor counts as replicated on a mesh of this shape."""
+def layout_on(
+    mesh: DeviceMesh, shape: Sequence[int], dtype: torch.dtype, placements: Sequence[Placement] | None = None
+) -> Layout:
+    """Replicated by default."""
+    placements = (Replicate(),) * mesh.ndim if placements is None else tuple(placements)
+    return Layout(tuple(mesh.shape), placements, tuple(shape), dtype, lengths=lengths_of(mesh))
+
+
+def layout_of(x: Tensor, mesh: DeviceMesh | None = None) -> Layout:
+    """A plain tensor counts as replicated on `mesh`."""
     if not isinstance(x, DTensor):
-        return Layout.whole(x.shape, x.dtype, mesh_shape)
-    shape, order = tuple(x.device_mesh.shape), dtensor.strided_means_order(x)
-    return Layout(shape, tuple(x.placements), tuple(x.shape), x.dtype, order)
+        return Layout.alone(x.shape, x.dtype) if mesh is None else layout_on(mesh, x.shape, x.dtype)
+    mesh, order = x.device_mesh, dtensor.strided_means_order(x)
+    return Layout(tuple(mesh.shape), tuple(x.placements), tuple(x.shape), x.dtype, order, lengths_of(mesh))
 
 
 def layout_in(spec: dtensor.Spec, shape: Sequence[int], dtype: torch.dtype) -> Layout:
-    return Layout(tuple(spec.mesh.shape), tuple(spec.placements), tuple(map(int, shape)), dtype)
+    return layout_on(spec.mesh, tuple(map(int, shape)), dtype, spec.placements)
 
 
 def memory_order(x: Tensor) -> Dims | None:
@@ -125,7 +135,7 @@ class Entry:
         local = local.detach() if local.requires_grad else local
         if isinstance(x, DTensor) and x.placements == self.layout.placements:
             return local
-        return move(local, layout_of(x, self.layout.mesh_shape), self.layout, communicator(self.reverse.mesh))
+        return move(local, layout_of(x, self.reverse.mesh), self.layout, communicator(self.reverse.mesh))
 
 
 class _Enter(dispatch.AutogradFunction):
@@ -187,7 +197,7 @@ def leave(locals_: Sequence[Tensor], exits: Sequence[Exit], watched: Sequence[Te
 def relayout(x: DTensor, layout: Layout) -> DTensor:
     """Like `redistribute`, but exact for low precision and NaN. `layout` may not add a pending reduction."""
     mesh = x.device_mesh
-    back = Exit(mesh, layout.settled(), layout_of(x, mesh.shape).settled())
+    back = Exit(mesh, layout.settled(), layout_of(x, mesh).settled())
     return leave([enter(x, Entry(layout, back))], [Exit(mesh, layout, layout)])[0]
 
 
@@ -208,7 +218,7 @@ def replicated(x: Tensor, mesh: DeviceMesh) -> DTensor:
 
 def whole(x: Tensor, mesh: DeviceMesh) -> Tensor:
     """The values of a DTensor as a plain tensor. Autograd follows this."""
-    layout = Layout.whole(x.shape, x.dtype, mesh.shape)
+    layout = layout_on(mesh, x.shape, x.dtype)
     return enter(x, Entry(layout, Exit(mesh, layout, layout)))
 
 

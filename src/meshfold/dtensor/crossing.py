@@ -35,7 +35,7 @@ class Crossing:
         saved: saving.SavedPlaces | None = None,
     ) -> None:
         """`saved` is what PyTorch's own op has saved in the dry run, if that is known."""
-        sources = [layout_of(x, mesh.shape) for x in operands]
+        sources = [layout_of(x, mesh) for x in operands]
         self.op, self.mesh = op, mesh
         self.planned = planned = PlannedOp(name, op, sources, [x.dtype for x in rehearsed], communicator(mesh))
         # What is merged across ranks goes by the sizes that the placements imply. An op on one shard does not.

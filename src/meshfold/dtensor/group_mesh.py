@@ -6,17 +6,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch
 from meshfold.dtensor import keys
-from meshfold.mesh.layout import Ranks
 
 
 class GroupMesh(DeviceMesh):
-    """Every layout starts from a mesh's shape, which here tells the lengths. Only the net may run ops on it."""
+    """A mesh whose layouts have the `lengths` of the ranks' pieces. Only meshfold's dispatcher may run ops on it."""
 
-    ranks: Ranks
+    lengths: tuple[int, ...]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.ranks,)
+
+def lengths_of(mesh: DeviceMesh) -> tuple[int, ...] | None:
+    return mesh.lengths if isinstance(mesh, GroupMesh) else None
 
 
 _meshes: BoundedCache[GroupMesh] = keys.plan_cache(256)
@@ -30,5 +29,5 @@ def mesh_of(group: dist.ProcessGroup, device_type: str, lengths: tuple[int, ...]
         mesh = DeviceMesh.from_group(group, device_type, mesh_dim_names=(name,))
     mesh.__class__ = GroupMesh
     assert isinstance(mesh, GroupMesh)
-    mesh.ranks = Ranks(group.size(), lengths)
+    mesh.lengths = lengths
     return _meshes.store(key, mesh)

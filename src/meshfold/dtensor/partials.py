@@ -56,7 +56,7 @@ def is_recorded(*tensors: Tensor) -> bool:
 
 def local_share(value: Tensor, layout: Layout, mesh: DeviceMesh) -> Tensor:
     """This rank's part of `value` under `layout`. A reduction stays pending where both have it."""
-    source = layout_of(value, mesh.shape)
+    source = layout_of(value, mesh)
     kept = [
         old == new and value.dtype == layout.dtype
         for old, new in zip(source.placements, layout.placements, strict=True)
@@ -109,7 +109,7 @@ def assign(op: str, target: DTensor, value: Tensor) -> None:
     """`overwrite` for a result of `op`, which may be sharded where the target is not."""
     with hook.unhooked():
         mesh = target.device_mesh
-        reports.report_move(f"the result of {op}", layout_of(value, mesh.shape), layout_of(target), communicator(mesh))
+        reports.report_move(f"the result of {op}", layout_of(value, mesh), layout_of(target), communicator(mesh))
         replace(target, value)
 
 

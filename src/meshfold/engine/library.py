@@ -39,7 +39,7 @@ def _described(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
 
 
 def _layouts(op: FusedOp) -> tuple[tuple[Layout, ...], list[torch.dtype]]:
-    return tuple(Layout.whole(x.shape, x.dtype) for x in op.operands), [dtype for _, dtype in op.results()]
+    return tuple(Layout.alone(x.shape, x.dtype) for x in op.operands), [dtype for _, dtype in op.results()]
 
 
 @lru_cache(maxsize=256, typed=True)

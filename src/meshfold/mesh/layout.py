@@ -20,37 +20,17 @@ def _chunk(indices: range, parts: int, which: int) -> range:
     return indices[which * length : (which + 1) * length]
 
 
-class Ranks(int):
-    """The size of a mesh dim whose caller holds local pieces. A dim as long as all `lengths` is cut into those."""
-
-    lengths: tuple[int, ...]
-
-    def __new__(cls, count: int, lengths: tuple[int, ...] = ()) -> "Ranks":
-        made = super().__new__(cls, count)
-        made.lengths = lengths
-        return made
-
-    def __eq__(self, other: object) -> bool:
-        return int(self) == other if type(other) is not Ranks else (+self, self.lengths) == (+other, other.lengths)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash((int(self), self.lengths))  # not that of the bare number, so that caches keep them apart
-
-
 class Cut(NamedTuple):
     """How one mesh dim divides what the mesh dims before it left of a tensor dim."""
 
     mesh_dim: int
     ranks: int
     split_factor: int
+    lengths: tuple[int, ...] = ()  # as in `Layout`
 
     def given_lengths(self, length: int) -> tuple[int, ...]:
         """Those of the ranks' pieces, if they are not what `torch.chunk` gives."""
-        lengths = self.ranks.lengths if isinstance(self.ranks, Ranks) else ()
-        return lengths if sum(lengths) * self.split_factor == length else ()
+        return self.lengths if sum(self.lengths) * self.split_factor == length else ()
 
     def share(self, length: int, rank: int) -> IndexSet:
         if lengths := self.given_lengths(length):
@@ -87,10 +67,18 @@ class Layout:
     shape: tuple[int, ...]
     dtype: torch.dtype
     strided_means_order: bool = False
+    # For a caller who holds local pieces, on a mesh of one dim: a dim as long as all of these is cut into them.
+    # They are empty if the pieces are equally long, and None on any other mesh.
+    lengths: tuple[int, ...] | None = None
 
     @staticmethod
-    def whole(shape: Sequence[int], dtype: torch.dtype, mesh_shape: Sequence[int] = ()) -> "Layout":
-        return Layout(tuple(mesh_shape), (Replicate(),) * len(mesh_shape), tuple(shape), dtype)
+    def alone(shape: Sequence[int], dtype: torch.dtype) -> "Layout":
+        """The layout of a tensor on no mesh."""
+        return Layout((), (), tuple(shape), dtype)
+
+    def beside(self, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> "Layout":
+        """The layout of another tensor on the same mesh."""
+        return Layout(self.mesh_shape, tuple(placements), tuple(shape), dtype, lengths=self.lengths)
 
     @cached_property
     def cuts(self) -> tuple[tuple[Cut, ...], ...]:
@@ -98,7 +86,7 @@ class Layout:
         cuts: list[list[Cut]] = [[] for _ in self.shape]
         for mesh_dim, (placement, ranks) in enumerate(zip(self.placements, self.mesh_shape, strict=True)):
             if ranks > 1 and (sharding := dtensor.sharding(placement)):
-                cuts[sharding[0]].append(Cut(mesh_dim, ranks, sharding[1]))
+                cuts[sharding[0]].append(Cut(mesh_dim, ranks, sharding[1], self.lengths or ()))
         return tuple(map(tuple, cuts))
 
     @property
@@ -137,7 +125,9 @@ class Layout:
         return any(0 in lengths for lengths in map(shard_lengths, self.shape, self.cuts))
 
     def placed(self, placements: Sequence[Placement]) -> "Layout":
-        return replace(self, placements=tuple(placements))
+        return Layout(
+            self.mesh_shape, tuple(placements), self.shape, self.dtype, self.strided_means_order, self.lengths
+        )
 
     def resized(self, dim: int, length: int) -> "Layout":
         return replace(self, shape=(*self.shape[:dim], length, *self.shape[dim + 1 :]))

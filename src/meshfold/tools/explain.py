@@ -97,7 +97,7 @@ def _replayed(function: hook.Function, call: Any, ear: _Ear) -> tuple[Transfers 
     mesh, leaves = next(x.device_mesh for x in _tensors(call) if isinstance(x, DTensor)), list[Tensor]()
 
     def stand_in(x: Tensor) -> Tensor:
-        made = dtensor.without_data(x) if isinstance(x, DTensor) else _blank(layout_of(x, mesh.shape), mesh)
+        made = dtensor.without_data(x) if isinstance(x, DTensor) else _blank(layout_of(x, mesh), mesh)
         leaves.extend([made.requires_grad_()] if x.requires_grad and torch.is_grad_enabled() else [])
         return made
 
@@ -113,7 +113,7 @@ def _replayed(function: hook.Function, call: Any, ear: _Ear) -> tuple[Transfers 
     outputs = [x for x in _tensors(result) if isinstance(x, DTensor) and x.requires_grad]
     if not outputs or not leaves:
         return forward, None
-    seeds = [_blank(layout_of(x, x.device_mesh.shape).settled(), x.device_mesh) for x in outputs]
+    seeds = [_blank(layout_of(x, x.device_mesh).settled(), x.device_mesh) for x in outputs]
     return forward, measured(lambda: torch.autograd.grad(outputs, leaves, seeds, allow_unused=True))[1]
 
 

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement
 
 from meshfold._torch import dtensor
-from meshfold.dtensor.boundary import Exit, layout_of, memory_order
+from meshfold.dtensor.boundary import Exit, layout_of, layout_on, memory_order
 from meshfold.dtensor.partials import settled
 from meshfold.folds import state_dtype
 from meshfold.mesh.layout import Layout
@@ -29,7 +29,7 @@ def _term(x: Tensor, rank: int, ranks: int, cancelling: bool) -> Tensor:
 
 def distribute(x: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
     """This rank's piece of `x`, in memory of its own."""
-    layout = Layout(tuple(mesh.shape), tuple(placements), tuple(x.shape), x.dtype)
+    layout = layout_on(mesh, x.shape, x.dtype, placements)
     coordinate, local = tuple(mesh.get_coordinate() or ()), x.detach()
     pending = [mesh_dim for mesh_dim, placement in enumerate(placements) if placement == Partial()]
     for mesh_dim in pending:
@@ -47,7 +47,7 @@ class Piece(NamedTuple):
 def piece_of(x: Tensor, mesh: DeviceMesh) -> Piece:
     if isinstance(x, DTensor) and any(p.is_partial() and p != Partial() for p in x.placements):
         x = settled(x)
-    return Piece(layout_of(x, mesh.shape), (dtensor.local_of(x) if isinstance(x, DTensor) else x).detach().clone())
+    return Piece(layout_of(x, mesh), (dtensor.local_of(x) if isinstance(x, DTensor) else x).detach().clone())
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:

@@ -49,7 +49,7 @@ class Packing:
         return self._positions(index.device)[index] if self._is_needed else index
 
     def _layouts(self, x: Tensor) -> tuple[Layout, Layout]:
-        like = Layout(self._layout.mesh_shape, self._layout.placements, tuple(x.shape), x.dtype)
+        like = self._layout.beside(self._layout.placements, x.shape, x.dtype)
         packed = like.resized(0, len(self._shards) * self._longest).placed(self.placements)
         return like.resized(0, self._layout.shape[0]), packed
 

@@ -9,7 +9,16 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, dtensor, spellings
 from meshfold.dtensor import partials
-from meshfold.dtensor.boundary import Exit, as_meta, communicator, in_order, layout_of, memory_order, replicated
+from meshfold.dtensor.boundary import (
+    Exit,
+    as_meta,
+    communicator,
+    in_order,
+    layout_of,
+    layout_on,
+    memory_order,
+    replicated,
+)
 from meshfold.dtensor.dispatch import noise
 from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.engine import arguments
@@ -80,7 +89,7 @@ def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
         alike = [each for each in spread.values() if each.shape == x.shape and layout_of(each).sharding_mesh_dims]
         if not (alike and isinstance(mesh, GroupMesh)):
             return replicated(x, mesh)
-        source = Layout.whole(x.shape, x.dtype, mesh.shape)
+        source = layout_on(mesh, x.shape, x.dtype)
         return Exit(mesh, source, source.placed(alike[0].placements), memory_order(x)).wrap(x)
 
     return dispatch.tree_map_only(Tensor, returned, result)

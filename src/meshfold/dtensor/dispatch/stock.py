@@ -37,7 +37,7 @@ def wanted(call: Proposal) -> list[Layout]:
 
 def moved(call: Proposal) -> list[Tensor]:
     pairs = zip(tensors(call), call.inputs, strict=True)
-    return [x for x, spec in pairs if layout_of(x, spec.mesh.shape).placements != tuple(spec.placements)]
+    return [x for x, spec in pairs if layout_of(x, spec.mesh).placements != tuple(spec.placements)]
 
 
 def gathers(call: Proposal) -> bool:
@@ -150,7 +150,7 @@ def _after_moving(layouts: list[Layout | None], op: dispatch.Overload, args: Arg
     def move(x: Tensor, layout: Layout | None) -> Tensor:
         if layout is None:
             return x
-        reports.check_implicit(dispatch.op_name(op), layout_of(x, mesh.shape), layout, mesh.mesh_dim_names)
+        reports.check_implicit(dispatch.op_name(op), layout_of(x, mesh), layout, mesh.mesh_dim_names)
         return relayout(on_mesh(x, mesh), layout)
 
     args, kwargs = arguments.replaced(args, kwargs, map(move, given, layouts))

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from meshfold._torch import compiling, dispatch, dtensor, watched
 from meshfold._torch.propagation import Proposal
 from meshfold.dtensor import calls, partials
-from meshfold.dtensor.boundary import Exit, as_meta, communicator, empty, layout_in, layout_of
+from meshfold.dtensor.boundary import Exit, as_meta, communicator, empty, layout_in, layout_of, layout_on
 from meshfold.dtensor.dispatch import gather, stock
 from meshfold.dtensor.views import bases, copies
 from meshfold.dtensor.views.reshape import keeps_elements
@@ -81,7 +81,7 @@ def _on_shards(op: dispatch.Overload, dims: dict[int, int], rest: Args, kwargs: 
         dtensor.make_shard(dims[sharding[0]], sharding[1]) if (sharding := dtensor.sharding(each)) else each
         for each in layout.placements
     )
-    layouts = [Layout(layout.mesh_shape, placements, tuple(each.shape), each.dtype) for each in metas]
+    layouts = [layout.beside(placements, each.shape, each.dtype) for each in metas]
     if (name := dispatch.op_name(op)) in ("expand", "squeeze"):  # their arguments are about global sizes
         shape = layouts[0].local_shape(communicator(x.device_mesh).coordinate)
         results = [local.expand(shape) if name == "expand" else local.view(shape)]
@@ -220,9 +220,9 @@ def about_memory(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     if not isinstance(found, Tensor):
         return found
     mesh, new_dims = next(each.device_mesh for each in (x, tangent) if isinstance(each, DTensor)), found.ndim - x.ndim
-    old = layout_of(x, mesh.shape).settled().placements
+    old = layout_of(x, mesh).settled().placements
     placements = [dtensor.make_shard(own[0] + new_dims, own[1]) if (own := dtensor.sharding(p)) else p for p in old]
-    zeros = empty(mesh, Layout(tuple(mesh.shape), tuple(placements), tuple(found.shape), found.dtype), x.device)
+    zeros = empty(mesh, layout_on(mesh, found.shape, found.dtype, placements), x.device)
     dtensor.local_of(zeros).zero_()
     return copies.restrided(zeros, found.stride())
 
@@ -243,7 +243,7 @@ def joined_like_base(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     if not any(each and each[0] == dim and each[1] > 1 for each in shardings) or not bases.is_of_split():
         return NotImplemented
     *starts, length = accumulate((x.shape[dim] for x in pieces), initial=0)
-    base = Layout(comm.shape, placements, tuple(like.shape), like.dtype).resized(dim, length).settled()
+    base = layout_on(like.device_mesh, like.shape, like.dtype, placements).resized(dim, length).settled()
     plain = base.placed(
         [Shard(dim) if own and own[0] == dim else each for own, each in zip(shardings, base.placements, strict=True)]
     )

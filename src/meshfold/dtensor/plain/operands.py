@@ -31,7 +31,7 @@ def _widened(x: DTensor, mesh: DeviceMesh) -> DTensor:
     own = layout_of(x)
     by_name = dict(zip(x.device_mesh.mesh_dim_names or (), own.placements, strict=True))
     placements = tuple(by_name.get(name, Replicate()) for name in mesh.mesh_dim_names or ())
-    layout = Layout(tuple(mesh.shape), placements, own.shape, own.dtype, own.strided_means_order)
+    layout = Layout(tuple(mesh.shape), placements, own.shape, own.dtype, own.strided_means_order, own.lengths)
     local = enter(x, Entry(own, Exit(x.device_mesh, own.settled(), own.settled(), memory_order(x))))
     return leave([local], [Exit(mesh, layout, layout, memory_order(x))])[0]
 

@@ -54,7 +54,7 @@ def _target(source: Layout, shape: tuple[int, ...], groups: Sequence[_Regrouping
                 repeats //= new[found]
             placements[mesh_dim] = dtensor.make_shard(found, repeats if new[found] % repeats == 0 else 1)
             old[dim], new[found] = -(-old[dim] // ranks), -(-new[found] // ranks)
-    return Layout(source.mesh_shape, tuple(placements), shape, source.dtype)
+    return source.beside(placements, shape, source.dtype)
 
 
 def _flat_indices(layout: Layout, dims: range, coordinate: Coordinate) -> IndexSet:

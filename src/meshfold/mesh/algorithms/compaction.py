@@ -79,7 +79,7 @@ class Compaction:
     def __init__(self, stretches: Stretches, length: int) -> None:
         group, holders, counts = stretches
         self._group, self._hops, comm, stride = group, list[_Hop](), group.comm, group.size
-        cuts = tuple(Cut(mesh_dim, comm.shape[mesh_dim], 1) for mesh_dim in group.mesh_dims)
+        cuts = tuple(Cut(mesh_dim, comm.shape[mesh_dim], 1, comm.lengths or ()) for mesh_dim in group.mesh_dims)
         borders = [*accumulate((held(length, cuts, each).size for each in group.coordinates()), initial=0)]
         ends, limits = counts.cumsum(0), counts.new_tensor(borders).clamp(max=counts.sum())
         self._filled = int(limits[group.rank + 1] - limits[group.rank])
@@ -90,7 +90,7 @@ class Compaction:
         def grouped(peers: Tensor, own: Tensor, ranks: int) -> Grouping:
             return Grouping(peers[own].to(rank_dtype(group)).repeat_interleave(lengths[own]), ranks)
 
-        for mesh_dim, ranks, _ in cuts:
+        for mesh_dim, ranks, *_ in cuts:
             stride //= ranks
             old, new = now // stride % ranks, goals // stride % ranks
             before, now = now, now + (new - old) * stride

@@ -24,7 +24,7 @@ class WholeRows:
 
         def sharded(dim: int) -> Layout:
             placements = (Shard(dim) if m in self.group.mesh_dims else Replicate() for m in range(len(mesh_shape)))
-            return Layout(mesh_shape, tuple(placements), self.shape, dtype, False)
+            return Layout(mesh_shape, tuple(placements), self.shape, dtype, lengths=self.group.comm.lengths)
 
         return [sharded(0), sharded(1)] if back else [sharded(1), sharded(0)]
 

@@ -47,6 +47,7 @@ class Communicator:
     device_type: str = "cpu"
     dim_names: tuple[str, ...] | None = None
     spans_hosts: bool = False  # if its ranks have accelerators
+    lengths: tuple[int, ...] | None = None  # as in `Layout`
 
     @property
     def prices(self) -> Prices:

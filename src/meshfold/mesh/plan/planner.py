@@ -19,7 +19,7 @@ from meshfold.folds import is_low_precision, may_defer_sum
 from meshfold.mesh.comm import reshard
 from meshfold.mesh.comm.merge import merge_cost
 from meshfold.mesh.comm.prices import HOST, Prices
-from meshfold.mesh.layout import Layout, Ranks
+from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.rule import BoundRule, Labels
 
 
@@ -102,7 +102,7 @@ class Plan:
 
         placements = tuple(map(placed, self.roles, elsewhere))
         as_order = any(source.strided_means_order for source in self.sources)
-        return Layout(self.mesh_shape, placements, shape, dtype, as_order)
+        return Layout(self.mesh_shape, placements, shape, dtype, as_order, self.sources[0].lengths)
 
     def _pending_for(self, operand: int) -> list[bool]:
         return [isinstance(role, Pending) and operand in role.operands for role in self.roles]
@@ -245,7 +245,7 @@ def decide(rule: BoundRule, sources: Sequence[Layout], prices: Prices = HOST) ->
     plan = cheapest([natural for natural, _ in options], lambda plan: (any(plan.gathers()), plan.cost))
     unavoidable = any(plan.gathers())
     # A caller with local pieces could not tell which dim a result is split along, if that went by cost.
-    may_move = unavoidable or not any(isinstance(ranks, Ranks) for ranks in plan.mesh_shape)
+    may_move = unavoidable or sources[0].lengths is None
     if may_move and plan.cost > 2 * prices.collective:  # below that, no move can win
         moved = cheapest([natural + resharded for natural, resharded in options], lambda plan: (plan.cost,))
         plan = moved if moved.cost + prices.collective < plan.cost or unavoidable else plan

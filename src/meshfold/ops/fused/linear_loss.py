@@ -144,7 +144,7 @@ class LinearCrossEntropy(FusedOp):
     def _of_logits(self, context: RankContext) -> RankContext:
         """The same ranks, as the loss sees them."""
         plan, sources = context.plan, self._named(context.plan.sources)
-        logits = Layout.whole(self._logits.shape, self._logits.dtype, plan.mesh_shape)
+        logits = plan.sources[0].beside(plan.sources[0].replicated().placements, self._logits.shape, self._logits.dtype)
         layouts = tuple(each for each in (logits, sources.target, sources.weight) if each)
         rule = self._by_row.rule(self._dtype).bind([each.shape for each in layouts])
         return RankContext(Plan(rule, layouts, plan.roles, plan.prices), context.comm, [])

@@ -98,7 +98,7 @@ class _Picking:
         self.masked = masked = masked or range(ndim)
         key, _ = keys.described((masked, keeps_first, linear), tuple(operands), {})
         if not (found := _plans.get(key)):
-            plan = _aligned([layout_of(x, self.mesh.shape) for x in operands], ndim, masked, keeps_first, linear)
+            plan = _aligned([layout_of(x, self.mesh) for x in operands], ndim, masked, keeps_first, linear)
             found = _plans.store(key, (plan, plan.output(0, operands[0].dtype)))
         self.plan, self.layout = found
         self.comm = communicator(self.mesh)
@@ -126,7 +126,7 @@ class _Picking:
     def _counted(self) -> Stretches:
         shape, source = self.layout.shape[self.masked.start : self.masked.stop], self.plan.sources[-1]
         placements = self._placements({dim: n for n, dim in enumerate(self.masked)}, Replicate())
-        layout, mask = Layout(self.layout.mesh_shape, placements, shape, torch.bool), self.mask
+        layout, mask = self.layout.beside(placements, shape, torch.bool), self.mask
         if is_whole := not (source.sharding_mesh_dims or source.is_pending):
             given = self._given_mask
             mask = (dtensor.local_of(given) if isinstance(given, DTensor) else given).expand(shape)
@@ -167,7 +167,7 @@ class _Picking:
 
     def own_part(self, values: Tensor, dims: Sequence[int | None], broadcasts: bool = True) -> Tensor:
         """Of values for the list, those for what this rank picks. `dims` ends like `self.dims`, or is `[None]`."""
-        source, names = layout_of(values, self.mesh.shape), [_PICKED if d is None else dim_name(d) for d in dims]
+        source, names = layout_of(values, self.mesh), [_PICKED if d is None else dim_name(d) for d in dims]
         own = [*["1"] * values.ndim, *names][len(names) :]
         along = own.index(_PICKED) if _PICKED in own else None
         if along is not None and broadcasts and values.shape[along] == 1:

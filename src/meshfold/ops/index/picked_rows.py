@@ -80,7 +80,7 @@ def _home_of(shuffle: Shuffle, x: Tensor) -> Layout:
     """Sharded like the table that the rows came from."""
     stretches = max(cut.split_factor for cut in shuffle.home.cuts[0])
     placements = shuffle.placements if len(x) % stretches else shuffle.home.placements
-    return layout_of(x, shuffle.mesh.shape).placed(placements)
+    return layout_of(x, shuffle.mesh).placed(placements)
 
 
 def _at_home(shuffle: Shuffle, x: Tensor) -> DTensor:
@@ -131,7 +131,7 @@ def _grouped(x: Tensor, matrices: Tensor, offs: Tensor | None = None, **others: 
     if not (shuffle := shuffle_of(x)):
         return NotImplemented
     assert offs is not None
-    source, weights = layout_of(x), layout_of(matrices, shuffle.mesh.shape)
+    source, weights = layout_of(x), layout_of(matrices, shuffle.mesh)
     fits = (len(offs), x.shape[1], x.dtype, offs.dtype) == (*matrices.shape[:2], matrices.dtype, torch.int32)
     if not fits or weights != weights.replicated() or source.has_empty_shard:
         return NotImplemented
@@ -172,7 +172,7 @@ def _along_rows(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _is_cheap_to_reorder(x: Tensor, shuffle: Shuffle, largest: int) -> bool:
-    layout = layout_of(x, shuffle.mesh.shape)
+    layout = layout_of(x, shuffle.mesh)
     return bool(Reorderable.of(x)) or not layout.cuts[0] or _MUCH * layout.nbytes <= max(largest, shuffle.bytes_saved)
 
 

@@ -119,7 +119,7 @@ def nucleus(logits: DTensor, top_p: float) -> Tensor:
 
 @selective.shielded()
 def _on_plain_tensor(logits: Tensor, *options: Any) -> Tensor:
-    found, layout = Sample(calls.operand(0, logits), *options), Layout.whole(logits.shape, logits.dtype)
+    found, layout = Sample(calls.operand(0, logits), *options), Layout.alone(logits.shape, logits.dtype)
     return PlannedOp("sample", found, [layout], [torch.int64], Communicator()).run([logits])[0]
 
 

@@ -11,13 +11,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold._torch import dtensor, hook, spellings
-from meshfold.dtensor.boundary import Exit, communicator, is_here, layout_of
+from meshfold.dtensor.boundary import Exit, communicator, is_here, layout_of, layout_on
 from meshfold.dtensor.partials import settled
 from meshfold.engine.op import Operand
 from meshfold.engine.registry import Recipe, op
 from meshfold.folds import compute_dtype, uses_library
 from meshfold.mesh.comm.merge import Folded, merge_across
-from meshfold.mesh.layout import Layout
 from meshfold.ops.reduce.base import Reduction
 from meshfold.ops.reduce.extremes import ExtremeOp
 from meshfold.ops.reduce.vector_norms import VectorNorm, state_from_norm
@@ -82,7 +81,7 @@ def _reduce_each(
             numbers[kind] = op.fold(dtype), (_lifted(op, [*shards.values()], dtype),)
         results: dict[int, Tensor] = {}
         for kind, (_, state) in _merged(numbers).items():
-            layout = Layout.whole((), dtypes[kind], kind.mesh.shape)
+            layout = layout_on(kind.mesh, (), dtypes[kind])
             values = op.finish(state).to(layout.dtype).unbind()
             results.update(zip(members[kind], map(Exit(kind.mesh, layout, layout).wrap, values), strict=True))
         return type(rehearsed)(

@@ -284,7 +284,7 @@ def _on_plain_tensors(*args: Any) -> Tensor:
         dtype = _rehearse_sparse(*args).dtype
     described, _ = arguments.replaced(args, {}, [calls.operand(n, x) for n, x in enumerate(tensors)])
     found = _sparse(*described)
-    layouts = [Layout.whole(x.shape, x.dtype) for x in tensors]
+    layouts = [Layout.alone(x.shape, x.dtype) for x in tensors]
     return PlannedOp("attention", found, layouts, [dtype], Communicator()).run(tensors)[0]
 
 

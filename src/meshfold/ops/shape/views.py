@@ -10,11 +10,10 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from meshfold._torch import dispatch, dtensor
 from meshfold.dtensor import calls, partials
-from meshfold.dtensor.boundary import empty, layout_of, memory_order
+from meshfold.dtensor.boundary import empty, layout_of, layout_on, memory_order
 from meshfold.dtensor.views import bases, copies
 from meshfold.engine.op import Operand
 from meshfold.engine.registry import Recipe, View, Views, op
-from meshfold.mesh.layout import Layout
 from meshfold.ops.shape import slice_scatter
 
 _EXCHANGE = "the elements that change hands, in one exchange"
@@ -115,7 +114,7 @@ def _zeros_like_base(gradient: DTensor, shape: Sequence[int], dims: Sequence[int
             placements[m] = dtensor.make_shard(dim, sharding[1] if dim in uncut else 1)
         elif not own.is_partial():
             placements[m] = before if old and old[0] in set(range(len(shape))) - uncut else Replicate()
-    layout = Layout(tuple(mesh.shape), tuple(placements), tuple(shape), gradient.dtype)
+    layout = layout_on(mesh, shape, gradient.dtype, placements)
     zeros = empty(mesh, layout, gradient.device)
     dtensor.local_of(zeros).zero_()
     return zeros

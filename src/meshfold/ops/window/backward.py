@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from meshfold._torch import dtensor, hook
 from meshfold._torch.autograd import autograd_of_its_own
 from meshfold.dtensor import calls
-from meshfold.dtensor.boundary import Exit, layout_of, memory_order
+from meshfold.dtensor.boundary import Exit, layout_of, layout_on, memory_order
 from meshfold.engine.arguments import tensors_in
 from meshfold.engine.dry_run import on_miniatures
 from meshfold.engine.op import Operand, Runs, Saves, Tensors
@@ -67,18 +67,18 @@ def _differentiated(name: str, gradient: Tensor, args: Sequence[Any], mask: Sequ
 
     def operand(x: Any) -> Any:
         if isinstance(x, Tensor):
-            return placed(own(x), layout_of(x, mesh.shape), x)
+            return placed(own(x), layout_of(x, mesh), x)
         if not isinstance(x, torch.Size):
             return x
         shardings = (len(x) == gradient.ndim and dtensor.sharding(each) for each in source.placements)
-        layout = Layout.whole(x, gradient.dtype, mesh.shape)
+        layout = layout_on(mesh, x, gradient.dtype)
         layout = layout.placed([dtensor.make_shard(*each) if each else Replicate() for each in shardings])
         return placed(local.new_zeros(layout.local_shape(tuple(mesh.get_coordinate() or ()))), layout)
 
     with hook.unhooked(), autograd_of_its_own(gradient.device.type):
-        source, local = layout_of(gradient, mesh.shape), own(gradient)
+        source, local = layout_of(gradient, mesh), own(gradient)
         # The results are linear in the gradient: where all else is replicated, each rank works on its share of a sum.
-        others = [layout_of(x, mesh.shape).placements for x in tensors_in(args)]
+        others = [layout_of(x, mesh).placements for x in tensors_in(args)]
         passing = {
             m: placement
             for m, placement in enumerate(source.placements)
