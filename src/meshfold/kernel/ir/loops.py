@@ -32,8 +32,8 @@ class Dim:
 
     name: str
     reduced: bool
-    origin: "int | Split | Merge" = field(repr=False)
-    fate: "Split | Merge | None" = field(default=None, repr=False)
+    origin: "int | LoopSplit | Merge" = field(repr=False)
+    fate: "LoopSplit | Merge | None" = field(default=None, repr=False)
     mode: Mode = Mode.SERIAL
     # Of an axis, where the scheduler chose its form by the length: the most that this can be, and whether it is that.
     limit: int | None = None
@@ -41,7 +41,7 @@ class Dim:
 
     def loops(self) -> set["Dim"]:
         """The loops whose indices make up this dim's index."""
-        if isinstance(self.fate, Split):
+        if isinstance(self.fate, LoopSplit):
             return self.fate.outer.loops() | self.fate.inner.loops()
         return self.fate.merged.loops() if self.fate else {self}
 
@@ -49,10 +49,10 @@ class Dim:
         """Those that this dim was made of."""
         if isinstance(self.origin, Merge):
             return self.origin.outer.axes() | self.origin.inner.axes()
-        return self.origin.whole.axes() if isinstance(self.origin, Split) else {self.origin}
+        return self.origin.whole.axes() if isinstance(self.origin, LoopSplit) else {self.origin}
 
 
-class Split:
+class LoopSplit:
     """`whole = outer * factor + inner`. With `most_parts`, the factor grows until `outer` is at most that long."""
 
     def __init__(self, whole: Dim, factor: int, most_parts: int | None) -> None:
@@ -75,7 +75,7 @@ def fixed_extent(dim: Dim) -> int | None:
     if isinstance(origin, Merge):
         outer, inner = fixed_extent(origin.outer), fixed_extent(origin.inner)
         return outer * inner if outer and inner else None
-    if not isinstance(origin, Split):
+    if not isinstance(origin, LoopSplit):
         return dim.limit
     if origin.most_parts:
         return origin.most_parts if dim is origin.outer else None

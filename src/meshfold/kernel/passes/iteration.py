@@ -9,7 +9,7 @@ import torch
 
 from meshfold.kernel.ir.instructions import Builder, Opcode, Operand, Value
 from meshfold.kernel.ir.kinds import Primitive
-from meshfold.kernel.ir.loops import THREADS, Dim, Merge, Mode, Split, fixed_extent
+from meshfold.kernel.ir.loops import THREADS, Dim, LoopSplit, Merge, Mode, fixed_extent
 from meshfold.kernel.passes.schedule import Loops
 
 
@@ -25,7 +25,7 @@ class Point:
     loops: Loops
     axis_extents: Sequence[Operand]
     known: Mapping[Dim, Operand] = field(default_factory=dict)
-    complete: frozenset[Split] = frozenset()  # splits whose inner part runs its full length here
+    complete: frozenset[LoopSplit] = frozenset()  # splits whose inner part runs its full length here
     unchecked: tuple[Value, ...] = ()  # on a GPU, conditions for being in range that no branch has tested yet
     pinned: frozenset[Operand] = frozenset()  # indices that exist only under a branch which has tested them
     scalar: bool = False  # the vector's loop is open at one lane
@@ -35,7 +35,7 @@ class Point:
         if dim in self.known:
             return self.known[dim]
         fate, build = dim.fate, self.build
-        if isinstance(fate, Split):
+        if isinstance(fate, LoopSplit):
             return build.add(build.mul(self.index(fate.outer), self._factor(fate)), self.index(fate.inner))
         assert isinstance(fate, Merge), f"loop {dim.name} is not open"
         divisor = self.extent(fate.inner)
@@ -71,7 +71,7 @@ class Point:
             return build.max(origin.factor, build.ceil_div(whole, origin.most_parts))
         return build.ceil_div(whole, origin.factor)
 
-    def _factor(self, split: Split) -> Operand:
+    def _factor(self, split: LoopSplit) -> Operand:
         if not split.most_parts:
             return split.factor
         return self.build.max(split.factor, self.build.ceil_div(self.extent(split.whole), split.most_parts))
@@ -112,13 +112,18 @@ class Point:
     def _is_tested_inside(self, dim: Dim) -> bool:
         """A step that is out of range leaves no thread in range."""
         split = dim.origin
-        if not isinstance(split, Split) or dim is not split.outer:
+        if not isinstance(split, LoopSplit) or dim is not split.outer:
             return False
         return split.inner.mode in THREADS and self.loops.is_nested(split)
 
-    def _peelable(self, dim: Dim) -> Split | None:
+    def _peelable(self, dim: Dim) -> LoopSplit | None:
         split = dim.origin
-        if dim.mode is not Mode.SERIAL or not isinstance(split, Split) or dim is not split.outer or split.most_parts:
+        if (
+            dim.mode is not Mode.SERIAL
+            or not isinstance(split, LoopSplit)
+            or dim is not split.outer
+            or split.most_parts
+        ):
             return None
         fixed = all(each.mode in (Mode.UNROLL, Mode.VECTOR, *THREADS) for each in split.inner.loops())
         return split if fixed and self.loops.is_nested(split) else None

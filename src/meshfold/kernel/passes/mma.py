@@ -10,7 +10,7 @@ from meshfold.kernel.ir.nodes import Node, walk
 from meshfold.kernel.passes.stage import Stage
 
 
-class Product(NamedTuple):
+class Factors(NamedTuple):
     values: tuple[Node, ...]
     axes: tuple[frozenset[int], ...]  # along which each factor changes
     dtype: torch.dtype
@@ -23,7 +23,7 @@ class Product(NamedTuple):
         return self.values[::-1] if rows in self.axes[1] else self.values
 
 
-def factors(stage: Stage) -> Product | None:
+def factors(stage: Stage) -> Factors | None:
     folds = [each for each in walk(value for _, value in stage.writes) if each.op is Kind.DOMAIN_FOLD]
     if len(folds) != 1 or not isinstance(folds[0].fold, Sum) or folds[0].args[0].op is not Primitive.MUL:
         return None
@@ -46,4 +46,4 @@ def factors(stage: Stage) -> Product | None:
         or folds[0].fold.dtype.itemsize > 2
     ):
         return None
-    return Product(values, tuple(map(axes, values)), dtype)
+    return Factors(values, tuple(map(axes, values)), dtype)

@@ -5,7 +5,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from meshfold.kernel.ir.kinds import ACCESSES, Kind
-from meshfold.kernel.ir.loops import Dim, Merge, Mode, Split, fixed_extent
+from meshfold.kernel.ir.loops import Dim, LoopSplit, Merge, Mode, fixed_extent
 from meshfold.kernel.ir.nodes import Node, walk
 from meshfold.kernel.passes.stage import Stage
 
@@ -43,7 +43,7 @@ class Schedule:
         self.axes = [Dim(f"{'r' if each else 'k'}{axis}", each, axis) for axis, each in enumerate(stage.reduced)]
         self.sizes, self.loops = tuple(sizes), list(self.axes)
         self._stage, self._on_gpu = stage, on_gpu
-        self._splits: list[Split] = []
+        self._splits: list[LoopSplit] = []
         self._producers: list[Producer] = []
         self._matrix: Matrix | None = None
         self._tile_start: Dim | None = None
@@ -55,7 +55,7 @@ class Schedule:
         if factor < 1 or (most_parts is not None and most_parts < 1):
             raise ScheduleError(f"a split needs a positive factor and part count, got {factor} and {most_parts}")
         position = self._free_position(dim)
-        dim.fate = split = Split(dim, factor, most_parts)
+        dim.fate = split = LoopSplit(dim, factor, most_parts)
         self._splits.append(split)
         self.loops[position : position + 1] = split.outer, split.inner
         return split.outer, split.inner
@@ -166,7 +166,7 @@ class Loops:
         self.splits, self.producers, self.matrix = schedule._splits, schedule._producers, schedule._matrix
         self.tile_start, self.prefetch_distance = schedule._tile_start, schedule._prefetch_distance
         self.broadcasts = schedule._broadcasts
-        self._nested: dict[Split, bool] = {}
+        self._nested: dict[LoopSplit, bool] = {}
         self.vector = self.order[-1] if self.order[-1].mode is Mode.VECTOR else None
         self.whole_vectors = whole_vectors and self.vector is not None
 
@@ -186,7 +186,7 @@ class Loops:
         """The axis along which neighbouring lanes lie."""
         return min(self.vector.axes()) if self.vector else None
 
-    def is_nested(self, split: Split) -> bool:
+    def is_nested(self, split: LoopSplit) -> bool:
         """Whether the outer index is known before the inner loops start, which can then stop in time by themselves."""
         if split not in self._nested:
             outer, inner = ([*map(self.order.index, dim.loops())] for dim in (split.outer, split.inner))
@@ -224,7 +224,7 @@ class Loops:
             raise ScheduleError(f"the vector loop {vector.name} must be innermost and 2, 4, 8 or 16 long")
         dim = vector
         while not isinstance(dim.origin, int):
-            if not (isinstance(dim.origin, Split) and dim is dim.origin.inner and self.is_nested(dim.origin)):
+            if not (isinstance(dim.origin, LoopSplit) and dim is dim.origin.inner and self.is_nested(dim.origin)):
                 raise ScheduleError(f"the lanes of {vector.name} must be neighbours, and their outer loops in order")
             dim = dim.origin.whole
 

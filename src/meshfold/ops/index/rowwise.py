@@ -26,7 +26,7 @@ from meshfold.engine.op import Op, Operand, Runs
 from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.rule import Rule, dim_name, parse, term
-from meshfold.ops.linalg.matmul import Product
+from meshfold.ops.linalg.matmul import Contraction
 from meshfold.ops.reduce.sums import SumOp
 
 # These read no values, and fill their result alike along every dim.
@@ -43,9 +43,9 @@ def _product(pattern: str, has_bias: bool) -> Callable[..., Op]:
         operands = [x for x in args if isinstance(x, Operand)]
         left, right = parse(pattern)
         if not has_bias:
-            return Product((left, right), *operands)
+            return Contraction((left, right), *operands)
         bias, *factors = operands
-        return Product(([*left, right[0][len(right[0]) - bias.ndim :]], right), *factors, bias=bias)
+        return Contraction(([*left, right[0][len(right[0]) - bias.ndim :]], right), *factors, bias=bias)
 
     return decide
 

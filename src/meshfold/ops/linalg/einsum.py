@@ -11,7 +11,7 @@ from torch import Tensor
 from meshfold.engine.op import Op, Operand
 from meshfold.engine.registry import Recipe, op
 from meshfold.mesh.plan.rule import Term, ellipsis
-from meshfold.ops.linalg.matmul import PRODUCT, Product
+from meshfold.ops.linalg.matmul import PRODUCT, Contraction
 
 
 def _terms(equation: str, ndims: Sequence[int]) -> tuple[list[Term], Term]:
@@ -48,7 +48,7 @@ def _einsum(equation: str, tensors: Sequence[Operand], path: Sequence[int] | Non
     terms, output = _terms(equation, [x.ndim for x in tensors])
     if any(len(set(term)) < len(term) for term in terms) or (len(terms) == 1 and len(output) == len(terms[0])):
         return Recipe(partial(_on_diagonals, terms, output))
-    return Product((terms, [output]), *tensors)
+    return Contraction((terms, [output]), *tensors)
 
 
 @op("tensordot", sends=PRODUCT, sample="torch.OP(x, experts, ([1], [1]))")
@@ -56,7 +56,7 @@ def _tensordot(input: Operand, other: Operand, dims_self: Sequence[int], dims_ot
     left, right = [f"left{dim}" for dim in range(input.ndim)], [f"right{dim}" for dim in range(other.ndim)]
     for own, others in zip(dims_self, dims_other, strict=True):
         right[others] = left[own]
-    return Product(
+    return Contraction(
         ([left, right], [[name for name in left + right if (name in left) != (name in right)]]), input, other
     )
 

@@ -14,7 +14,7 @@ from meshfold.mesh.algorithms.gradients import with_gradient
 from meshfold.mesh.algorithms.owned import with_spare
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, parse
-from meshfold.ops.linalg.matmul import Product
+from meshfold.ops.linalg.matmul import Contraction
 
 _ALIGNMENT_BYTES = 16
 # By the factors' numbers of dims: the pattern, and the operand and dim that the offsets cut into groups.
@@ -60,7 +60,7 @@ def _of_own_groups(x: Tensor, matrices: Tensor, ends: Tensor, groups: range) -> 
     sample="torch.OP(x[:, :4].float().contiguous(), x.new_ones(1, 4, 4).float(), x.new_full((1,), 3).int())",
     dry_run=on_miniatures(aligned_product),
 )
-class GroupedProduct(Product):
+class GroupedContraction(Contraction):
     runs = Runs.ALWAYS
 
     def __init__(

@@ -18,7 +18,7 @@ from meshfold.mesh.plan.rule import Rule, Term, parse
 PRODUCT = "batch and free dims cost nothing; a contracted dim gives a Partial result, unless small or 16-bit on a CPU"
 
 
-class Product(Op):
+class Contraction(Op):
     """Factors, and perhaps a bias. The dims that the output lacks are summed over."""
 
     runs = Runs.ON_EMPTY_SHARD
@@ -77,13 +77,13 @@ def _is_awkward_linear(input: Any = None, weight: Any = None, bias: Any = None, 
 def _linear(input: Operand, weight: Operand, bias: Operand | None = None) -> Op:
     out = "out" * (weight.ndim > 1)
     added = f", ... {out * bool(bias.ndim)}" if bias else ""
-    return Product(parse(f"... inner, {out} inner{added} -> ... {out}"), input, weight, bias=bias)
+    return Contraction(parse(f"... inner, {out} inner{added} -> ... {out}"), input, weight, bias=bias)
 
 
 @op("matmul", "linalg_matmul", when=_is_awkward)
 def _matmul(input: Operand, other: Operand) -> Op:
     row, column = "row" * (input.ndim > 1), "column" * (other.ndim > 1)
-    return Product(parse(f"... {row} inner, ... inner {column} -> ... {row} {column}"), input, other)
+    return Contraction(parse(f"... {row} inner, ... inner {column} -> ... {row} {column}"), input, other)
 
 
 op("__rmatmul__")(
@@ -98,15 +98,15 @@ def _mv(input: Operand, vec: Operand) -> Op:
 
 @op("dot", "vdot", sends=PRODUCT, sample="torch.OP(row, row)")
 def _dot(input: Operand, tensor: Operand | None = None, other: Operand | None = None) -> Op:
-    return Product(parse("inner, inner ->"), input, tensor or other or input)
+    return Contraction(parse("inner, inner ->"), input, tensor or other or input)
 
 
 @op("outer", also=["ger"], sends=PRODUCT, sample="torch.OP(row, diagonal)")
 def _outer(input: Operand, vec2: Operand) -> Op:
-    return Product(parse("row, column -> row column"), input, vec2)
+    return Contraction(parse("row, column -> row column"), input, vec2)
 
 
 @op("bilinear", sends=PRODUCT, sample="F.OP(x, pairs, experts)")
 def _bilinear(input1: Operand, input2: Operand, weight: Operand, bias: Operand | None = None) -> Op:
     terms = parse(f"... left, ... right, out left right{', out' * bool(bias)} -> ... out")
-    return Product(terms, input1, input2, weight, bias=bias)
+    return Contraction(terms, input1, input2, weight, bias=bias)

@@ -61,7 +61,7 @@ class Rearrangement(Op):
         return self.exchange(context.group(), *inputs)
 
 
-class Split(Rearrangement):
+class SplitOp(Rearrangement):
     def wanted(self, context: RankContext, coordinate: Coordinate) -> Sequence[IndexSet]:
         starts = accumulate(self.lengths[:-1], initial=0)
         return [self.owed(context, coordinate, n).shifted(start) for n, start in enumerate(starts)]
@@ -79,14 +79,14 @@ def as_view(name: str) -> DryRun:
 
 @op("split_with_sizes_copy", dry_run=as_view("split_with_sizes"))
 def _split_with_sizes(input: Operand, split_sizes: Sequence[int], dim: int = 0) -> Op:
-    return Split([input], input.dim(dim), split_sizes)
+    return SplitOp([input], input.dim(dim), split_sizes)
 
 
 @op("split_copy", dry_run=as_view("split"))
 def _split(input: Operand, split_size: int, dim: int = 0) -> Op:
     indices = range(input.shape[dim])
     lengths = [len(indices[start : start + split_size]) for start in indices[:: split_size or 1]]
-    return Split([input], input.dim(dim), lengths or [0])
+    return SplitOp([input], input.dim(dim), lengths or [0])
 
 
 def _picked(input: Operand, dim: int, start: int | None, end: int | None, step: int) -> range:

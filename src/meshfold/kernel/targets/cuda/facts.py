@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from meshfold.kernel.ir.loops import Mode, Split
+from meshfold.kernel.ir.loops import LoopSplit, Mode
 from meshfold.kernel.passes.schedule import Schedule
 from meshfold.kernel.passes.stage import Binding, Stage
 
@@ -35,6 +35,6 @@ def of_automatic(stage: Stage, binding: Binding) -> Facts:
 def of_schedule(schedule: Schedule, stage: Stage, binding: Binding) -> Facts:
     overshoot = math.prod(split.factor * (split.most_parts or 1) for split in schedule._splits)
     last, whole = schedule.loops[-1], False
-    if last.mode is Mode.VECTOR and isinstance(split := last.origin, Split) and isinstance(split.whole.origin, int):
+    if last.mode is Mode.VECTOR and isinstance(split := last.origin, LoopSplit) and isinstance(split.whole.origin, int):
         whole = aligned_elements(stage, binding, split.whole.origin) % split.factor == 0
     return Facts(math.prod(binding.extents) + overshoot <= _MOST_IN_32_BITS, whole)
