@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import meshfold
 from meshfold.dtensor.deferred import permuted
 from meshfold.ops.index import picked_rows
+from meshfold.tools import samples
 from meshfold.tools.meter import Meter
 from meshfold.tools.shards import distribute
 from meshfold.tools.trial import Trial
@@ -122,6 +123,7 @@ USES = {
     "summed": lambda rows, w: (rows.sum(), rows.mean(0), rows - rows.mean(0, keepdim=True), rows.T @ rows),
     "views": lambda rows, w: (rows.view(-1, 2, 2).mT.flatten(1), rows[:, None].expand(-1, 3, -1) * 2, rows[:, 1]),
     "as many columns as rows": lambda rows, w: (lambda s: (s @ s, s * s[:, 0], s + s.T, s.tril()))(rows[:4]),
+    "complex": lambda rows, w: (torch.fft.ihfft(rows), torch.fft.ifft(rows).conj().imag),
     "along the rows": lambda rows, w: [
         *(rows.flip(0), rows.roll(1, 0), rows.triu(), rows.diff(dim=0), F.pad(rows, (0, 0, 1, 0)), rows[::2]),
         *(rows.softmax(0), rows.sort(0).values, rows.argmax(0), rows.repeat(2, 1), rows.view(7, 8), rows.diagonal()),
@@ -158,7 +160,7 @@ def test_any_use_sees_the_rows_in_their_places(ranks, use):
 
 
 def with_bias(rows, bias, expert):
-    return (rows * 2).add_(bias[expert]) * bias.index_select(0, expert)
+    return (rows * 2).add_(bias[expert]) * bias.index_select(0, expert) + F.embedding(expert, bias)
 
 
 def by_experts(rows, w):
@@ -206,13 +208,12 @@ def test_rows_stay_on_their_rank_through_row_wise_calls(_threads, name, count):
     with meshfold.enabled(replicate_plain=True, strict=True):
         seen = trial.check(_threads, (count,), [[S(0)], [S(0)], [S(0)], [R], [S(0)]], metered=True, slack=30)
     # Sending the rows once takes over 400 kB. The backward also sums the gradient of `w`, which has 66 kB.
-    forward, backward = (max(sum(x.sent for x in each.traffic[phase]) for each in seen) for phase in PHASES)
-    print(name, count, forward, backward)
-    assert forward < (100_000 if name == "split and cat" else 20_000)
+    forward, backward = (
+        max(sum(x.sent for x in each.traffic[phase]) for each in seen) for phase in ("forward", "backward")
+    )
+    print(name, count, forward, backward)  # DEBUG
+    assert forward < (100_000 if name == "split and cat" else 10_000 * count)
     assert backward < 250_000
-
-
-PHASES = ("forward", "backward")
 
 
 def test_dropout_keeps_the_rows_and_drops_the_same_gradients(ranks):
@@ -270,6 +271,19 @@ def test_computing_is_reported_once_it_costs_more_than_the_pick_saved(_threads):
     with meshfold.enabled(replicate_plain=True), pytest.warns(meshfold.GatherWarning, match="cumsum needs the values"):
         found = on(_threads, (2,), partial(job, lambda rows: wide(rows).cumsum(0)))[0]
     torch.testing.assert_close(found, wide(x[index]).cumsum(0), rtol=1e-3, atol=1e-3)
+
+
+@may_gather
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", samples.CALLS)
+def test_the_sample_of_each_op_is_right_on_unsent_rows(ranks, name):
+    """This shows an op that goes by the positions along a dim which its rule leaves free."""
+    plain, _ = samples.sample(name)
+    x, *others = plain.tensors
+    trial = Trial(
+        lambda x, index, *others: plain.function(x[index], *others), [x, torch.arange(len(x)).flip(0), *others]
+    )
+    trial.with_gradients().check(ranks, (2,), [[S(0)], [S(0)], *[None] * len(others)])
 
 
 def test_a_leaf_gets_its_gradient_in_place(ranks):

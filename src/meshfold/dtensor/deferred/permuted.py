@@ -10,7 +10,7 @@ stay unsent too. Such a gradient must only reach the node of a deferred tensor, 
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -187,9 +187,9 @@ def first_shuffle(tensors: Sequence[Tensor]) -> Shuffle | None:
 
 
 def dense_alias(data: DTensor) -> DTensor:
-    """Row-major, and with a local tensor of its own."""
-    layout = layout_of(data)
-    return Exit(data.device_mesh, layout, layout).wrap(dtensor.local_of(data).detach())
+    """The same values, row-major, in a local tensor of their own that has no lazy conjugation."""
+    layout, local = layout_of(data), dtensor.local_of(cast(DTensor, data.resolve_conj().resolve_neg()))
+    return Exit(data.device_mesh, layout, layout).wrap(local.detach().resolve_conj().resolve_neg())
 
 
 class _Stored(dispatch.AutogradFunction):

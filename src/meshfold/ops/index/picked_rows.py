@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from meshfold import _options
 from meshfold._options import NOTABLE_BYTES
-from meshfold._torch import dispatch, hook, stack
+from meshfold._torch import dispatch, dtensor, hook, stack
 from meshfold.dtensor import boundary
 from meshfold.dtensor.boundary import Entry, Exit, enter, is_here, layout_of, leave, on_mesh, relayout
 from meshfold.dtensor.deferred import lookup
@@ -46,10 +46,22 @@ def _selected(input: Any, dim: Any, index: Any) -> tuple[Any, Any]:
     return input, index if type(dim) is int and dim in (0, -input.ndim) else None
 
 
+def _embedded(weight: Any, indices: Any, padding_idx: int = -1, *options: Any, **named_options: Any) -> tuple[Any, Any]:
+    """An option changes the gradient, and a sharded table has an op of its own."""
+    is_plain = padding_idx == -1 and not any((*options, *named_options.values()))
+    return weight, indices if is_plain and is_here(weight) and dtensor.is_replicated(weight) else None
+
+
+_PICKS: dict[str, Callable[..., tuple[Any, Any]]] = {
+    "index": _indexed,
+    "index_select": _selected,
+    "embedding": _embedded,
+}
+
+
 def _operands_of_pick(name: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
     """The table and the index. The latter is None unless the call picks rows by a list."""
-    parse: Callable[..., tuple[Any, Any]] = _indexed if name == "index" else _selected
-    table, index = (None, None) if "out" in kwargs else parse(*args, **canonical(kwargs))
+    table, index = (None, None) if "out" in kwargs else _PICKS[name](*args, **canonical(kwargs))
     return table, index if _is_list(index) else None
 
 
@@ -64,7 +76,7 @@ def _pick(name: str, usual: hook.Handler, function: hook.Function, args: Args, k
     picked, is_wide = home.resized(0, len(index)), home.resized(0, 1).nbytes >= _ROW_BYTES_FOR_EACH_RANK * mesh.size()
     if not is_wide or index.device_mesh != mesh or isinstance(mesh, GroupMesh) or x.is_meta:
         return NotImplemented
-    if home == home.replicated() and _MUCH * picked.nbytes >= NOTABLE_BYTES and _MUCH * len(x) <= len(index):
+    if home == home.replicated() and _MUCH * picked.nbytes >= NOTABLE_BYTES and len(x) <= len(index):
         return lookup.looked_up(usual(function, args, kwargs), x, index)
     if not (is_cut_by_rows(x) and picked.nbytes >= NOTABLE_BYTES):
         return NotImplemented
@@ -91,9 +103,9 @@ def _picked_back(name: str, args: Args, kwargs: Kwargs) -> Any:
     x, index = _operands_of_pick(name, args, kwargs)
     if index is None or not (shuffle := shuffle_of(x)) or getattr(index, "device_mesh", shuffle.mesh) != shuffle.mesh:
         return NotImplemented
-    is_long, slots = _MUCH * len(index) >= len(x), on_mesh(shuffle.slots, shuffle.mesh)
+    is_long, table = _MUCH * len(index) >= len(x), on_mesh(shuffle.slots, shuffle.mesh)
     index = _at_home(shuffle, index) if is_long else index
-    slots = slots[index] if name == "index" else slots.index_select(0, index)  # These raise as the call would.
+    slots = table[index] if name == "index" else table.index_select(0, index)  # These raise as the call would.
     if not is_long:
         return at_once(torch.index_select, shuffle.stored(x), 0, slots)
     packing = Packing(shuffle.mesh, layout_of(slots := _at_home(shuffle, slots)))
@@ -255,6 +267,6 @@ def _dispatched(op: Any, args: Args, kwargs: Kwargs) -> Any:
         return _run(shuffle, found, op, args, kwargs)
 
 
-STARTS.update({name: partial(_pick, name) for name in ("index", "index_select")})
+STARTS.update({name: partial(_pick, name) for name in _PICKS})
 Reorderable.uses += [_along_rows, _row_by_row]
 Reorderable.dispatched_uses += [row_pieces.view, _dispatched]
