@@ -143,9 +143,18 @@ def chosen(cases, main):
     return [pytest.param(name, marks=[] if name in main else [pytest.mark.exhaustive]) for name in cases]
 
 
+LAYOUTS = {
+    "uneven": ((3,), [[S(0)], [S(0)], None]),
+    "strided": ((4,), [[Strided(0, 2)], [Strided(0, 2)], None]),
+    "empty shards": ((8,), [[S(0)], [S(0)], [S(1)]]),
+    "two mesh dims": ((2, 2), [[R, Strided(0, 2)], [S(0), S(0)], [S(0), R]]),
+}
+
+
 @may_gather
+@pytest.mark.parametrize("layout", chosen(LAYOUTS, {"uneven", "strided"}))
 @pytest.mark.parametrize("use", chosen(USES, MAIN_USES))
-def test_any_use_sees_the_rows_in_their_places(ranks, use):
+def test_any_use_sees_the_rows_in_their_places(ranks, use, layout):
     def function(x, index, w):
         rows = x[index]
         assert permuted.shuffle_of(rows) or type(x) is torch.Tensor
@@ -153,10 +162,19 @@ def test_any_use_sees_the_rows_in_their_places(ranks, use):
 
     trial = Trial(function, [leaf(12, 4), torch.randint(-12, 12, (14,)), leaf(4, 4)], order=2)
     assert not isinstance(trial.expected, Exception), trial.expected
-    trial.check(ranks, (3,), [[S(0)], [S(0)], None])
-    trial.check(ranks, (4,), [[Strided(0, 2)], [Strided(0, 2)], None])
-    trial.check(ranks, (8,), [[S(0)], [S(0)], [S(1)]])
-    trial.check(ranks, (2, 2), [[R, Strided(0, 2)], [S(0), S(0)], [S(0), R]])
+    trial.check(ranks, *LAYOUTS[layout])
+
+
+@may_gather
+@pytest.mark.parametrize("use", chosen(USES, {"each expert by itself", "written through views"}))
+def test_any_use_in_inference_mode(ranks, use):
+    @torch.inference_mode()
+    def function(x, index, w):
+        return USES[use](x[index], w)
+
+    trial = Trial(function, [leaf(12, 4).detach(), torch.randint(-12, 12, (14,)), leaf(4, 4).detach()])
+    assert not isinstance(trial.expected, Exception), trial.expected
+    trial.check(ranks, *LAYOUTS["uneven"])
 
 
 def with_bias(rows, bias, expert):
@@ -211,7 +229,6 @@ def test_rows_stay_on_their_rank_through_row_wise_calls(_threads, name, count):
     forward, backward = (
         max(sum(x.sent for x in each.traffic[phase]) for each in seen) for phase in ("forward", "backward")
     )
-    print(name, count, forward, backward)  # DEBUG
     assert forward < (100_000 if name == "split and cat" else 10_000 * count)
     assert backward < 250_000
 
