@@ -34,6 +34,14 @@ _may_start = ContextVar("may_start", default=True)
 _running_call = ContextVar[hook.Function | None]("running_call", default=None)
 
 
+def _reference_to(pack: object) -> Callable[[], object]:
+    """A weak one if possible, since a checkpoint's hook keeps the checkpoint's inputs alive."""
+    try:
+        return weakref.ref(pack)
+    except TypeError:
+        return lambda: pack
+
+
 class Deferred(ABC):
     """The watcher of a deferred tensor, and of its views."""
 
@@ -47,7 +55,7 @@ class Deferred(ABC):
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.is_computed, self._lease = layout, False, patches.lease()
-        self._checkpoint = (pack := dispatch.saving_hook()) and weakref.ref(pack)
+        self._checkpoint = _reference_to(dispatch.saving_hook())
         copies.alive.add(id(self))
         weakref.finalize(self, copies.alive.discard, id(self))
 
@@ -95,7 +103,7 @@ class Deferred(ABC):
 
     def _is_from_outside_checkpoint(self) -> bool:
         pack = dispatch.saving_hook()
-        return pack is not None and pack is not (self._checkpoint and self._checkpoint())
+        return pack is not None and pack is not self._checkpoint()
 
 
 @contextmanager
