@@ -37,7 +37,7 @@ class Crossing:
         """`saved` is what PyTorch's own op has saved in the dry run, if that is known."""
         comm = communicator(mesh)
         sources = [
-            each.layout if each.layout and each.layout.mesh_shape else layout_of(x, comm.shape)
+            each.layout if each.layout and each.layout.mesh_shape else layout_of(x, mesh)
             for each, x in zip(op.operands, operands, strict=True)
         ]
         self.op, self.mesh = op, mesh

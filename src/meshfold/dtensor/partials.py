@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from meshfold._torch import dispatch, dtensor, hook, watched
 from meshfold._torch.propagation import Proposal
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, memory_order, relayout
-from meshfold.dtensor.deferred import permuted
+from meshfold.dtensor.deferred import base as deferred
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan import reports
@@ -57,7 +57,7 @@ def is_recorded(*tensors: Tensor) -> bool:
 
 def local_share(value: Tensor, layout: Layout, mesh: DeviceMesh) -> Tensor:
     """This rank's part of `value` under `layout`. A reduction stays pending where both have it."""
-    source = layout_of(value, mesh.shape)
+    source = layout_of(value, mesh)
     kept = [
         old == new and value.dtype == layout.dtype
         for old, new in zip(source.placements, layout.placements, strict=True)
@@ -95,7 +95,7 @@ def overwrite(target: DTensor, value: Tensor) -> None:
 
 def replace(target: DTensor, value: Tensor) -> None:
     """`overwrite`; or if the shapes differ, resize `target` as `out=` does."""
-    permuted.send([target])
+    deferred.compute([target])
     if target.shape == value.shape:
         overwrite(target, value)
     elif watched.is_marked(target):
@@ -110,7 +110,7 @@ def assign(op: str, target: DTensor, value: Tensor) -> None:
     """`overwrite` for a result of `op`, which may be sharded where the target is not."""
     with hook.unhooked():
         mesh = target.device_mesh
-        reports.report_move(f"the result of {op}", layout_of(value, mesh.shape), layout_of(target), communicator(mesh))
+        reports.report_move(f"the result of {op}", layout_of(value, mesh), layout_of(target), communicator(mesh))
         replace(target, value)
 
 

@@ -19,7 +19,7 @@ from meshfold.folds import is_low_precision, may_defer_sum
 from meshfold.mesh.comm import reshard
 from meshfold.mesh.comm.merge import merge_cost
 from meshfold.mesh.comm.prices import HOST, Prices
-from meshfold.mesh.layout import Layout, Ranks
+from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.rule import BoundRule, Labels
 
 
@@ -100,7 +100,8 @@ class Plan:
             if isinstance(role, Split) and (own := [x for x in (role.label, *role.also) if x in labels]):
                 factor = 1 if own[0] in plain else role.split_factor
                 placements[mesh_dim] = dtensor.make_shard(labels.index(own[0]), factor)
-        return Layout(self.mesh_shape, tuple(placements), shape, dtype, self._strided_means_order)
+        lengths = self.sources[0].lengths
+        return Layout(self.mesh_shape, tuple(placements), shape, dtype, self._strided_means_order, lengths)
 
     @cached_property
     def _strided_means_order(self) -> bool:
@@ -260,7 +261,7 @@ def decide(rule: BoundRule, sources: Sequence[Layout], prices: Prices = HOST) ->
         return Decision(plan, ())
     unavoidable = any(plan.gathers())
     # A caller with local pieces could not tell which dim a result is split along, if that went by cost.
-    may_move = unavoidable or not any(isinstance(ranks, Ranks) for ranks in plan.mesh_shape)
+    may_move = unavoidable or sources[0].lengths is None
     if may_move and plan.cost > 2 * prices.collective:  # below that, no move can win
         moved = cheapest([natural + resharded for natural, resharded in options], lambda plan: (plan.cost,))
         plan = moved if moved.cost + prices.collective < plan.cost or unavoidable else plan
