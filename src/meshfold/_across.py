@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch, dtensor, hook, selective
+from meshfold._torch import dispatch, dtensor, hook
 from meshfold._torch.patches import lease
+from meshfold._torch.saved import selective
 from meshfold.dtensor import group_mesh, keys, patches
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, layout_on, leave
 from meshfold.dtensor.group_mesh import GroupMesh

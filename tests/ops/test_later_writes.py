@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import R, S, agree, fail_alike, leaf, may_gather, on
 
 from meshfold import ops
-from meshfold._torch import saving
+from meshfold._torch.saved import saving
 from meshfold.tools import samples
 from meshfold.tools.shards import distribute
 

@@ -30,7 +30,7 @@ from support import (
 from torch.distributed.tensor import Partial
 
 import meshfold
-from meshfold._torch import groups
+from meshfold._torch.comm import groups
 from meshfold.folds import library
 from meshfold.tools.bench import gpu_model
 from meshfold.tools.device_check.paths import never_resharding

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = {
     page.name: snippets
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if (snippets := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 }
 
@@ -28,13 +28,13 @@ def test_snippets_run(page, tmp_path):
 
 def test_the_reference_is_made_from_todays_docstrings():
     done = subprocess.run(
-        [sys.executable, ROOT / "docs/update_reference.py", "--check"], capture_output=True, timeout=240
+        [sys.executable, ROOT / "docs/update/reference.py", "--check"], capture_output=True, timeout=240
     )
     assert done.returncode == 0, done.stderr
 
 
 def test_links_lead_to_pages():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
             found = page.parent / target if target else page
             assert found.exists(), f"{page.name} links to {target}"

@@ -143,7 +143,7 @@ def test_every_op(name):
 
 def test_the_table_of_ops_is_current():
     root = Path(__file__).parents[2]
-    subprocess.run([sys.executable, root / "docs/update_ops.py", "--check"], check=True, timeout=120)
+    subprocess.run([sys.executable, root / "docs/update/ops.py", "--check"], check=True, timeout=120)
 
 
 def test_threads_never_race_to_make_an_overload():

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -140,7 +141,8 @@ def around_checkpoints(
     yield wrapping(checkpoint.CheckpointFunction, "backward", backward)
 
 
-class _InContext(NamedTuple):
+@dataclass(frozen=True)
+class _InContext:
     function: Callable[..., Any]
     context: Callable[[], AbstractContextManager[Any]]
 

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
-from meshfold._torch import dispatch, graph_collectives
+from meshfold._torch import dispatch
+from meshfold._torch.comm import graph_collectives
 from meshfold._torch.patches import Patch, replacing
 from meshfold._version import __version__
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import compiling, dispatch, hook, saving, selective, spellings
+from meshfold._torch import compiling, dispatch, hook, spellings
+from meshfold._torch.saved import saving, selective
 from meshfold.dtensor import keys
 from meshfold.dtensor.boundary import is_here, layout_of
 from meshfold.dtensor.crossing import Crossing

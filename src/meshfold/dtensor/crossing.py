@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dtensor, saving
+from meshfold._torch import dtensor
+from meshfold._torch.saved import saving
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, memory_order
 from meshfold.dtensor.partials import overwrite
 from meshfold.engine.op import Native, Op, Saves

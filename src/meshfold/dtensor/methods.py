@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from meshfold._torch import compiling, dtensor, hook, selective, stack, watched
+from meshfold._torch import compiling, dtensor, hook, stack, watched
+from meshfold._torch.saved import selective
 from meshfold.dtensor import history, partials
 from meshfold.dtensor.boundary import communicator, is_here, layout_of, relayout
 from meshfold.dtensor.deferred import base as deferred

@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold import _options
-from meshfold._torch import dtensor, hook, propagation, selective, spellings, stack
+from meshfold._torch import dtensor, hook, propagation, spellings, stack
 from meshfold._torch.dispatch import is_transforming
 from meshfold._torch.hook import Function, pass_on
 from meshfold._torch.propagation import set_takes_plain, takes_plain, unchecked
-from meshfold._torch.selective import count_modes
+from meshfold._torch.saved import selective
+from meshfold._torch.saved.selective import count_modes
 from meshfold.dtensor import handlers
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.dispatch.writes import each_by_itself

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import checkpoints, dispatch, stand_ins
+from meshfold._torch import dispatch, stand_ins
+from meshfold._torch.saved import checkpoints
 from meshfold.kernel.frontend.gradient import gradient_graph, moved_by, reading
 from meshfold.kernel.frontend.graph import Graph, Input
 from meshfold.kernel.ir.kinds import Kind

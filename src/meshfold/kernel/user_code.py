@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch, selective, stand_ins
+from meshfold._torch import dispatch, stand_ins
+from meshfold._torch.saved import selective
 from meshfold._torch.stand_ins import STAND_INS, StandIn, Switches
 from meshfold.kernel import fused, listing
 from meshfold.kernel.backend import Backend, Differentiable, Variant

@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.overrides import TorchFunctionMode
 
 from meshfold._switch import enabled
-from meshfold._torch import dispatch, dtensor, groups, hook, spellings, stack
+from meshfold._torch import dispatch, dtensor, hook, spellings, stack
+from meshfold._torch.comm import groups
 from meshfold.dtensor.boundary import Exit, layout_of
 from meshfold.dtensor.dispatch.table import bypassed
 from meshfold.mesh.comm.communicator import running_mechanism

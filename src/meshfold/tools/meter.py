@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
-from meshfold._torch import dispatch, groups
+from meshfold._torch import dispatch
+from meshfold._torch.comm import groups
 
 
 class Listener(dispatch.TorchDispatchMode):

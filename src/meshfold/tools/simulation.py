@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from meshfold._torch import groups
+from meshfold._torch.comm import groups
 
 MeshShape = tuple[int, ...]
 

@@ -13,7 +13,8 @@ from weakref import WeakKeyDictionary
 from torch.nn import Module
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import groups, stack
+from meshfold._torch import stack
+from meshfold._torch.comm import groups
 from meshfold._torch.stack import LIBRARIES, PACKAGES, STANDARD
 from meshfold.mesh.plan.reports import format_bytes
 from meshfold.tools.meter import Listener

@@ -7,7 +7,7 @@ from legal_ir import FOLD_CODE, GPU_INDEXING, GRADIENT, INDEXING, NEST, SEGMENT,
 
 import meshfold
 from meshfold.folds import Sum
-from meshfold.kernel.frontend import primitives
+from meshfold.kernel.frontend.aten import primitives
 from meshfold.kernel.ir.instructions import Builder, Effect, Opcode
 from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.nodes import Address, FoldOver, Slot, node

@@ -24,7 +24,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import checkpoints, dispatch, stand_ins
+from meshfold._torch import dispatch, stand_ins
+from meshfold._torch.saved import checkpoints
 from meshfold._torch.stand_ins import STAND_INS, DTensorStandIn, StandIn
 from meshfold.kernel.frontend.graph import Input
 from meshfold.kernel.frontend.outcomes import Instead, Outcome, outcome_of

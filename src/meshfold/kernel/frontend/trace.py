@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch, hook
-from meshfold.kernel.frontend.decompose import DECOMPOSITIONS
+from meshfold.kernel.frontend.aten.decompose import DECOMPOSITIONS
+from meshfold.kernel.frontend.aten.lookups import LOOKUPS
+from meshfold.kernel.frontend.aten.philox import SAMPLERS
+from meshfold.kernel.frontend.aten.primitives import PRIMITIVES
 from meshfold.kernel.frontend.graph import Graph, Input, Refusal
-from meshfold.kernel.frontend.lookups import LOOKUPS
-from meshfold.kernel.frontend.philox import SAMPLERS
-from meshfold.kernel.frontend.primitives import PRIMITIVES
 from meshfold.kernel.frontend.sinking import with_views_on_factors
 from meshfold.kernel.frontend.traced import (
     Traced,

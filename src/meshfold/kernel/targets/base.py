@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshfold._torch import saving
+from meshfold._torch.saved import saving
 from meshfold.kernel.ir.instructions import Program
 from meshfold.kernel.ir.statements import Body
 from meshfold.kernel.passes.schedule import Loops, Schedule

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial
 
-from meshfold._torch import collectives
+from meshfold._torch.comm import collectives
 from meshfold.folds import is_accelerator
 from meshfold.mesh.comm.agreement.ledger import Ledger, ledger_of
 from meshfold.mesh.comm.agreement.statements import ERROR_TYPES

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold._torch import saving
+from meshfold._torch.saved import saving
 from meshfold.dtensor import calls
 from meshfold.engine.library import FusedOp, Result
 from meshfold.engine.op import Gradients, Operand, Saved, Saves, Tensors

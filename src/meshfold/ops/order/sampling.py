@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import compiling, selective
+from meshfold._torch import compiling
+from meshfold._torch.saved import selective
 from meshfold.dtensor import calls
 from meshfold.engine.dry_run import at_real_size
 from meshfold.engine.op import Op, Operand, Runs, Tensors

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfold._torch import dispatch, graph_collectives, selective
+from meshfold._torch import dispatch
 from meshfold._torch.attention import op_names
+from meshfold._torch.comm import graph_collectives
+from meshfold._torch.saved import selective
 from meshfold.folds import compute_dtype
 from meshfold.folds.attention import Attention
 from meshfold.mesh.algorithms.ring import Results, Ring, Side

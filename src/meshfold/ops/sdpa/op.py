@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import compiling, dispatch, selective
+from meshfold._torch import compiling, dispatch
 from meshfold._torch.attention import allowing, is_context_parallel
+from meshfold._torch.saved import selective
 from meshfold.dtensor import calls
 from meshfold.engine import arguments
 from meshfold.engine.dry_run import at_real_size

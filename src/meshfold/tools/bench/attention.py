@@ -11,7 +11,8 @@ from torch.distributed.tensor import Shard
 
 from meshfold import ops
 from meshfold._switch import enabled
-from meshfold._torch import dtensor, groups
+from meshfold._torch import dtensor
+from meshfold._torch.comm import groups
 from meshfold.tools.bench.gpu_model import without_data
 from meshfold.tools.bench.race import Contender, Row, Settings, race, require_agreement
 from meshfold.tools.bench.sharded import Arena

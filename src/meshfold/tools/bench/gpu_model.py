@@ -19,7 +19,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor.parallel import loss_parallel
 
 from meshfold._switch import enabled
-from meshfold._torch import dispatch, groups
+from meshfold._torch import dispatch
+from meshfold._torch.comm import groups
 from meshfold.mesh.comm import prices
 from meshfold.mesh.plan.reports import GatherWarning
 from meshfold.tools.bench.race import Row, Settings, tensors_of

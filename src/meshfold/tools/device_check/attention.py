@@ -14,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from meshfold._torch import dispatch, groups
+from meshfold._torch import dispatch
+from meshfold._torch.comm import groups
 from meshfold.mesh.comm.communicator import running_mechanism
 from meshfold.tools.device_check.checks import relative_error
 from meshfold.tools.device_check.paths import counting_only_bytes

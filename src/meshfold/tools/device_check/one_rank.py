@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 
 import meshfold
-from meshfold._torch import groups
+from meshfold._torch.comm import groups
 from meshfold.tools.bench.race import Contender, Settings, race
 from meshfold.tools.device_check.hot_ops import LARGE, Function
 from meshfold.tools.device_check.paths import PYTORCH_OPS, never_resharding, taking

@@ -8,7 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from meshfold._torch import saving
+from meshfold._torch.saved import saving
 from meshfold.kernel.passes.nest import build_nest
 from meshfold.kernel.passes.schedule import Loops, Schedule
 from meshfold.kernel.passes.stage import Binding, Stage

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshfold._torch import collectives
+from meshfold._torch.comm import collectives
 
 MOST_CARRIED = 8192  # bytes of a collective that may travel with the header
 

@@ -25,7 +25,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshfold import _options
-from meshfold._torch import collectives, dispatch, stack
+from meshfold._torch import dispatch, stack
+from meshfold._torch.comm import collectives
 from meshfold._torch.stack import Call
 from meshfold.folds import is_accelerator
 from meshfold.mesh.comm.agreement import channels, riders, statements, watchdog

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from meshfold.folds import Sum, TopK
+from meshfold.kernel.frontend.aten.losses import NONE, SUM, reduced
+from meshfold.kernel.frontend.aten.primitives import Recorder
 from meshfold.kernel.frontend.folding import fold_state, positions
-from meshfold.kernel.frontend.losses import NONE, SUM, reduced
-from meshfold.kernel.frontend.primitives import Recorder
 from meshfold.kernel.frontend.traced import Traced, UnsupportedDtypeError, expanded, like, parts_of, traced, widened
 from meshfold.kernel.ir.kinds import Kind, Primitive
 from meshfold.kernel.ir.nodes import FoldOver, Node, node

@@ -9,7 +9,7 @@ from pathlib import Path
 from meshfold.cli.bench import cells
 
 suites = json.loads(Path(sys.argv[1]).read_text())["suites"]
-page = Path(__file__).with_name("performance.md")
+page = Path(__file__).parents[1] / "performance.md"
 text = page.read_text()
 for name, rows in suites.items():
     head, *body = cells(rows)

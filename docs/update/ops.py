@@ -20,11 +20,11 @@ def table(marker):
     return "\n".join([*lines, *(f"| {', '.join(names)} | {sends} |" for (_, sends), names in rows.items()), ""])
 
 
-page = Path(__file__).with_name("ops.md")
+page = Path(__file__).parents[1] / "ops.md"
 updated = re.sub(r"<!-- (.*) -->\n(\|.*\n)*", table, page.read_text())
 if left:
     sys.exit(f"docs/ops.md has no table for {left[0].family}")
 if "--check" not in sys.argv:
     page.write_text(updated)
 elif updated != page.read_text():
-    sys.exit("docs/ops.md is out of date: run `python docs/update_ops.py`")
+    sys.exit("docs/ops.md is out of date: run `python docs/update/ops.py`")

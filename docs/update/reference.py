@@ -9,7 +9,7 @@ import meshfold
 
 HEAD = """# Reference
 
-Every public name. `python docs/update_reference.py` makes this page from their docstrings."""
+Every public name. `python docs/update/reference.py` makes this page from their docstrings."""
 
 
 def signature(name, thing):
@@ -40,8 +40,8 @@ def entries(module):
 
 modules = meshfold, meshfold.ops, meshfold.hf, meshfold.kernel
 parts = [part for module in modules for part in (f"## {module.__name__}", *entries(module))]
-page, updated = Path(__file__).with_name("reference.md"), "\n\n".join([HEAD, *parts]) + "\n"
+page, updated = Path(__file__).parents[1] / "reference.md", "\n\n".join([HEAD, *parts]) + "\n"
 if "--check" not in sys.argv:
     page.write_text(updated)
 elif updated != page.read_text():
-    sys.exit("docs/reference.md is out of date: run `python docs/update_reference.py`")
+    sys.exit("docs/reference.md is out of date: run `python docs/update/reference.py`")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from meshfold.folds import Best, Dims, Extreme, LogSumExp, Product, Sum, TypedFold, Welford
+from meshfold.kernel.frontend.aten.losses import LOSSES
 from meshfold.kernel.frontend.folding import fold_state, positions
-from meshfold.kernel.frontend.losses import LOSSES
 from meshfold.kernel.frontend.products import factor, product
 from meshfold.kernel.frontend.traced import Traced, traced
 from meshfold.kernel.ir.nodes import register_dtype

@@ -1,0 +1,1 @@
+"""Process groups and their collectives, eager and in graphs."""

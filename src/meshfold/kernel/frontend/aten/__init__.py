@@ -1,0 +1,1 @@
+"""How the tracer sees each ATen op."""
