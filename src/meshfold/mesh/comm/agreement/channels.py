@@ -22,24 +22,45 @@ def passes_messages(group: dist.ProcessGroup, device_type: str) -> bool:
     return device_type == "cpu" and "gloo" in dist.get_backend(group)
 
 
-def exchange(group: dist.ProcessGroup, header: Tensor, data: Tensor | None, as_messages: bool) -> Tensor:
-    """Give a row of bytes for each rank: its header, which has one size on all, and then any data that it sent.
+def gather_headers(group: dist.ProcessGroup, header: bytes, device_type: str) -> list[bytes]:
+    """The header of each rank, which has one size on all."""
+    own = torch.frombuffer(bytearray(header), dtype=torch.uint8).to(device_type)
+    rows = own.new_empty(group.size(), len(header))
+    group.allgather([list(rows)], [own]).wait()
+    return [bytes(row) for row in rows.tolist()]
+
+
+class Messages:
+    """A message from each rank to each other one, on gloo. The buffers are kept, since each collective needs them.
 
     gloo aborts the process if a collective's sizes differ, but a message may be shorter than its buffer. So messages
     can carry a small collective's data, before anyone knows that the ranks agree on its size.
     """
-    rank, size = group.rank(), group.size()
-    rows = header.new_empty(size, len(header) + MOST_CARRIED * as_messages)
-    if not as_messages:
-        group.allgather([list(rows)], [header]).wait()
-        return rows
-    buffers = rows.unbind()
-    own = torch.cat([header] if data is None else [header, data], out=buffers[rank][:0])
-    others = [(rank + distance) % size for distance in range(1, size)]
-    receiving = [group.recv([buffers[other]], other, _TAG) for other in others]
-    for work in [*[group.send([own], other, _TAG) for other in others], *receiving]:
-        work.wait()
-    return rows
+
+    def __init__(self, size: int, header_bytes: int) -> None:
+        self._width = header_bytes + MOST_CARRIED
+        self._memory = bytearray(size * self._width)
+        with torch.inference_mode(False):
+            rows = torch.frombuffer(self._memory, dtype=torch.uint8).view(size, -1)
+            self._rows, self._headers = rows.unbind(), rows[:, :header_bytes].unbind()
+            self._data = rows[:, header_bytes:]
+
+    def exchange(self, group: dist.ProcessGroup, header: bytes, data: Tensor | None) -> list[bytes]:
+        """Give the header of each rank. The data that they sent along is `carried` until the next exchange."""
+        rank, size = group.rank(), group.size()
+        self._memory[rank * self._width : rank * self._width + len(header)] = header
+        own = self._headers[rank]
+        if data is not None:
+            own = self._rows[rank][: len(header) + len(data)]
+            own[len(header) :] = data
+        others = [(rank + distance) % size for distance in range(1, size)]
+        receiving = [group.recv([self._rows[other]], other, _TAG) for other in others]
+        for work in [*[group.send([own], other, _TAG) for other in others], *receiving]:
+            work.wait()
+        return [bytes(self._memory[at : at + len(header)]) for at in range(0, len(self._memory), self._width)]
+
+    def carried(self, count: int) -> Tensor:
+        return self._data[:, :count].clone(memory_format=torch.contiguous_format)
 
 
 class Mailbox:

@@ -50,6 +50,7 @@ class Ledger:
         self._ranks, self._rank = dist.get_process_group_ranks(group), dist.get_rank()
         self._is_pretence = dist.get_backend(group) == "fake"  # Its collectives give no values.
         self._as_messages = channels.passes_messages(group, device_type)
+        self._messages: channels.Messages | None = None
         self._mailbox = channels.Mailbox(group, device_type)
         self._lock, self._clashes, self._thread = threading.Lock(), 0, threading.get_ident()
         self._notes: list[Note] = []
@@ -140,17 +141,20 @@ class Ledger:
             return None, True
         own = digest, statements.checksum(notes), value, error is not None, data is not None
         with dispatch.unobserved():
-            header = torch.frombuffer(bytearray(_HEADER.pack(*own)), dtype=torch.uint8).to(self._device_type)
-            rows = channels.exchange(group, header, data, self._as_messages)
-            headers = set(_HEADER.iter_unpack(rows[:, : _HEADER.size].cpu().numpy().tobytes()))
+            if self._as_messages:
+                self._messages = self._messages or channels.Messages(len(self._ranks), _HEADER.size)
+                found = self._messages.exchange(group, _HEADER.pack(*own), data)
+            else:
+                found = channels.gather_headers(group, _HEADER.pack(*own), self._device_type)
+            headers = set(map(_HEADER.unpack, found))
             if len({each[:2] for each in headers}) > 1 or any(each[3] for each in headers):
                 stated: list[Any] = [None] * len(self._ranks)
                 told = error and statements.for_others(error, self._rank)
                 statement = Statement(call._replace(history=digest), statements.on_host(notes), told)
                 dist.all_gather_object(stated, statement, group)
                 self._raise(error or statements.verdict(dict(zip(self._ranks, stated, strict=True))))
-        has_all_data = data is not None and all(each[4] for each in headers)
-        carried = rows[:, _HEADER.size :][:, : len(data)].contiguous() if data is not None and has_all_data else None
+        has_all_data = all(each[4] for each in headers)
+        carried = self._messages.carried(len(data)) if self._messages and data is not None and has_all_data else None
         return carried, len({each[2] for each in headers}) == 1
 
     def _gather(self, data: Tensor) -> Tensor:
