@@ -1,5 +1,6 @@
 """Random programs of several steps, with views and writes: the values of one process, and no more bytes than stock."""
 
+import contextlib
 import math
 import random
 
@@ -103,14 +104,18 @@ def test_values_and_gradients(ranks, seed):
     checked(ranks, *draw(seed, [1, 2, 3, 4, 5, 7]))
 
 
+def _first_that_stock_computes(ranks, seeds):
+    for seed in seeds:
+        program = draw(seed, [96, 128, 101])
+        with contextlib.suppress(Mismatch):
+            return program, sent(checked(ranks, *program, metered=True))
+    pytest.fail(f"Stock DTensor gets all programs of {seeds} wrong.")
+
+
 @may_gather
-@pytest.mark.parametrize("seed", seeds(12, 300))
+@pytest.mark.parametrize("seed", seeds(6, 75))
 def test_traffic_beside_stock(ranks, seed):
-    program = draw(seed, [96, 128, 101])
-    ours = sent(checked(ranks, *program, metered=True))
     meshfold.disable()
-    try:
-        stock = sent(checked(ranks, *program, metered=True))
-    except Mismatch:
-        return  # where stock is wrong, only our values count
-    assert ours <= 1.1 * stock + STATES, program[0]
+    program, stock = _first_that_stock_computes(ranks, range(seed, 6000, 75))
+    with meshfold.enabled():
+        assert sent(checked(ranks, *program, metered=True)) <= 1.1 * stock + STATES, program[0]

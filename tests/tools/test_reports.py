@@ -101,6 +101,13 @@ def test_explain_refuses_a_layout_that_does_not_fit(options):
         meshfold.explain(torch.sum, torch.ones(4), **options)
 
 
+def test_explain_names_the_way_of_an_op_without_a_rule_every_time():
+    for _ in range(2):
+        found = steps(lambda x: x.exp()[:, 1:], [torch.empty(8, 4096, device="meta")], [4], [[S(1)]])
+        assert [list(step.ways) for step in found] == [[], ["a view"]]
+        assert "[8,4095] S(1)  (a view)" in explanation(found)
+
+
 def test_a_view_of_a_weight_takes_no_memory():
     weight = torch.nn.Parameter(torch.ones(64, 64))
     with Meter() as meter:

@@ -20,7 +20,7 @@ from meshfold._switch import enabled
 from meshfold._torch import dispatch, dtensor, hook, spellings, stack
 from meshfold._torch.comm import groups
 from meshfold.dtensor.boundary import Exit, layout_of
-from meshfold.dtensor.dispatch.table import bypassed
+from meshfold.dtensor.dispatch.table import DECLARED, bypassed, running_way
 from meshfold.mesh.comm.communicator import running_mechanism
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
@@ -45,6 +45,7 @@ class Step:
     op: str
     placements: str = ""
     algorithms: dict[str, None] = field(default_factory=dict)
+    ways: dict[str, None] = field(default_factory=dict)  # rows of the dispatcher's table
     forward: Transfers = field(default_factory=list)
     backward: Transfers | str | None = None
     stock_forward: Transfers | str = ""
@@ -118,6 +119,15 @@ def _replayed(function: hook.Function, call: Any, ear: _Ear) -> tuple[Transfers 
     return forward, measured(lambda: torch.autograd.grad(outputs, leaves, seeds, allow_unused=True))[1]
 
 
+@contextmanager
+def _noting_ways(step: Step) -> Iterator[None]:
+    before = running_way.set(step.ways.setdefault)
+    try:
+        yield
+    finally:
+        running_way.reset(before)
+
+
 class _Stepper(TorchFunctionMode):
     def __init__(self, ear: _Ear) -> None:
         super().__init__()
@@ -129,7 +139,8 @@ class _Stepper(TorchFunctionMode):
             return func(*args, **call[1])
         ear.running = step = Step(stack.function_name(func))
         try:
-            result = func(*args, **call[1])
+            with _noting_ways(step):
+                result = func(*args, **call[1])
             outputs = _tensors(args[:1] if func is Tensor.__setitem__ else result)
             if step.forward or (outputs and step.op not in ("get", "requires_grad_", "detach")):
                 step.placements = f"{_shown(_tensors(call))} -> {_shown(outputs)}"
@@ -237,7 +248,8 @@ def explanation(found: Sequence[Step]) -> str:
     text, remaining = [head], iter(lines)
     for step in found:
         text += [next(remaining) for _ in range(1 + (step.backward is not None))]
-        text += [f"  {step.placements}"] if step.placements else []
+        ways = ", ".join(each for each in step.ways if each != DECLARED)
+        text += [f"  {step.placements}" + f"  ({ways})" * bool(ways)] if step.placements else []
     return "\n".join([*text, *remaining, "", _FOOTNOTE])
 
 

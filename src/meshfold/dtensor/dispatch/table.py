@@ -28,10 +28,12 @@ from meshfold.engine.arguments import Args, Kwargs
 from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 
 STOCK = None
+DECLARED = "its own rule"
 
 _MOST_SHAPES = 4096  # for which DTensor's caches may keep entries
 
-running_way = ContextVar[Callable[[str], None] | None]("running_way", default=None)  # hears the name of each way taken
+# This hears the name of each way that is taken, but not of those which DTensor's cache would answer the next time.
+running_way = ContextVar[Callable[[str], None] | None]("running_way", default=None)
 _bypassed = ContextVar("bypassed", default=False)
 
 
@@ -158,7 +160,7 @@ WAYS = (
     Row("several meshes", _has_several_meshes, _just(gather.on_one_mesh)),
     Row("the gradient of a split", views.may_be_gradient_of_split, _just(views.joined_like_base)),
     Row("finishing a Partial operand first", partials.is_at_risk, _just(partials.finishing_if_needed), True),
-    Row("its own rule", _declaration, _declared),
+    Row(DECLARED, _declaration, _declared),
     Row("a composite op", lambda call: dispatch.is_composite(call.op), _just(dispatch.decomposed)),
     Row("noise for each shard", lambda call: noise.is_elementwise(call.op), _just(noise.run)),
     Row(
@@ -213,7 +215,7 @@ def _choose(call: Proposal, key: tuple[Any, ...], after_row: int) -> _Choice:
 
 
 def _announce(call: Proposal, choice: _Choice) -> None:
-    if listener := running_way.get():
+    if not choice.is_cached_by_stock and (listener := running_way.get()):
         listener(WAYS[choice.row].name)
     call.adopt(choice.sharding)
 
