@@ -22,7 +22,7 @@ def test_tiny(gloo, name):
         sys.path.append(str(EXAMPLES))
         is_strict = name != "shard_logits"  # which also shows what is gathered without it
         with meshfold.enabled(strict=is_strict, gather_limit=0), meshfold.traffic() as found:
-            importlib.import_module(name).main(mesh, argparse.Namespace(tiny=True, steps=2))
+            importlib.import_module(name).main(mesh, argparse.Namespace(tiny=True, steps=2, seed=0))
         return found.sent
 
     assert all(0 < sent < 5e6 for sent in on(gloo, (RANKS[name],), job))

@@ -116,7 +116,11 @@ def test_a_script_fails_on_any_rank_and_its_team_lasts_while_in_step(tmp_path):
 
 
 def test_a_checkpointed_model_is_compared_with_one_process(gloo):
-    record = on(gloo, (2,), decoder.check_float32_reentrant)[0]
+    def job(mesh):
+        torch.manual_seed(0)  # as the runner of scripts does
+        return decoder.check_float32_reentrant(mesh)
+
+    record = on(gloo, (2,), job)[0]
     assert "verdict" not in record and 0 < record["error"] < 1e-5
     assert record["peak_bytes"]["a rank"] < record["peak_bytes"]["one process"]
 
