@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import R, S, on
 from torch.utils.checkpoint import checkpoint
 
+import meshfold
 from meshfold.tools.meter import Meter
 from meshfold.tools.shards import distribute
 
@@ -113,3 +114,33 @@ def test_a_checkpoint_draws_the_first_ranks_mask_again(gloo, reentrant):
 
     first, its_replica, second, _ = on(gloo, (2, 2), job)
     assert torch.equal(first, its_replica) and not torch.equal(first[:3], second)
+
+
+DISTRIBUTIONS = {
+    "Normal": lambda x: torch.distributions.Normal(x, x.exp()).rsample(),
+    "Uniform": lambda x: torch.distributions.Uniform(x, x + 1).sample(),
+    "Gumbel": lambda x: torch.distributions.Gumbel(x, x.exp()).sample(),
+    "StudentT": lambda x: torch.distributions.StudentT(3 + x.exp(), x).rsample(),
+    "RelaxedBernoulli": lambda x: torch.distributions.RelaxedBernoulli(torch.tensor(0.5), logits=x).rsample(),
+    "MultivariateNormal": lambda x: torch.distributions.MultivariateNormal(x, torch.eye(6)).rsample(),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "placement"), [*((name, R) for name in DISTRIBUTIONS), ("Normal", S(0)), ("Uniform", S(1))], ids=str
+)
+def test_a_distribution_samples_with_the_first_ranks_seed(gloo, name, placement):
+    x = torch.randn(5, 6)
+
+    def job(mesh):
+        spread = distribute(x, mesh, [placement])
+        torch.manual_seed(7 + mesh.get_rank())
+        with meshfold.enabled(replicate_plain=True):
+            return DISTRIBUTIONS[name](spread).full_tensor(), float(torch.rand(()))
+
+    drawn, after = zip(*on(gloo, (3,), job), strict=True)
+    torch.manual_seed(7)
+    expected = DISTRIBUTIONS[name](x)
+    for each in drawn:
+        torch.testing.assert_close(each, expected)
+    assert len(set(after)) == 3

@@ -23,14 +23,13 @@ def test_reads_see_the_true_value(ranks, read):
     agree(ranks, lambda x: read(x.sum()), (torch.tensor([1.0, 2, -3, 0, 0, 0, 0, 0]), S(0)))
 
 
-def test_printing_shows_the_true_value(ranks):
+def test_one_rank_may_print_a_partial_tensor_alone(ranks):
     def job(mesh):
-        total = distribute(VALUES.sum(), mesh, [P])
-        return repr(total), str(total), f"{total}", total.placements
+        total = distribute(torch.ones(20000, 8), mesh, [S(1)]).sum(1)
+        return repr(total) if mesh.get_rank() == 0 else "", total.full_tensor()
 
-    for *texts, placements in on(ranks, (4,), job):
-        assert all("local_tensor=0.5," in text for text in texts)
-        assert placements == (P,)
+    (text, total), _ = on(ranks, (2,), job)
+    assert "4., 4., 4." in text and "Partial" in text and total.eq(8).all()
 
 
 WRITES = {

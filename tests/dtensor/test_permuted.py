@@ -290,6 +290,17 @@ def test_computing_is_reported_once_it_costs_more_than_the_pick_saved(_threads):
     torch.testing.assert_close(found, wide(x[index]).cumsum(0), rtol=1e-3, atol=1e-3)
 
 
+def test_one_rank_may_print_unsent_rows_alone(ranks):
+    x, index = torch.randn(12, 5), torch.randperm(12)
+
+    def job(mesh):
+        rows = distribute(x, mesh, [S(0)])[distribute(index, mesh, [S(0)])]
+        return [repr(rows), str(rows), f"{rows}"] if mesh.get_rank() == 0 else [], rows.full_tensor()
+
+    (texts, rows), _ = on(ranks, (2,), job)
+    assert all("deferred float32[12, 5]" in text for text in texts) and torch.equal(rows, x[index])
+
+
 @may_gather
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", samples.CALLS)

@@ -193,11 +193,6 @@ def stand_in(x: Tensor) -> Tensor:
     return x if counter is None else counter
 
 
-def can_reduce_twice(x: DTensor) -> bool:
-    """False for the result of a sharded embedding, whose mask is used up by its first reduction."""
-    return not any(hasattr(placement, "mask_buffer") for placement in x.placements)
-
-
 def without_data(x: DTensor) -> DTensor:
     """A DTensor like `x` on the meta device, on which ops and collectives cost nothing."""
     return wrap(torch.empty_like(x._local_tensor, device="meta"), plain_spec(x))

@@ -175,3 +175,11 @@ def works_on_lists(function: Callable[..., Any]) -> bool:
     return getattr(function, "__name__", "").startswith(
         ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd", "_amp_foreach")
     )
+
+
+def samplers() -> list[tuple[type, str]]:
+    """The methods of `torch.distributions` that draw noise."""
+    kinds: list[Any] = [torch.distributions.Distribution]
+    for kind in kinds:
+        kinds += [each for each in kind.__subclasses__() if each.__module__.startswith("torch.") and each not in kinds]
+    return [(kind, name) for kind in kinds for name in ("sample", "rsample") if name in vars(kind)]

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from meshfold._torch import compiling, dtensor, hook, stack, watched
 from meshfold._torch.saved import selective
-from meshfold.dtensor import history, partials
+from meshfold.dtensor import history
 from meshfold.dtensor.boundary import communicator, is_here, layout_of, relayout
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.dispatch import stock as stock_ways
@@ -32,6 +32,13 @@ def _up_to_date(stock: Method, x: DTensor, *args: Any, **kwargs: Any) -> Any:
 def _read(stock: Method, x: DTensor, *args: Any, **kwargs: Any) -> Any:
     equality.before_read(x)
     return _up_to_date(stock, x, *args, **kwargs)
+
+
+def _repr(stock: Method, x: DTensor) -> Any:
+    """One rank may print alone, so this neither computes a deferred tensor nor finishes a `Partial` one."""
+    if deferred.Deferred.of(x):
+        return f"DTensor(deferred {layout_of(x)}, device_mesh={x.device_mesh}, placements={x.placements})"
+    return _read(stock, x)
 
 
 def _to_local(stock: Method, x: DTensor, **kwargs: Any) -> Any:
@@ -114,7 +121,7 @@ def _entering(own: Method) -> Method:
 METHODS: dict[str, Method] = {
     name: _entering(own)
     for name, own in {
-        "__repr__": lambda stock, x: _read(stock, partials.shown(x)),
+        "__repr__": _repr,
         "__reduce_ex__": _read,
         "__deepcopy__": _up_to_date,
         "to_local": _to_local,

@@ -32,12 +32,6 @@ def settled(x: DTensor) -> DTensor:
         return relayout(x, layout_of(x).settled()) if is_pending(x) else x
 
 
-def shown(x: DTensor) -> DTensor:
-    """What to print for `x`. A masked embedding can be reduced only once, so printing must leave it alone."""
-    with torch.no_grad():
-        return settled(x) if dtensor.can_reduce_twice(x) else x
-
-
 class _FirstRankOnly(dispatch.AutogradFunction):
     """Spread a value as a pending sum, exactly. Every term of a sum has the whole gradient."""
 

@@ -19,7 +19,7 @@ from meshfold._options import Options
 from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches, propagation, spellings, stack
 from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
 from meshfold.dtensor import backward, handlers, keys, memory, methods, partials, sharded_tensor
-from meshfold.dtensor.dispatch import stock, table
+from meshfold.dtensor.dispatch import noise, stock, table
 from meshfold.dtensor.plain import gradients
 from meshfold.dtensor.torch_function import torch_function
 from meshfold.engine.registry import REGISTRY
@@ -43,6 +43,7 @@ def _while_enabled() -> Iterator[Patch]:
     yield from (wrapping(module, "to_dlpack", memory.to_dlpack) for module in (torch, torch.utils.dlpack))
     yield from autograd.around_transforms(gradients.in_transform)
     yield from (wrapping(*place, partials.total_norm) for place in spellings.TOTAL_NORM)
+    yield from (wrapping(*place, noise.sample) for place in spellings.samplers())
     yield sharded_tensor.chunking()
 
 

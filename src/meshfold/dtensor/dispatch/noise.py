@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dispatch
+from meshfold._torch import dispatch, stack
 from meshfold.dtensor import calls, partials
-from meshfold.dtensor.boundary import communicator
+from meshfold.dtensor.boundary import communicator, is_here
 from meshfold.dtensor.dispatch.derived import Pointwise
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.engine.dry_run import on_miniatures
@@ -55,27 +56,47 @@ def _own_seed(generator: torch.Generator, shard: int) -> int:
     return int.from_bytes(hashlib.blake2b(state, digest_size=7, salt=shard.to_bytes(8)).digest())
 
 
-@contextmanager
-def first_ranks_state(generator: torch.Generator, group: Group) -> Iterator[None]:
-    """Inside, `generator` has the state that it has on the first rank of `group`.
-
-    A rank whose own state is another gets that back afterwards, moved on by one number. Its seed is thus not lost.
-    """
+def _first_state(generator: torch.Generator, group: Group) -> Tensor | None:
     with _drawing:
         first = generator.get_state()
     for mesh_dim in group.mesh_dims:
         first = group.comm.ledger(mesh_dim).of_first(first)
+    return first if group.mesh_dims else None
+
+
+@contextmanager
+def _borrowing(generator: torch.Generator, state: Tensor | None) -> Iterator[None]:
+    """A generator in another state gets that back afterwards, moved on by one number. No seed is thus lost."""
     with _drawing:
         own = generator.get_state()
-        if not group.mesh_dims or own.numpy().tobytes() == first.numpy().tobytes():
-            yield
-            return
-        generator.set_state(first)
-        try:
-            yield
-        finally:
-            generator.set_state(own)
-            torch.rand((), generator=generator, device=generator.device)
+        if is_other := state is not None and own.numpy().tobytes() != state.numpy().tobytes():
+            generator.set_state(state)
+    try:
+        yield
+    finally:
+        if is_other:
+            with _drawing:
+                generator.set_state(own)
+                torch.rand((), generator=generator, device=generator.device)
+
+
+@contextmanager
+def first_ranks_state(generator: torch.Generator, group: Group) -> Iterator[None]:
+    """Inside, `generator` has the state that it has on the first rank of `group`. Make no collective there."""
+    first = _first_state(generator, group)
+    with _drawing, _borrowing(generator, first):
+        yield
+
+
+@stack.entrance
+def sample(func: Callable[..., Tensor], distribution: object, *args: Any, **kwargs: Any) -> Tensor:
+    """For `torch.distributions`, which draws plain noise and then scales it. All ranks must draw the same."""
+    spread = [] if torch.compiler.is_compiling() else [x for x in vars(distribution).values() if isinstance(x, DTensor)]
+    if not spread or spread[0].is_meta or not is_here(spread[0]) or dispatch.is_capturing(spread[0].device.type):
+        return func(distribution, *args, **kwargs)
+    mesh, generator = spread[0].device_mesh, dispatch.default_generator(spread[0].device)
+    with _borrowing(generator, _first_state(generator, Group(communicator(mesh), tuple(range(mesh.ndim))))):
+        return func(distribution, *args, **kwargs)
 
 
 def shared_seed(generator: torch.Generator, group: Group) -> int:
