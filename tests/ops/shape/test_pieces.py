@@ -48,6 +48,17 @@ def test_every_placement(ranks, name):
     sweep(ranks, CALLS[name], leaf(3, 6), meshes=[(1,), (4,), (2, 3)], most=4)
 
 
+@may_gather
+def test_tensor_split_at_places_in_a_tensor(ranks):
+    def split(x, places):
+        return x.tensor_split(places, 1)
+
+    x = leaf(3, 6), S(1)
+    agree(ranks, split, x, (torch.tensor([1, 2, 5]), S(0)))
+    agree(ranks, split, x, (torch.tensor(4), R))
+    fail_alike(ranks, RuntimeError, split, x, (torch.tensor([1.0, 2.0]), R))
+
+
 @pytest.mark.parametrize("mesh", [(2, 2, 2), (2, 3)], ids=["every_rank", "some_ranks"])
 def test_nested_shards_go_straight_if_the_mesh_has_every_rank(ranks, mesh):
     observed = agree(ranks, F.glu, (leaf(3, 26), S(1)), mesh=mesh)

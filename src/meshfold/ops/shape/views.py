@@ -101,7 +101,9 @@ def _has_places_on_mesh(input: object = None, *args: object, **kwargs: object) -
 @Recipe
 def _tensor_split(input: Tensor, tensor_indices_or_sections: DTensor, dim: int = 0) -> Any:
     """PyTorch reads the places straight from memory."""
-    return input.tensor_split(tensor_indices_or_sections.full_tensor().cpu(), dim)
+    places = tensor_indices_or_sections.full_tensor().cpu()
+    torch.empty(input.shape, device="meta").tensor_split(places, dim)  # for PyTorch's own errors
+    return input.tensor_split(places.tolist(), dim)  # A plain tensor would be put on the mesh again.
 
 
 def _zeros_like_base(gradient: DTensor, shape: Sequence[int], dims: Sequence[int | None]) -> DTensor:
