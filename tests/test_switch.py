@@ -1,7 +1,9 @@
 import gc
 import subprocess
 import sys
+import threading
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from support import P, R, S, on
 from torch.distributed.tensor import DTensor
 
 import meshfold
+from meshfold.dtensor import torch_function
 from meshfold.tools.meter import Meter
 from meshfold.tools.shards import distribute
 
@@ -137,3 +140,18 @@ def test_strict_catches_the_gathers_of_other_ops_above_the_limit(ranks):
         assert on(ranks, (2,), job) == [(0, (250, 4))] * 2
     with pytest.raises(ValueError, match="gather_limit"):
         meshfold.enable(gather_limit=-1)
+
+
+def test_an_idle_thread_does_not_keep_calls_off_the_short_path(gloo):
+    def job(mesh):
+        meshfold.disable()
+        gc.collect()
+        threading.Thread(target=(done := threading.Event()).wait, daemon=True).start()
+        with meshfold.enabled():
+            x = distribute(torch.ones(4, 4), mesh, [S(0)])
+            with mock.patch.object(torch_function, "_with_care", wraps=torch_function._with_care) as with_care:
+                x + x
+        done.set()
+        return with_care.call_count
+
+    assert on(gloo, (2,), job) == [0, 0]

@@ -6,6 +6,7 @@ Most calls have only DTensors and numbers, and go straight to their handler or t
 
 from collections.abc import Sequence
 from functools import partial
+from threading import get_ident
 from types import FunctionType
 from typing import Any
 
@@ -42,7 +43,8 @@ _find, _shortcut = HANDLERS.get, handlers.SHORTCUTS.get
 
 @stack.entrance
 def torch_function(cls: type, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-    if unchecked or alive or doubted or _options.current.replicate_plain or count_modes():
+    is_unchecked = unchecked and get_ident() in unchecked  # A thread that makes no call stays in there for ever.
+    if is_unchecked or alive or doubted or _options.current.replicate_plain or count_modes():
         return _with_care(func, types, args, kwargs or {})
     for each in (*args, *kwargs.values()) if kwargs else args:
         if type(each) not in _USUAL:
