@@ -8,6 +8,7 @@ from meshfold.extend.fusing import fuse
 from meshfold.extend.rules import rule
 from meshfold.folds import Fold, RuleError
 from meshfold.mesh.plan.reports import GatherError, GatherWarning
+from meshfold.model.wrap import shard_input
 from meshfold.tools.explain import explain
 from meshfold.tools.traffic import traffic
 from meshfold.tools.verify import VerificationError, verify
@@ -29,6 +30,7 @@ __all__ = [
     "kernel",
     "ops",
     "rule",
+    "shard_input",
     "traffic",
     "verify",
 ]

@@ -26,12 +26,13 @@ def enable(
     check_plain: plain tensors that differ between ranks raise `ValueError` at the call that uses them. Otherwise they
         raise it later, before a result is read. This makes the host wait at each such call, and is for debugging.
     """
-    patches.switch(Options(bool(strict), gather_limit, bool(replicate_plain), bool(check_plain)))
+    options = Options(bool(strict), gather_limit, bool(replicate_plain), bool(check_plain))
+    patches.switch(options, patches.serves_models())
 
 
 def disable() -> None:
     """Put DTensor back as it was. Results computed before keep their backward."""
-    patches.switch(None)
+    patches.switch(None, serves_models=False)
 
 
 @contextmanager
@@ -39,11 +40,11 @@ def enabled(
     strict: bool = False, *, gather_limit: int = NOTABLE_BYTES, replicate_plain: bool = False, check_plain: bool = False
 ) -> Iterator[None]:
     """`enable` for the length of a `with` block, after which the earlier state returns."""
-    earlier = patches.chosen()
+    earlier = patches.chosen(), patches.serves_models()
     enable(strict, gather_limit=gather_limit, replicate_plain=replicate_plain, check_plain=check_plain)
     try:
         yield
     except BaseException:
-        patches.switch(earlier, is_failing=True)
+        patches.switch(*earlier, is_failing=True)
         raise
-    patches.switch(earlier)
+    patches.switch(*earlier)

@@ -14,7 +14,7 @@ import torch.utils.dlpack
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold import _options
+from meshfold import _options, _scope
 from meshfold._options import Options
 from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches, propagation, spellings, stack
 from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
@@ -60,16 +60,19 @@ def _below_autograd() -> Iterator[Patch]:
 _STACKS = _below, _above, _enabled = Stack(_below_autograd), Stack(_above_autograd), Stack(_while_enabled)
 _switching = threading.Lock()
 _chosen: Options | None = None  # by `enable`, while that holds
+_serves_models = False  # The results of a model from `shard_input` must work with plain tensors, whatever was chosen.
 _borrowed: list[Options] = []
 _own_lease: Lease | None = None  # Installing is slow, so once meshfold has been on, the next `across` finds all ready.
 
 
 def _update() -> None:
-    is_on = _chosen is not None or bool(_borrowed)
-    wanted = is_on or patches.is_leased(), is_on, _chosen is not None
+    is_enabled = _chosen is not None or _serves_models
+    is_on = is_enabled or bool(_borrowed)
+    wanted = is_on or patches.is_leased(), is_on, is_enabled
     for each, is_wanted in zip(_STACKS, wanted, strict=True):
         each.install() if is_wanted else each.remove()
-    _options.current = _borrowed[-1] if _borrowed else _chosen or Options()
+    options = _borrowed[-1] if _borrowed else _chosen or Options()
+    _options.current = replace(options, replicate_plain=True) if _serves_models else options
 
 
 def _when_leases_end() -> None:
@@ -89,22 +92,34 @@ def chosen() -> Options | None:
     return _chosen
 
 
-def switch(options: Options | None, is_failing: bool = False) -> None:
+def serves_models() -> bool:
+    return _serves_models
+
+
+def serve_models() -> None:
+    """Turn meshfold on with `replicate_plain`, until `disable()`."""
+    if not _serves_models:
+        switch(_chosen, serves_models=True)
+
+
+def switch(options: Options | None, serves_models: bool, is_failing: bool = False) -> None:
     """Turn meshfold on with these options, or off. `is_failing` says that an exception is on its way."""
-    global _chosen, _own_lease
+    global _chosen, _own_lease, _serves_models
+    is_on = options is not None or serves_models
     with _switching:
-        if options and not _chosen:
+        was_on = _chosen is not None or _serves_models
+        if is_on and not was_on:
             compat.require()
             handlers.add_all()
             propagation.doubt_all_caches()
-        if (options is None) != (_chosen is None):
+        if is_on != was_on:
             compiling.forget_graphs()
-        if options is None:
+        if not is_on:
             keys.clear_caches()
             stack.forget_specs()
-        _chosen, _own_lease = options, None
+        _chosen, _serves_models, _own_lease = options, serves_models, None
         _update()
-    if options is None:
+    if not is_on:
         ledger.close_all(compares=not is_failing)
 
 
@@ -129,11 +144,16 @@ def borrowed() -> AbstractContextManager[None]:
 
 
 def _as_now() -> Callable[[], AbstractContextManager[None]]:
-    """Gives a way to bring the present options back, even after `disable()`."""
-    options, lease = _options.current, patches.lease()
+    """Gives a way to bring the present options and scope back, even after `disable()`."""
+    options, scope, lease = _options.current, _scope.running.get(), patches.lease()
 
-    def again() -> AbstractContextManager[None]:
+    @contextmanager
+    def again() -> Iterator[None]:
         assert lease  # The backward of what is recomputed needs it.
-        return nullcontext() if hook.is_installed() and _options.current == options else _on_with(options)
+        with (
+            nullcontext() if hook.is_installed() and _options.current == options else _on_with(options),
+            scope.entered() if scope else nullcontext(),
+        ):
+            yield
 
     return again

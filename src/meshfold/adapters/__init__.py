@@ -1,0 +1,1 @@
+"""The only code that knows the kernels and trainers of other libraries by name."""

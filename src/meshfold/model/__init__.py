@@ -1,0 +1,1 @@
+"""`shard_input`: run a whole model on a sharded input."""

@@ -1,0 +1,20 @@
+"""The mode that is on during a model's forward. Unlike DTensor's hook, it sees calls that have only plain tensors."""
+
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from meshfold._torch import hook
+from meshfold.engine.arguments import Args, Kwargs
+
+# By the function that is called. The first handler that does not give NotImplemented has made the call.
+CALLS: dict[hook.Function, list[hook.Handler]] = {}
+
+
+class Listening(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        kwargs = kwargs or {}
+        for handler in CALLS.get(func, ()):
+            if (result := handler(func, args, kwargs)) is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
