@@ -1,0 +1,1 @@
+"""How attention reads a mask, and finds the tiles that it leaves."""
