@@ -79,6 +79,32 @@ def placements_of(observed, name="result 0"):
     return observed[0].values[name].layout.placements
 
 
-def mostly_exhaustive(names, step):
-    """Parameters of which `make test` tries one in every `step`."""
-    return [pytest.param(name, marks=[pytest.mark.exhaustive] * (n % step > 0)) for n, name in enumerate(names)]
+def exhaustive_except(cases, *chosen):
+    """Parameters of which `make test` runs only the chosen ones. Choose one for each mechanism and each main use."""
+    cases = list(cases)
+    assert not (unknown := [each for each in chosen if each not in cases]), f"there are no such cases: {unknown}"
+    return [pytest.param(each, marks=[] if each in chosen else [pytest.mark.exhaustive]) for each in cases]
+
+
+# Of `meshfold.tools.samples.CALLS`, an op for each way in which ranks work together.
+ONE_OF_EACH_MECHANISM = {
+    "sum": "a result that may stay Partial",
+    "softmax": "a fold with a backward of its own",
+    "cross_entropy": "a fold with checked labels",
+    "layer_norm": "a fold with weights",
+    "topk": "a fold of values and indices",
+    "cumsum": "a scan",
+    "median": "selection",
+    "sort": "routing by value",
+    "embedding": "rows picked by an index",
+    "scatter_add": "writes by an index",
+    "masked_select": "a length that depends on values",
+    "cat": "an exchange of ranges",
+    "narrow": "a copy that stands in for a view",
+    "conv2d": "a halo",
+    "scaled_dot_product_attention": "the ring",
+    "einsum": "a recipe of other ops",
+    "linalg.solve": "PyTorch's own op on whole matrices",
+    "fft.rfft": "an all-to-all",
+    "ops.linear_cross_entropy": "a torch.library op, in blocks",
+}

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import leaf, may_gather, mostly_exhaustive, on
+from support import ONE_OF_EACH_MECHANISM, exhaustive_except, leaf, may_gather, on
 from torch.distributed.tensor import DTensor
 
 import meshfold
@@ -149,7 +149,7 @@ def test_only_numbers_for_each_row_are_sent(ranks, lengths):
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(samples.CALLS, 8))
+@pytest.mark.parametrize("name", exhaustive_except(samples.CALLS, *ONE_OF_EACH_MECHANISM))
 def test_every_op_on_lengths_that_dtensor_cannot_state(ranks, name):
     trial = samples.sample(name)[0]
     args = trial.with_gradients().tensors

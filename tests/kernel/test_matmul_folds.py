@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import R, S, agree, collectives, fail_alike, leaf, mostly_exhaustive, sent
+from support import R, S, agree, collectives, exhaustive_except, fail_alike, leaf, sent
 from torch.utils.flop_counter import FlopCounterMode
 
 import meshfold
@@ -112,10 +112,18 @@ LAYOUTS = {
     "one mesh dim for both": ((2,), [S(1)], [S(0)]),
     "features": ((2,), [R], [S(1)]),
 }
+ON_A_MESH = [  # each layout once, and a fold, a top-k, a second product and a result that is held whole
+    "policy, both",
+    "shifted, words",
+    "nearest, empty shards",
+    "causal, tokens",
+    "two layers, one mesh dim for both",
+    "returned, features",
+]
 
 
 @pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
-@pytest.mark.parametrize("case", mostly_exhaustive([f"{a}, {b}" for a in BLOCKED | HELD for b in LAYOUTS], 7))
+@pytest.mark.parametrize("case", exhaustive_except([f"{a}, {b}" for a in BLOCKED | HELD for b in LAYOUTS], *ON_A_MESH))
 def test_on_a_mesh(ranks, small_blocks, case):
     name, layout = case.split(", ")
     (mesh, of_x, of_w), (x, w, y) = LAYOUTS[layout], inputs()

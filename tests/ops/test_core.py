@@ -11,14 +11,30 @@ from support import (
     agree,
     as_if_large,
     collectives,
+    exhaustive_except,
     leaf,
     may_gather,
-    mostly_exhaustive,
     placements_of,
     sent,
     sweep,
 )
 from torch.distributed.tensor import Partial
+
+ONE_OF_EACH_OP = [
+    "mean",
+    "amax_specials",
+    "var_mean",
+    "logsumexp",
+    "softmax",
+    "argmax_flat",
+    "max_dim",
+    "topk",
+    "gather_cropped",
+    "nll_loss",
+    "cross_entropy_image",
+    "cross_entropy_soft",
+]
+SMOOTH = [name for name in CORE if not name.endswith(("specials", "constant", "safe_softmax"))]
 
 
 def along(args):
@@ -31,7 +47,7 @@ def as_dtype(args, dtype):
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(CORE, 2))
+@pytest.mark.parametrize("name", exhaustive_except(CORE, *ONE_OF_EACH_OP))
 def test_every_placement(ranks, name):
     sweep(ranks, CORE[name].call, *CORE[name].build(5), most=6)
 
@@ -47,7 +63,8 @@ def test_every_placement_on_every_mesh(ranks, name, n):
 
 @may_gather
 @pytest.mark.parametrize(
-    "name", mostly_exhaustive([name for name in CORE if not name.endswith(("specials", "constant", "safe_softmax"))], 2)
+    "name",
+    exhaustive_except(SMOOTH, "mean", "amax", "std_mean", "logsumexp", "softmax", "max_dim", "cross_entropy_weighted"),
 )
 def test_second_gradient(ranks, name):
     def nonlinear(*args):  # makes the gradient that reaches the op depend on its input
@@ -78,7 +95,9 @@ def test_another_sharded_dim_costs_nothing(ranks, name):
     assert placements_of(observed) == (S(0),)
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(CORE, 3))
+@pytest.mark.parametrize(
+    "name", exhaustive_except(CORE, "amax", "var", "softmax_specials", "argmax", "topk", "cross_entropy_weighted")
+)
 def test_generated_kernels_on_real_ranks(gloo, name):
     case = CORE[name]
     observed = agree(gloo, case.call, *along(as_dtype(case.build(20_011), torch.float32)), mesh=(2,))

@@ -10,10 +10,10 @@ from support import (
     agree,
     as_if_large,
     collectives,
+    exhaustive_except,
     fail_alike,
     leaf,
     may_gather,
-    mostly_exhaustive,
     placements_of,
     sent,
     sweep,
@@ -133,7 +133,12 @@ def long_dims_sharded(tensors):
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(BACKWARDS, 2))
+@pytest.mark.parametrize(
+    "name",
+    exhaustive_except(
+        BACKWARDS, "softmax", "nll_mean", "layer_norm", "batch_norm", "bicubic", "max_pool", "convolution"
+    ),
+)
 def test_backward_on_every_placement(ranks, name):
     sweep(ranks, *BACKWARDS[name][0](5), most=3)
 

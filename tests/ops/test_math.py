@@ -13,10 +13,10 @@ from support import (
     agree,
     as_if_large,
     collectives,
+    exhaustive_except,
     fail_alike,
     leaf,
     may_gather,
-    mostly_exhaustive,
     on,
     placements_of,
     sent,
@@ -31,10 +31,28 @@ from meshfold.tools.meter import Meter
 from meshfold.tools.shards import distribute
 
 TRANSPOSING = ("group_norm", "batch_norm", "batch_norm_frozen", "instance_norm")  # `mT` is slow to plan on 2-D meshes
+ONE_OF_EACH_OP = [
+    "prod",
+    "any",
+    "norm_2",
+    "cumsum",
+    "cumprod",
+    "cummax",
+    "nanmedian",
+    "mode",
+    "histc",
+    "layer_norm",
+    "group_norm",
+    "batch_norm",
+    "triu",
+    "diagonal",
+    "qr",
+]
+SMOOTH = [name for name in MATH if not name.endswith(("specials", "masked", "inf", "_0.5"))]
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(MATH, 2))
+@pytest.mark.parametrize("name", exhaustive_except(MATH, *ONE_OF_EACH_OP))
 def test_every_placement(ranks, name):
     sweep(
         ranks, MATH[name].call, *MATH[name].build(5), most=4, meshes=[(4,)] if name in TRANSPOSING else [(4,), (2, 3)]
@@ -50,7 +68,21 @@ def test_every_placement_on_every_mesh(ranks, name, n):
 
 
 @pytest.mark.parametrize(
-    "name", mostly_exhaustive([name for name in MATH if not name.endswith(("specials", "masked", "inf", "_0.5"))], 2)
+    "name",
+    exhaustive_except(
+        SMOOTH,
+        "prod",
+        "norm_2",
+        "cumprod",
+        "logcumsumexp",
+        "cummax",
+        "median",
+        "layer_norm",
+        "group_norm",
+        "batch_norm",
+        "qr",
+        "svd",
+    ),
 )
 def test_second_gradient(ranks, name):
     def nonlinear(*args):
@@ -80,7 +112,7 @@ def test_traffic_does_not_grow_and_memory_follows_the_shard(ranks, name):
 ON_KERNELS = ["norm_2", "norm_3", "nansum", "any", "median", "layer_norm", "rms_norm", "group_norm", "batch_norm"]
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(ON_KERNELS, 3))
+@pytest.mark.parametrize("name", exhaustive_except(ON_KERNELS, "norm_2", "median", "layer_norm"))
 def test_generated_kernels_on_real_ranks(gloo, name):
     args = as_dtype(MATH[name].build(20_011), torch.float32)
     observed = agree(gloo, MATH[name].call, *placed_along(args), mesh=(3,))

@@ -10,7 +10,7 @@ from itertools import islice
 
 import pytest
 import torch
-from support import mostly_exhaustive
+from support import exhaustive_except
 from torch.testing._internal.common_methods_invocations import op_db
 
 from meshfold.tools.placements import choices
@@ -33,6 +33,19 @@ INFOS = {
     info.full_name: info
     for info in op_db
     if not NO_ONE_ANSWER.fullmatch(info.full_name) and info.supported_dtypes("cpu")
+}
+CHOSEN = {  # for `make test`, by the way that meshfold takes
+    "local": ["add", "where", "addmm", "matmul", "permute", "nn.functional.gelu"],
+    "folds": ["var", "logsumexp", "max.reduction_with_dim", "topk", "nn.functional.cross_entropy"],
+    "norms": ["nn.functional.layer_norm", "nn.functional.batch_norm"],
+    "scans and order": ["cumsum", "sort", "quantile", "unique", "searchsorted"],
+    "indices": ["__getitem__", "index_put", "scatter_reduce.amax", "nn.functional.embedding", "masked_scatter"],
+    "exchanges": ["cat", "roll", "nn.functional.pad.reflect", "fft.rfft2"],
+    "views and copies": ["view", "expand", "split", "unfold"],
+    "windows": ["nn.functional.conv1d", "nn.functional.avg_pool2d", "nn.functional.interpolate.linear"],
+    "matrices": ["einsum", "linalg.solve", "linalg.cholesky"],
+    "formulas and decompositions": ["masked.mean", "nn.functional.normalize", "logit", "trapezoid"],
+    "gathered": ["take", "renorm", "nn.functional.multi_margin_loss"],
 }
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.complex128, torch.int64, torch.bool]
 
@@ -129,8 +142,8 @@ def _quiet():
         yield
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(INFOS, 8))
-def test_a_slice(ranks, device, record_property, name):
+@pytest.mark.parametrize("name", exhaustive_except(INFOS, *(name for names in CHOSEN.values() for name in names)))
+def test_some_samples(ranks, device, record_property, name):
     sweep_samples(ranks, device, record_property, name, most_samples=2, layouts_each=1)
 
 

@@ -20,9 +20,9 @@ from support import (
     agree,
     as_if_large,
     collectives,
+    exhaustive_except,
     leaf,
     may_gather,
-    mostly_exhaustive,
     placements_of,
     sent,
     sweep,
@@ -40,6 +40,27 @@ from meshfold.tools.trial import Trial
 TESTS = Path(__file__).parents[1]
 CASES = CORE | MATH
 BFLOAT = torch.bfloat16
+ONE_OF_EACH_FOLD = [
+    "mean",
+    "amax_specials",
+    "var_mean",
+    "logsumexp_specials",
+    "softmax_specials",
+    "log_softmax",
+    "argmin_specials",
+    "max_dim",
+    "topk",
+    "cross_entropy_weighted",
+    "cross_entropy_soft",
+    "prod",
+    "any",
+    "norm_2",
+    "norm_inf",
+    "cumsum",
+    "median",
+    "layer_norm",
+    "batch_norm",
+]
 
 
 @pytest.fixture
@@ -48,12 +69,12 @@ def ranks(as_on_an_accelerator, ranks):
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(CASES, 3))
+@pytest.mark.parametrize("name", exhaustive_except(CASES, *ONE_OF_EACH_FOLD))
 def test_every_placement(ranks, name):
     sweep(ranks, CASES[name].call, *CASES[name].build(5), meshes=[(4,)])
 
 
-@pytest.mark.parametrize("dtype", [BFLOAT, *mostly_exhaustive([torch.float16, torch.float32], 2)], ids=str)
+@pytest.mark.parametrize("dtype", exhaustive_except([BFLOAT, torch.float16, torch.float32], BFLOAT), ids=str)
 @pytest.mark.parametrize("name", [name for name in CORE if not name.startswith(("topk", "sum_cast"))])
 def test_narrower_floats(ranks, name, dtype):
     built = CORE[name].build(9)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import S, mostly_exhaustive, on
+from support import S, exhaustive_except, on
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -62,7 +62,10 @@ def check(threads, module, args, kwargs, dim):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", mostly_exhaustive(sorted(MODULES), 25))
+@pytest.mark.parametrize(
+    "name",
+    exhaustive_except(sorted(MODULES), "nn_Linear", "nn_Embedding", "nn_BatchNorm1d", "nn_GRUCell", "nn_KLDivLoss"),
+)
 def test_a_module_gives_the_results_of_one_process(_threads, name):
     info = MODULES[name]
     for training in (True, False) if info.train_and_eval_differ else (True,):

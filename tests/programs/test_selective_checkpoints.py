@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import R, S, agree, collectives, leaf, may_gather, mostly_exhaustive
+from support import ONE_OF_EACH_MECHANISM, R, S, agree, collectives, exhaustive_except, leaf, may_gather
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -93,7 +93,7 @@ _READERS = [name for name in samples.CALLS if not name.endswith(("_", "batch_nor
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(_READERS, 12))
+@pytest.mark.parametrize("name", exhaustive_except(_READERS, *ONE_OF_EACH_MECHANISM))
 def test_each_op_where_everything_is_saved(ranks, name):
     trial = samples.sample(name)[0].with_gradients()
 

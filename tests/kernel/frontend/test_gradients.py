@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, R, S, agree, collectives, leaf, mostly_exhaustive, on, placements_of, sent, sweep
+from support import INF, R, S, agree, collectives, exhaustive_except, leaf, on, placements_of, sent, sweep
 
 import meshfold
 from meshfold.kernel import welford
@@ -48,7 +48,7 @@ FUSIONS = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(FUSIONS, 3))
+@pytest.mark.parametrize("name", exhaustive_except(FUSIONS, "layer_norm", "views"))
 def test_two_orders(name):
     check(FUSIONS[name], leaf(3, 5), leaf(5), order=2)
 
@@ -118,9 +118,7 @@ def on_mesh(function, **options):
 
 
 @may_gather
-@pytest.mark.parametrize(
-    "name", [*list(FUSIONS)[:1], *(pytest.param(name, marks=pytest.mark.exhaustive) for name in list(FUSIONS)[1:])]
-)
+@pytest.mark.parametrize("name", exhaustive_except(FUSIONS, "layer_norm"))
 def test_every_placement(ranks, name):
     sweep(
         ranks,
@@ -133,7 +131,7 @@ def test_every_placement(ranks, name):
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(["softmax_and_argmax", "extremes", "views"], 2))
+@pytest.mark.parametrize("name", exhaustive_except(["softmax_and_argmax", "extremes", "views"], "softmax_and_argmax"))
 def test_uneven_and_empty_shards(ranks, name):
     agree(ranks, on_mesh(FUSIONS[name]), (leaf(3, 6), S(1)), (leaf(6), None))
 

@@ -6,13 +6,26 @@ import re
 import pytest
 import torch
 from forms import FORMS, moments, normalized, pipeline_of, rows, sums, whole_axes
-from support import R, S, agree, leaf, mostly_exhaustive
+from support import R, S, agree, exhaustive_except, leaf
 
 import meshfold
 from meshfold.kernel import EmulatorError, ScheduleError, fused, welford
 from meshfold.kernel.targets.cuda import driver, emulator
 
 EMULATOR = "cuda-emulator"
+ONE_OF_EACH_LOWERING = [
+    "pointwise",
+    "warp_all_reduce",
+    "block_of_odd_size",
+    "block_then_grid",
+    "grouped_grid_welfords",
+    "persistent_from_a_loop",
+    "vector_through_the_grid",
+    "row_kept_in_shared_memory",
+    "store_through_shared_memory",
+    "mma_with_depth_across_the_grid",
+    "automatic_outer",
+]
 
 
 def body(source):
@@ -29,7 +42,7 @@ def check_twice(function, args, target, schedule=None):
     return kernel
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(FORMS, 2))
+@pytest.mark.parametrize("name", exhaustive_except(FORMS, *ONE_OF_EACH_LOWERING))
 def test_in_the_emulator_and_through_nvrtc(name):
     function, schedule, expected, build = FORMS[name]
     args = build()

@@ -13,9 +13,9 @@ from support import (
     agree,
     as_if_large,
     collectives,
+    exhaustive_except,
     leaf,
     may_gather,
-    mostly_exhaustive,
     on,
     placements_of,
     sent,
@@ -172,7 +172,9 @@ def test_opcheck(name):
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(CASES, 3))
+@pytest.mark.parametrize(
+    "name", exhaustive_except(CASES, "add_rms_norm", "rotary", "swiglu", "cross_entropy_with_all", "grouped")
+)
 def test_every_placement(ranks, name):
     function, _, build = CASES[name]
     sweep(ranks, function, *build(6), most=5)

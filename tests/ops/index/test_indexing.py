@@ -14,10 +14,10 @@ from support import (
     agree,
     as_if_large,
     collectives,
+    exhaustive_except,
     fail_alike,
     leaf,
     may_gather,
-    mostly_exhaustive,
     placements_of,
     sent,
     sweep,
@@ -46,7 +46,9 @@ SUBSCRIPTS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(SUBSCRIPTS, 3))
+@pytest.mark.parametrize(
+    "name", exhaustive_except(SUBSCRIPTS, "last", "step", "pairs", "slice_and_list", "mask_of_columns")
+)
 def test_reads_and_writes_on_every_placement(ranks, name):
     subscript = SUBSCRIPTS[name]
 
@@ -121,7 +123,7 @@ UPDATES = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(UPDATES, 2))
+@pytest.mark.parametrize("name", exhaustive_except(UPDATES, "gather", "scatter_mean", "index_add", "accumulate"))
 def test_repeated_indices_on_every_placement(ranks, name):
     sweep(ranks, UPDATES[name], leaf(2, 5), torch.randint(5, (2, 9)), leaf(2, 9), most=3)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import P, R, S, agree, collectives, fail_alike, leaf, mostly_exhaustive, on, placements_of, sent, sweep
+from support import P, R, S, agree, collectives, exhaustive_except, fail_alike, leaf, on, placements_of, sent, sweep
 
 from meshfold.dtensor import calls
 from meshfold.ops.index import masked
@@ -48,7 +48,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(CASES, 2))
+@pytest.mark.parametrize(
+    "name", exhaustive_except(CASES, "broadcast", "rows", "beside_a_list", "assign_rows", "masked_scatter", "nonzero")
+)
 @pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 def test_every_placement(ranks, name):
     function, build = CASES[name]

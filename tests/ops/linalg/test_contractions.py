@@ -14,9 +14,9 @@ from support import (
     agree,
     as_if_large,
     collectives,
+    exhaustive_except,
     leaf,
     may_gather,
-    mostly_exhaustive,
     placements_of,
     sent,
     sweep,
@@ -40,7 +40,7 @@ CALLS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(CALLS, 2))
+@pytest.mark.parametrize("name", exhaustive_except(CALLS, "batch", "ellipsis", "repeated", "tensordot", "kron", "mv"))
 def test_products_on_every_placement(ranks, name):
     call, shapes = CALLS[name]
     has_gradient = name != "diagonal" or torch.__version__ >= "2.13"  # DTensor's own view lacks one before

@@ -11,9 +11,9 @@ from support import (
     Strided,
     agree,
     collectives,
+    exhaustive_except,
     fail_alike,
     leaf,
-    mostly_exhaustive,
     on,
     sent,
     sweep,
@@ -125,7 +125,9 @@ def long_rows():
 
 
 @pytest.mark.parametrize(
-    "dtype", mostly_exhaustive([torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8], 5), ids=str
+    "dtype",
+    exhaustive_except([torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8], torch.float32),
+    ids=str,
 )
 @pytest.mark.parametrize("placement", [S(1), Strided(1, 2)], ids=str)
 def test_narrowing_long_rows_is_exact_for_any_distribution(ranks, dtype, placement):

@@ -13,10 +13,10 @@ from support import (
     agree,
     as_if_large,
     collectives,
+    exhaustive_except,
     fail_alike,
     leaf,
     may_gather,
-    mostly_exhaustive,
     on,
     placements_of,
     sent,
@@ -82,7 +82,7 @@ CALLS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(CALLS, 4))
+@pytest.mark.parametrize("name", exhaustive_except(CALLS, "grouped", "boolean mask", "bias", "one query"))
 def test_every_placement(ranks, small_tiles, name):
     sweep(ranks, *CALLS[name](), meshes=[(4,), (2, 2)], most=6)
 
@@ -99,7 +99,7 @@ def by_position(tensors):
     return [(x, S(x.ndim - 2) if n < 3 else R) for n, x in enumerate(tensors)]
 
 
-@pytest.mark.parametrize("mesh", mostly_exhaustive([(3,), (8,), (2, 3), (2, 2, 2)], 2), ids=str)
+@pytest.mark.parametrize("mesh", exhaustive_except([(3,), (8,), (2, 3), (2, 2, 2)], (3,), (2, 3)), ids=str)
 @pytest.mark.parametrize("name", CALLS)
 def test_sharded_by_position(ranks, small_tiles, name, mesh):
     call, *tensors = CALLS[name]()

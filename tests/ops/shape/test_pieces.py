@@ -11,10 +11,10 @@ from support import (
     agree,
     as_if_large,
     collectives,
+    exhaustive_except,
     fail_alike,
     leaf,
     may_gather,
-    mostly_exhaustive,
     on,
     placements_of,
     sent,
@@ -43,7 +43,18 @@ CALLS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", mostly_exhaustive(CALLS, 2))
+@pytest.mark.parametrize(
+    "name",
+    exhaustive_except(
+        CALLS,
+        "chunk_with_a_piece_unused",
+        "split_with_an_empty_piece",
+        "cat_with_itself",
+        "glu",
+        "repeat_interleave",
+        "slice_scatter",
+    ),
+)
 def test_every_placement(ranks, name):
     sweep(ranks, CALLS[name], leaf(3, 6), meshes=[(1,), (4,), (2, 3)], most=4)
 
