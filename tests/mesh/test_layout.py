@@ -8,7 +8,8 @@ from support import P, R, S, Strided, on
 from torch.distributed.tensor import distribute_tensor
 
 from meshfold.dtensor.boundary import layout_of, relayout
-from meshfold.mesh.layout import Layout
+from meshfold.mesh.index_set import IndexSet
+from meshfold.mesh.layout import Cut, Layout
 from meshfold.tools.shards import assemble, distribute, piece_of
 
 
@@ -62,3 +63,13 @@ def test_any_layout_moves_to_any_other(ranks, source):
     for target, pieces in zip(targets, zip(*on(ranks, (2, 3), job), strict=True), strict=True):
         assert pieces[0].layout.placements == target
         assert torch.equal(assemble(pieces), x)
+
+
+def test_a_flattened_volume_does_not_list_its_runs():
+    short, long = (Cut(0, 4, count).share(count * 155, 3) for count in (3, 240**4))
+    assert long.size == 38 * 240**4 and long != short
+    listed = IndexSet.of(range(start + 117, start + 155) for start in (0, 155, 310))
+    assert short == listed and short.widened(2) == listed.widened(2)
+    assert short.repeated(465, 2) == listed.repeated(465, 2)
+    assert torch.equal(short.indices("cpu"), listed.indices("cpu"))
+    assert all(map(torch.equal, *(each.to_local(torch.arange(-9, 700)) for each in (short, listed))))

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import accumulate
 from operator import attrgetter
 
@@ -15,11 +14,34 @@ from meshfold.mesh.constants import constant
 _START = attrgetter("start")
 
 
-@dataclass(frozen=True)
 class IndexSet:
     """Ascending, non-empty runs of indices that do not touch. A plain shard has at most one."""
 
-    runs: tuple[range, ...]
+    def __init__(self, runs: tuple[range, ...]) -> None:
+        self.runs = runs
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, IndexSet) and self.runs == other.runs
+
+    def __hash__(self) -> int:
+        return hash(self.size)
+
+    def __repr__(self) -> str:
+        return f"IndexSet({self.runs})"
+
+    def repeated(self, period: int, count: int) -> "IndexSet":
+        """These indices, which lie below `period`, in each of `count` periods."""
+        if count == 1 or not self.size:
+            return self
+        if self.size == period:
+            return IndexSet.of([range(period * count)])
+        if len(self.runs) == 1 and count:
+            return _Periodic(self.run, period, count)
+        return IndexSet.of(run for n in range(count) for run in self.shifted(n * period).runs)
+
+    def widened(self, width: int) -> "IndexSet":
+        """With `width` indices for each of these."""
+        return IndexSet.of(range(run.start * width, run.stop * width) for run in self.runs)
 
     @staticmethod
     def of(runs: Iterable[range]) -> "IndexSet":
@@ -71,6 +93,11 @@ class IndexSet:
     def size(self) -> int:
         return len(self.runs[0]) if len(self.runs) == 1 else self._local_starts[-1]
 
+    def place_of_run(self, start: int) -> tuple[int, int]:
+        """The local position and the length of the run that begins at the global index `start`."""
+        number = bisect_left(self.runs, start, key=_START)
+        return self._local_starts[number], len(self.runs[number])
+
     def pick(self, positions: "IndexSet") -> "IndexSet":
         """The indices that stand at `positions` within this set."""
         picked, current = [], 0
@@ -116,4 +143,47 @@ class IndexSet:
         """The elements of `x` at these indices; a view if they are one run."""
         if len(self.runs) <= 1:
             return x.narrow(dim, self.runs[0].start if self.runs else 0, self.size)
+        return x.index_select(dim, self.indices(x.device))
+
+
+class _Periodic(IndexSet):
+    """One run in each of several periods. A flattened volume has very many, so they are listed only when needed."""
+
+    def __init__(self, first: range, period: int, count: int) -> None:
+        self._first, self._period, self._count = first, period, count
+
+    @cached_property
+    def runs(self) -> tuple[range, ...]:  # type: ignore[override]
+        starts = range(self._first.start, self._period * self._count, self._period)
+        return tuple([range(start, start + len(self._first)) for start in starts])
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, _Periodic):
+            return (self._first, self._period, self._count) == (other._first, other._period, other._count)
+        return isinstance(other, IndexSet) and len(other.runs) == self._count and self.runs == other.runs
+
+    __hash__ = IndexSet.__hash__
+
+    @property
+    def size(self) -> int:
+        return len(self._first) * self._count
+
+    def repeated(self, period: int, count: int) -> IndexSet:
+        if count and period == self._period * self._count:
+            return _Periodic(self._first, self._period, self._count * count)
+        return super().repeated(period, count)
+
+    def widened(self, width: int) -> IndexSet:
+        return IndexSet((self._first,)).widened(width).repeated(self._period * width, self._count)
+
+    def to_global(self, local: Tensor) -> Tensor:
+        length = len(self._first)
+        return local // length * (self._period - length) + local + self._first.start
+
+    def to_local(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        period, within = index.long() // self._period, index.long() % self._period - self._first.start
+        owned = (within >= 0) & (within < len(self._first)) & (period >= 0) & (period < self._count)
+        return (period * len(self._first) + within) * owned, owned
+
+    def take(self, x: Tensor, dim: int) -> Tensor:
         return x.index_select(dim, self.indices(x.device))

@@ -39,6 +39,9 @@ class Cut(NamedTuple):
             return IndexSet.of(range(start, start + lengths[rank]) for start in starts)
         if self.split_factor == 1:
             return IndexSet.of([_chunk(range(length), self.ranks, rank)])
+        if length and length % self.split_factor == 0:
+            period = length // self.split_factor
+            return IndexSet.of([_chunk(range(period), self.ranks, rank)]).repeated(period, self.split_factor)
         pieces = (_chunk(range(length), self.split_factor, piece) for piece in range(self.split_factor))
         return IndexSet.of(_chunk(piece, self.ranks, rank) for piece in pieces)
 

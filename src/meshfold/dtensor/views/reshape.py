@@ -60,6 +60,9 @@ def _target(source: Layout, shape: tuple[int, ...], groups: Sequence[_Regrouping
 def _flat_indices(layout: Layout, dims: range, coordinate: Coordinate) -> IndexSet:
     last = max((dim for dim in dims if layout.cuts[dim]), default=dims.start)
     starts, width = [0], math.prod(layout.shape[last + 1 : dims.stop])
+    if not any(layout.cuts[dims.start : last]):
+        in_one_period = layout.held(last, coordinate).widened(width)
+        return in_one_period.repeated(layout.shape[last] * width, math.prod(layout.shape[dims.start : last]))
     for dim in range(dims.start, last):
         held = [index for run in layout.held(dim, coordinate).runs for index in run]
         starts = [(start + index) * layout.shape[dim + 1] for start, index in product(starts, held)]
@@ -78,6 +81,11 @@ class Reshape:
         for n, each in enumerate(groups):
             if mesh_dims := sorted(cut.mesh_dim for dim in each.old for cut in source.cuts[dim]):
                 group = Group(communicator(mesh), tuple(mesh_dims))
+                if all(
+                    _flat_indices(source, each.old, c) == _flat_indices(target, each.new, c)
+                    for c in group.coordinates()
+                ):
+                    continue
                 exchange = Exchange(
                     group,
                     n,
