@@ -1,5 +1,7 @@
 """Shards get independent noise and replicas the same, however the ranks are seeded."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from support import R, S, on
 from torch.utils.checkpoint import checkpoint
 
 import meshfold
+from meshfold.dtensor.dispatch import noise
 from meshfold.tools.meter import Meter
 from meshfold.tools.shards import distribute
 
@@ -52,6 +55,44 @@ def test_a_replicated_tensor_gets_the_noise_of_one_process(gloo):
 
     found = on(gloo, (2,), lambda mesh: draw(distribute(torch.ones(9), mesh, [R])).to_local())
     torch.testing.assert_close(found, [draw(torch.ones(9))] * 2)
+
+
+EXACT = {name: draw for name, draw in DRAWS.items() if name not in ("dropout", "native_dropout", "poisson", "compiled")}
+EXACT |= {
+    "randn_like of a transpose": lambda x: torch.randn_like(x.T, dtype=torch.float64),
+    "a part in place": lambda x: x.clone()[:, ::2].normal_(),
+    "bernoulli_": lambda x: x.clone().bernoulli_(0.3),
+    "normal of a row": lambda x: torch.normal(x, x.sum(0)),
+    "gumbel softmax": F.gumbel_softmax,
+}
+
+
+def test_sharded_noise_is_that_of_one_process_with_the_first_ranks_seed(gloo):
+    x = torch.rand(5, 21)
+
+    def draws(x, seed):
+        torch.manual_seed(seed)
+        return {name: draw(x) for name, draw in EXACT.items()}, torch.rand(())
+
+    def job(mesh):
+        drawn, after = draws(distribute(x, mesh, [S(0), S(1)]), 3 + mesh.get_rank() // 3)
+        return {name: each.full_tensor() for name, each in drawn.items()}, after
+
+    found, (expected, after) = on(gloo, (2, 2), job), draws(x, 3)
+    torch.testing.assert_close([drawn for drawn, _ in found], [expected] * 4)
+    assert [bool(own == after) for _, own in found] == [True, True, True, False]
+
+
+def test_dropout_and_noise_past_the_limit_store_only_a_shard(ranks, monkeypatch):
+    def job(draw, mesh):
+        x = distribute(torch.ones(64, 100), mesh, [S(0)])
+        with Meter() as meter:
+            draw(x)
+        return meter.peak_bytes
+
+    for draw in F.dropout, torch.randn_like:
+        assert max(on(ranks, (8,), partial(job, draw))) < 64 * 100 * 4
+        monkeypatch.setattr(noise, "MOST_DRAWN_WHOLE", 6399)
 
 
 def test_a_race_of_equal_weights_is_won_on_every_rank(gloo):

@@ -1,14 +1,15 @@
-"""Random ops. Shards get independent noise and replicas the same, however the ranks are seeded.
+"""Random ops. They give the numbers of one process that has the first rank's seed, however the ranks are seeded.
 
-Ranks that hold the same elements draw from the state of the first one's generator. Each shard then seeds a stream of
-its own from that state and its number. All of this follows from the generators' states, so a checkpoint, which
-restores those, draws the same noise again.
+For that, each rank draws the whole tensor from the state of the first one's generator, and keeps its part. Where that
+would cost too much, as for dropout, each shard seeds a stream of its own from its first replica's state and its number.
+All of this follows from the generators' states, so a checkpoint, which restores those, draws the same noise again.
 """
 
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -17,15 +18,18 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dispatch, stack
-from meshfold.dtensor import calls, partials
-from meshfold.dtensor.boundary import communicator, is_here
+from meshfold._torch import dispatch, dtensor, stack
+from meshfold.dtensor import boundary, calls, partials
+from meshfold.dtensor.boundary import Exit, as_meta, communicator, is_here, layout_of, memory_order
 from meshfold.dtensor.dispatch.derived import Pointwise
-from meshfold.engine.arguments import Args, Kwargs, tensors_in
+from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 from meshfold.engine.dry_run import on_miniatures
 from meshfold.engine.op import Operand, Runs, Tensors
 from meshfold.engine.registry import Declaration
+from meshfold.folds import is_accelerator
 from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.comm.errors import fail_together
+from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
 
 # Each element draws for itself.
@@ -33,6 +37,9 @@ _NAMES = frozenset(
     {"bernoulli", "binomial", "cauchy", "exponential", "geometric", "log_normal", "native_dropout", "normal"}
     | {"poisson", "rand_like", "randint_like", "randn_like", "random", "uniform", "_standard_gamma"}
 )
+# How many numbers these take from the generator depends on their operands' values, or they run on every activation.
+_BY_SHARD = frozenset({"binomial", "poisson", "_standard_gamma", "native_dropout"})
+MOST_DRAWN_WHOLE = 1 << 25  # elements. The latents of 129 frames of 720p video have under a quarter of that.
 _drawing = threading.RLock()  # ranks that are threads share the default generator
 
 
@@ -193,8 +200,61 @@ def is_elementwise(op: dispatch.Overload) -> bool:
     return dispatch.op_name(op).removesuffix("_") in _NAMES and not dispatch.out_names(op)
 
 
+def _layout_if_drawn_whole(op: dispatch.Overload, given: Tensors) -> Layout | None:
+    """That of the result, if each rank can draw all of it."""
+    name, spread = dispatch.op_name(op), [x for x in given if isinstance(x, DTensor)]
+    mesh = spread[0].device_mesh
+    if name in _BY_SHARD or spread[0].is_meta or dispatch.is_capturing(mesh.device_type):
+        return None
+    if name == "bernoulli_" and stack.is_called_by_pytorch():  # That is dropout on the CPU.
+        return None
+    shape = torch.broadcast_shapes(*(x.shape for x in given))
+    layouts = (layout_of(x, mesh) for x in given[: 1 if dispatch.mutates(op) else None] if x.shape == shape)
+    usable = (each for each in layouts if any(each.cuts) and not each.is_pending)
+    return next(usable, None) if 0 < shape.numel() <= MOST_DRAWN_WHOLE else None
+
+
+def _drawn_whole(layout: Layout, op: dispatch.Overload, args: Args, kwargs: Kwargs) -> DTensor:
+    given = tensors_in(*args, *kwargs.values())
+    mesh = next(x.device_mesh for x in given if isinstance(x, DTensor))
+    comm, has_template = communicator(mesh), dispatch.mutates(op) or dispatch.op_name(op).endswith("_like")
+    held = [layout.held(dim, comm.coordinate) for dim in range(len(layout.shape))]
+
+    def whole(position: int, x: Tensor) -> Tensor:
+        """The order of the draws follows the strides. Other ranks' elements are ones, which suit any parameter."""
+        if not isinstance(x, DTensor):
+            return x
+        if (x.shape, x.placements) != (layout.shape, layout.placements):
+            return boundary.whole(x, mesh)
+        made = torch.empty_like(as_meta(x), device=x.device)
+        if dispatch.mutates(op) and made.is_contiguous() and not x.is_contiguous():  # The CPU then draws one by one.
+            made = made.new_empty(*x.shape, 2)[..., 0]
+        if position or not has_template:
+            places = torch.meshgrid([each.indices(x.device) for each in held], indexing="ij")
+            made.fill_(1).index_put_(places, dtensor.local_of(x))
+        return made
+
+    args, kwargs = replaced(args, kwargs, [whole(n, x) for n, x in enumerate(given)])
+    generator, everyone = _generator((*args, *kwargs.values()), given[0].device), Group(comm, tuple(range(mesh.ndim)))
+
+    def draw() -> Tensor:
+        with _drawing, _borrowing(generator, first):
+            drawn: Tensor = op(*args, **kwargs)
+        return drawn
+
+    first = _first_state(generator, everyone)
+    reads_values = len(given) > has_template and not is_accelerator(comm.device_type)
+    own = fail_together(draw, comm, everyone.mesh_dims) if reads_values else draw()
+    order = memory_order(own)
+    for dim, indices in enumerate(held):
+        own = indices.take(own, dim)
+    result = replace(layout, dtype=own.dtype)
+    return Exit(mesh, result, result, order).wrap(own.clone())
+
+
 def run(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
-    result = calls.call(_declaration(op), op, args, kwargs)
+    layout = _layout_if_drawn_whole(op, tensors_in(*args, *kwargs.values()))
+    result = _drawn_whole(layout, op, args, kwargs) if layout else calls.call(_declaration(op), op, args, kwargs)
     if not dispatch.mutates(op):
         return result
     partials.overwrite(args[0], result)
