@@ -30,6 +30,7 @@ _PUBLIC_NAMES = {
     "cross_entropy_loss": "cross_entropy",
     "upsample_bilinear2d": "interpolate",
     "grid_sampler": "grid_sample",
+    "col2im": "fold",
 }
 
 

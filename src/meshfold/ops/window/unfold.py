@@ -1,4 +1,4 @@
-"""`Tensor.unfold` and `F.unfold`: sliding windows along one dim as a view, and the patches of images."""
+"""`Tensor.unfold`, `F.unfold` and `F.fold`: sliding windows along one dim as a view, and the patches of images."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -122,3 +122,30 @@ def _patches(input: Operand, kernel_size: Sizes, dilation: Sizes, padding: Sizes
         )
 
     return Recipe(steps) if input.sharded & {input.ndim - 2, input.ndim - 1} else None
+
+
+@op(
+    "col2im",
+    sends="a halo",
+    sample="F.OP(picture.flatten(2), picture.shape[2:], 1)",
+    dry_run=empty_batch(1),
+)
+def _summed_patches(
+    input: Operand, output_size: Sizes, kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+) -> Recipe | None:
+    """This undoes the steps of `_patches`, with a sum where those repeat an element."""
+    size, kernel, gap, margin, step = (per_axis(x, 2) for x in (output_size, kernel_size, dilation, padding, stride))
+    padded, extent = [size[n] + 2 * margin[n] for n in range(2)], [gap[n] * (kernel[n] - 1) + 1 for n in range(2)]
+    counts, rows = [(padded[n] - extent[n]) // step[n] + 1 for n in range(2)], input.ndim - 1
+
+    def steps(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        x = input.unflatten(-1, counts).unflatten(-3, (input.shape[-2] // (kernel[0] * kernel[1]), *kernel))
+        x = x.movedim((-4, -3), (-2, -1))
+        for n in (1, 0):
+            if gap[n] > 1:
+                x = torch.constant_pad_nd(x.unsqueeze(-1), (0, gap[n] - 1)).flatten(-2)[..., : extent[n]]
+            shape = resized(x, rows + n, padded[n])[:-1]
+            x = calls.by_name("unfold_backward", torch.ops.aten.unfold_backward, x, shape, rows + n, extent[n], step[n])
+        return torch.constant_pad_nd(x, (-margin[1], -margin[1], -margin[0], -margin[0]))
+
+    return Recipe(steps) if rows in input.sharded else None

@@ -1,4 +1,4 @@
-"""The ops behind `F.interpolate` and `F.grid_sample`.
+"""The ops behind `F.interpolate`.
 
 Where an output reads depends on its global index, so split dims are interpolated here, one after the other.
 PyTorch's op then does the rest.
@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from meshfold._torch import dispatch
-from meshfold.engine.empty_shards import NativeOnNonempty
 from meshfold.engine.op import Op, Operand, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import op
 from meshfold.folds import compute_dtype
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.rule import Rule, term
+from meshfold.mesh.plan.rule import Rule
 from meshfold.ops.reduce.base import widened
 from meshfold.ops.window.halo import ALONG, Reach, Sizes, Windowed, empty_batch, per_axis
 from meshfold.ops.window.pooling import WholeSpace
@@ -137,26 +136,3 @@ for _name, _mode in MODES.items():
     _sample = "F.OP(picture, scale_factor=1.5, mode='bicubic')" if _name == "upsample_bilinear2d" else None
     _sends = _sample and f"{ALONG}. With antialiasing, space must be whole"
     op(_name, sends=_sends, sample=_sample, dry_run=empty_batch(None))(partial(_upsampling, _name, _mode))
-
-
-@op(
-    "grid_sampler",
-    also=["grid_sampler_2d", "grid_sampler_3d"],
-    sends="batch, channels and the dims of the grid cost nothing; the input's space must be whole",
-    sample="F.OP(picture, grid, align_corners=False)",
-    dry_run=empty_batch(None, batched=2),
-)
-class GridSampler(NativeOnNonempty):
-    saves = Saves(inputs=(0, 1))
-
-    def __init__(
-        self, input: Operand, grid: Operand, interpolation_mode: int, padding_mode: int, align_corners: bool
-    ) -> None:
-        self.operands = input, grid
-
-    def rule(self, dtype: torch.dtype) -> Rule:
-        space = term(self.operands[0].ndim - 2)
-        points = [f"point_{name}" for name in space]
-        inputs = ["batch", "channel", *space], ["batch", *points, "axis"]
-        rule = Rule(inputs, [["batch", "channel", *points]], whole=frozenset({*space, "axis"}))
-        return linear_in_first(rule, self.operands, dtype)
