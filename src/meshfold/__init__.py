@@ -4,6 +4,7 @@ from meshfold import hf, kernel, ops
 from meshfold._across import across
 from meshfold._switch import disable, enable, enabled
 from meshfold._version import __version__
+from meshfold.dtensor.files.arrays import from_array, store
 from meshfold.extend.fusing import fuse
 from meshfold.extend.rules import rule
 from meshfold.folds import Fold, RuleError
@@ -25,12 +26,14 @@ __all__ = [
     "enable",
     "enabled",
     "explain",
+    "from_array",
     "fuse",
     "hf",
     "kernel",
     "ops",
     "rule",
     "shard_input",
+    "store",
     "traffic",
     "verify",
 ]

@@ -20,6 +20,7 @@ from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches,
 from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
 from meshfold.dtensor import backward, handlers, keys, memory, methods, partials, sharded_tensor
 from meshfold.dtensor.dispatch import noise, stock, table
+from meshfold.dtensor.files import checkpoints
 from meshfold.dtensor.plain import gradients
 from meshfold.dtensor.torch_function import torch_function
 from meshfold.engine.registry import REGISTRY
@@ -39,6 +40,7 @@ def _while_enabled() -> Iterator[Patch]:
     """`across` does without these, since changing `Tensor` at each call would slow every tensor down."""
     yield compiling.constructing_quickly()
     yield replacing(DTensor, "__setstate__", methods.set_state)
+    yield from (wrapping(DTensor, name, method) for name, method in checkpoints.METHODS.items())
     yield replacing(Tensor, "data", property(dtensor.get_data, memory.set_data))
     yield from (wrapping(module, "to_dlpack", memory.to_dlpack) for module in (torch, torch.utils.dlpack))
     yield from autograd.around_transforms(gradients.in_transform)

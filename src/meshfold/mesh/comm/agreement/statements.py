@@ -9,7 +9,7 @@ from meshfold._torch import dispatch
 from meshfold._torch.stack import Call
 from meshfold.mesh.comm.agreement.sketch import Sketch
 
-ERROR_TYPES = (dispatch.LinAlgError, NotImplementedError, IndexError, ValueError, RuntimeError)
+ERROR_TYPES = (dispatch.LinAlgError, NotImplementedError, IndexError, ValueError, RuntimeError, TypeError, OSError)
 
 _MOST_LINES = 8
 _SAME_CALLS = "Every rank must make the same calls on sharded tensors, in the same order and with the same shapes."

@@ -1,0 +1,1 @@
+"""Data in and out: arrays on disk, and `torch.distributed.checkpoint`."""
