@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 
 import pytest
@@ -98,6 +99,10 @@ def _path_of_choice(request):
 def pytest_addoption(parser):
     parser.addoption("--accelerator-path", action="store_true", help="threaded ranks take it, on any device")
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where threaded ranks keep their shards")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all modules and all tests
 
 
 def pytest_runtest_setup(item):

@@ -1,8 +1,8 @@
 """One long-lived set of real gloo ranks, since starting them takes seconds."""
 
 import datetime
+import gc
 import math
-import multiprocessing
 import os
 import tempfile
 import traceback
@@ -11,6 +11,7 @@ import warnings
 import cloudpickle
 import torch
 import torch.distributed as dist
+from processes import FORKING
 
 import meshfold
 from meshfold.tools.simulation import HangError, first_ranks
@@ -20,6 +21,7 @@ SECONDS = 240
 
 
 def _serve(rank, store, pipe):
+    gc.freeze()  # or each full collection would walk through all that PyTorch has imported
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(WORLD))  # as a launcher would
     warnings.filterwarnings("error", "meshfold runs PyTorch ops")
@@ -46,13 +48,11 @@ class GlooPool:
         self._processes = []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["meshfold"])
         self._folder = tempfile.TemporaryDirectory()
-        self._pipes, far_ends = zip(*(context.Pipe() for _ in range(WORLD)), strict=True)
+        self._pipes, far_ends = zip(*(FORKING.Pipe() for _ in range(WORLD)), strict=True)
         for rank, pipe in enumerate(far_ends):
             self._processes.append(
-                context.Process(target=_serve, args=(rank, f"{self._folder.name}/store", pipe), daemon=True)
+                FORKING.Process(target=_serve, args=(rank, f"{self._folder.name}/store", pipe), daemon=True)
             )
             self._processes[-1].start()
 

@@ -16,9 +16,9 @@ from meshfold.tools.meter import Meter
 from meshfold.tools.shards import distribute
 
 
-def test_importing_changes_nothing_in_pytorch():
+def test_importing_changes_nothing_in_pytorch_and_leaves_transformers_alone():
     script = """
-import torch, torch.nn.functional as F
+import sys, torch, torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 def state():
     handlers = DTensor._op_dispatcher._custom_op_handlers
@@ -28,6 +28,8 @@ def state():
 before = state()
 import meshfold
 assert state() == before
+meshfold.hf.shard_logits
+assert 'transformers' not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 

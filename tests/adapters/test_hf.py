@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 import transformers
@@ -92,8 +89,3 @@ def test_generating(gloo, checkpoint, way):
 def test_a_model_that_is_not_tensor_parallel_is_refused():
     with pytest.raises(ValueError, match="tp_plan"):
         meshfold.hf.shard_logits(torch.nn.Linear(2, 2))
-
-
-def test_transformers_is_not_imported():
-    code = "import meshfold, sys; meshfold.hf.shard_logits; assert 'transformers' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -5,8 +5,10 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
+from processes import output_of, python
 
 from meshfold.cli import main
 
@@ -19,8 +21,8 @@ x = distribute_tensor(torch.arange(2.0), mesh, [Shard(0)])
 """
 
 
-def run(*command, seconds=180):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=seconds)
+def run(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=180)
 
 
 @pytest.fixture
@@ -37,8 +39,13 @@ REPORT = "import neighbour\nsys.stdout.write(f'{__name__} {sys.argv[1:]} {x.argm
 
 
 def test_run_passes_arguments_and_enables(script):
-    done = run(*MESHFOLD, "run", "--ranks", 3, script(REPORT), "--ranks", "a b")
-    assert (done.returncode, done.stdout.splitlines()) == (0, ["__main__ ['--ranks', 'a b'] 1 1.0"] * 3), done.stderr
+    printed = output_of("-m", "meshfold", "run", "--ranks", 3, script(REPORT), "--ranks", "a b")
+    assert printed.splitlines() == ["__main__ ['--ranks', 'a b'] 1 1.0"] * 3
+
+
+def test_new_interpreters_as_ranks_end_cleanly(script):
+    done = run(*MESHFOLD, "run", script(REPORT))
+    assert (done.returncode, done.stdout.splitlines()) == (0, ["__main__ [] 1 1.0"] * 2), done.stderr
 
 
 @pytest.mark.exhaustive
@@ -48,9 +55,14 @@ def test_run_under_torchrun(script):
     assert (done.returncode, done.stdout.splitlines()) == (0, ["__main__ [] 1 1.0"] * 2), done.stderr
 
 
-def test_a_failing_rank_ends_all_with_its_traceback(script):
+@pytest.mark.parametrize(
+    "start",
+    [python, pytest.param(partial(run, sys.executable), marks=pytest.mark.exhaustive)],
+    ids=["forked", "new interpreters"],
+)
+def test_a_failing_rank_ends_all_with_its_traceback(script, start):
     body = "if dist.get_rank() == 0: time.sleep(600)\nx.repeat(2)"
-    done = run(*MESHFOLD, "run", "--strict", "--gather-limit=4B", script(body))
+    done = start("-m", "meshfold", "run", "--strict", "--gather-limit=4B", script(body))
     assert done.returncode == 1
     assert "x.repeat(2)" in done.stderr
     assert "rank 1 failed first: GatherError" in done.stderr.splitlines()[-1]
@@ -98,7 +110,7 @@ def test_usage_errors(capsys, arguments, complaint):
 
 
 def test_demo():
-    done = run(*MESHFOLD, "demo", "--steps", 2)
+    done = python("-m", "meshfold", "demo", "--steps", 2)
     assert done.returncode == 0, done.stderr
     stock, ours = (line[14:].split() for line in done.stdout.splitlines()[-4:-2])
     assert float(ours[0]) == pytest.approx(float(stock[0]), abs=2e-4)
@@ -110,7 +122,7 @@ def test_demo():
 
 def test_report(script, tmp_path):
     body = "x.argmax()\nx.repeat(2)\ndist.destroy_process_group()"
-    done = run(*MESHFOLD, "run", "--report", "--report-json", tmp_path / "{rank}.json", script(body))
+    done = python("-m", "meshfold", "run", "--report", "--report-json", tmp_path / "{rank}.json", script(body))
     assert done.returncode == 0, done.stderr
     assert re.search(r"12 bytes +12 bytes +1  argmax +\S*job.py:6\n.*repeat \(implicit\) +\S*job.py:7", done.stderr)
     assert [json.loads((tmp_path / f"{rank}.json").read_text())["sent"] for rank in (0, 1)] == [20, 16]
@@ -127,7 +139,7 @@ def test_explain_from_shapes_alone(capsys):
     "suites", [["memory", "model"], pytest.param([], marks=pytest.mark.exhaustive)], ids=["some", "all"]
 )
 def test_bench(suites):
-    done = run(*MESHFOLD, "bench", *suites, "--shrink=64", "--rounds=1", "--json", seconds=850)
+    done = python("-m", "meshfold", "bench", *suites, "--shrink=64", "--rounds=1", "--json", timeout=850)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)["suites"]
     stock, _, ours = (row["of shard and gradient ratio"] for row in found["memory"])

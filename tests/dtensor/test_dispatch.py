@@ -1,11 +1,9 @@
 """Ops that have no declaration, and those that composites and autograd call."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
+from processes import output_of
 from support import P, R, S, agree, collectives, fail_alike, leaf, may_gather, on, placements_of, sent, sweep
 from torch.distributed.tensor import DTensor
 
@@ -205,8 +203,7 @@ with LocalTensorMode(2):
     found = [f(sharded).full_tensor().reconcile() for f in (torch.sum, lambda x: x.softmax(1), lambda x: x[:, 1:])]
 torch.testing.assert_close(found, [x.sum(), x.softmax(1), x[:, 1:]])
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
+    output_of("-c", code)
 
 
 def test_a_flattened_shard_can_be_gathered_after_an_op_of_dtensors_own(ranks):

@@ -3,11 +3,10 @@
 import copy
 import operator
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
+from processes import output_of
 
 import meshfold
 
@@ -60,13 +59,13 @@ def test_a_decorated_function_is_stored_by_name(protocol):
 
 def test_a_function_that_a_script_decorates():
     script = """
-import pickle, sys, cloudpickle, meshfold
+import pickle, cloudpickle, meshfold
 @meshfold.fuse
 def negated(x):
     return -x
 for protocol in (2, 4, 5):
     assert pickle.loads(pickle.dumps(negated, protocol)).__wrapped__ is negated.__wrapped__
-sys.stdout.buffer.write(cloudpickle.dumps(negated))
+print(cloudpickle.dumps(negated).hex())
 """
-    sent = subprocess.run([sys.executable, "-c", script], check=True, timeout=120, stdout=subprocess.PIPE).stdout
+    sent = bytes.fromhex(output_of("-c", script))
     assert torch.equal(pickle.loads(sent)(X), -X)

@@ -1,9 +1,7 @@
 """Run on two real ranks with the pretend device, whose backward runs on a thread of autograd's own, as a GPU's does."""
 
-import os
 import sys
 import threading
-import traceback
 import warnings
 
 import torch
@@ -115,12 +113,7 @@ CHECKS = {
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo")
-    cpu_mesh, status = init_device_mesh("cpu", (2,)), 0
-    try:
-        for name in sys.argv[1:] or CHECKS:
-            CHECKS[name](cpu_mesh)
-        dist.barrier()
-    except Exception:
-        traceback.print_exc()
-        status = 1
-    os._exit(status)  # PyTorch's threads for this backend would abort at exit.
+    cpu_mesh = init_device_mesh("cpu", (2,))
+    for name in sys.argv[1:] or CHECKS:
+        CHECKS[name](cpu_mesh)
+    dist.barrier()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import threading
 import warnings
@@ -30,6 +31,8 @@ MORE_CALLS = {
     "a long topk": "torch.topk(x.repeat(1, 200) * 1, 2).values.detach()",
     "distinct samples": "torch.multinomial(certain + certain.roll(1, 1), 2).sort().values",
 }
+# These run the same code as another op, on more dims or with another formula.
+VARIANTS = re.compile(r"fft\.\w+[2n]|.*3d|(adaptive_|conv_transpose|avg_pool|max_pool).*1d|[hvd]s(tack|plit)|rnn_relu")
 _own = threading.local()
 
 
@@ -48,26 +51,29 @@ def on_device(x, mesh, placement):
     return made.requires_grad_(x.requires_grad)
 
 
-def twice(trial, placement, mesh):
-    """The notes of the second call, as a CUDA graph is captured after a first; and the results."""
-    for _ in range(2):
-        inputs = [on_device(x, mesh, Replicate() if n else placement) for n, x in enumerate(trial.tensors)]
-        with noting() as notes:
-            outputs = [x for x in tree_leaves(trial.function(*inputs)) if torch.is_tensor(x)]
-            if live := [x for x in outputs if x.requires_grad]:
-                wanted = [x for x in inputs if x.requires_grad]
-                torch.autograd.grad(live, wanted, [*map(torch.ones_like, live)], allow_unused=True)
+def noted(trial, placement, mesh):
+    """The notes and the results of one call."""
+    inputs = [on_device(x, mesh, Replicate() if n else placement) for n, x in enumerate(trial.tensors)]
+    with noting() as notes:
+        outputs = [x for x in tree_leaves(trial.function(*inputs)) if torch.is_tensor(x)]
+        if live := [x for x in outputs if x.requires_grad]:
+            wanted = [x for x in inputs if x.requires_grad]
+            torch.autograd.grad(live, wanted, [*map(torch.ones_like, live)], allow_unused=True)
     if any(x.to_local().device != DEVICE for x in outputs):
         notes.add(("mix-up", "a result", ""))
     return notes, [x.detach().redistribute(placements=[Replicate()]).to_local().cpu() for x in outputs]
 
 
-def findings(ranks, name):
+def findings(ranks, name, is_thorough):
     trial = samples.sample(name)[0].with_gradients()
     expected = [x for key, x in trial.expected.values.items() if key.startswith("result") and torch.is_tensor(x)]
     ndim = trial.tensors[0].ndim
-    for placement in [*map(Shard, range(min(ndim, 3))), make_shard(ndim - 1, 2)]:
-        for outcome in ranks.run((2,), partial(twice, trial, placement)):
+    for placement in [*map(Shard, range(min(ndim, 3))), *([make_shard(ndim - 1, 2)] if is_thorough else [])]:
+        outcomes = ranks.run((2,), partial(noted, trial, placement))
+        if is_thorough or any(isinstance(outcome, tuple) and outcome[0] for outcome in outcomes):
+            # A first call may wait, since a CUDA graph is captured after a warm-up.
+            outcomes = ranks.run((2,), partial(noted, trial, placement))
+        for outcome in outcomes:
             if isinstance(outcome, BaseException):
                 yield "error", f"{placement}: {outcome!r}"[:300]
                 continue
@@ -77,18 +83,18 @@ def findings(ranks, name):
                 yield "wrong", str(placement)
 
 
-def main(names):
+def main(names, is_thorough):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     samples.CALLS.update(MORE_CALLS)
     found = defaultdict(lambda: defaultdict(set))
     with meshfold.enabled(), never_resharding(), simulated_ranks([(2,)]) as ranks:
-        for name in names or samples.CALLS:
-            for kind, detail in findings(ranks, name):
+        for name in names or [each for each in samples.CALLS if is_thorough or not VARIANTS.fullmatch(each)]:
+            for kind, detail in findings(ranks, name, is_thorough):
                 found[kind][name].add(detail)
     print(json.dumps(found, default=sorted, indent=1), flush=True)
     os._exit(0)  # PyTorch's threads for this backend would abort at exit
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main([each for each in sys.argv[1:] if each != "--thorough"], "--thorough" in sys.argv)

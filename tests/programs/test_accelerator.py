@@ -1,10 +1,7 @@
 """The path that an accelerator takes: its values on CPU tensors, its costs on meta tensors, and its host waits."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from core_cases import CORE
 from math_cases import MATH
+from processes import output_of
 from support import (
     INF,
     P,
@@ -184,14 +182,12 @@ def test_launches_and_passes_over_a_large_shard(call, most_launches, most_passes
         assert found.launches <= most_launches and 1 <= found.memory_bytes / x.to_local().nbytes <= most_passes
 
 
-def test_only_the_ops_that_the_docs_list_make_the_host_wait():
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--thorough"], marks=pytest.mark.exhaustive)], ids=["quick", "all"]
+)
+def test_only_the_ops_that_the_docs_list_make_the_host_wait(flags):
     """On a pretend device, every op gives the right values and keeps its tensors there."""
-    script, paths = Path(__file__).with_name("host_waits.py"), os.pathsep.join([str(TESTS), *sys.path])
-    ran = subprocess.run(
-        [sys.executable, script], env=os.environ | {"PYTHONPATH": paths}, capture_output=True, timeout=600
-    )
-    assert ran.returncode == 0, ran.stderr.decode()[-3000:]
-    found = json.loads(ran.stdout)
+    found = json.loads(output_of(Path(__file__).with_name("host_waits.py"), *flags, timeout=600))
     waiting = found.pop("wait")
     section = (TESTS.parent / "docs/gpu.md").read_text().partition("## Host waits")[2].partition("\n## ")[0]
     listed = set(re.findall(r"`([\w.]+)`", section))
@@ -202,9 +198,5 @@ def test_only_the_ops_that_the_docs_list_make_the_host_wait():
 
 
 def test_a_backward_on_the_devices_own_thread():
-    script, paths = Path(__file__).with_name("device_threads.py"), os.pathsep.join([str(TESTS), *sys.path])
-    launch = f"import sys; from meshfold.tools.launch import launch; sys.exit(launch(2, [{str(script)!r}]))"
-    ran = subprocess.run(
-        [sys.executable, "-c", launch], env=os.environ | {"PYTHONPATH": paths}, capture_output=True, timeout=300
-    )
-    assert ran.returncode == 0, ran.stderr.decode()[-3000:]
+    script = Path(__file__).with_name("device_threads.py")
+    output_of("-c", f"import sys; from meshfold.tools.launch import launch; sys.exit(launch(2, [{str(script)!r}]))")

@@ -1,11 +1,10 @@
 """The blocks of each page of the manual that are marked `python` make a program, which runs."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from processes import output_of
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
@@ -20,17 +19,11 @@ def test_snippets_run(page, tmp_path):
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(PAGES[page]))
     launcher = ["-m", "meshfold", "run"] if "init_process_group" in script.read_text() else []
-    done = subprocess.run(
-        [sys.executable, *launcher, script], cwd=tmp_path, capture_output=True, text=True, timeout=240
-    )
-    assert done.returncode == 0, done.stderr
+    output_of(*launcher, script, cwd=tmp_path)
 
 
 def test_the_reference_is_made_from_todays_docstrings():
-    done = subprocess.run(
-        [sys.executable, ROOT / "docs/update/reference.py", "--check"], capture_output=True, timeout=240
-    )
-    assert done.returncode == 0, done.stderr
+    output_of(ROOT / "docs/update/reference.py", "--check")
 
 
 def test_links_lead_to_pages():
@@ -49,5 +42,4 @@ from torch.distributed.tensor import Shard
 meshfold.explain(lambda x: x.count_nonzero(1), torch.empty(8, 4096, device="meta"), mesh=[4], placements=[[Shard(1)]])
 """
     code = "\n".join([*PAGES["architecture.md"], check])
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
-    assert re.search(r"count_nonzero +fold \(Sum\) +216 bytes +1 all_gather", done.stdout), done.stdout + done.stderr
+    assert re.search(r"count_nonzero +fold \(Sum\) +216 bytes +1 all_gather", output_of("-c", code))

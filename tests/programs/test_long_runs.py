@@ -15,6 +15,7 @@ from meshfold.tools.shards import distribute
 
 
 def caches():
+    gc.unfreeze()
     found = [each for each in gc.get_objects() if type(each) is BoundedCache]
     modules = [module for name, module in sys.modules.items() if name.startswith("meshfold")]
     functions = [each for module in modules for each in vars(module).values() if hasattr(each, "cache_info")]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,10 +10,12 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support import on
+from processes import FORKING, output_of
+from support import exhaustive_except, on
 
 from meshfold.tools import samples
 from meshfold.tools.device_check import attention, checks, hot_ops, machine, plan, ranks, report, scripts, workers
@@ -21,6 +24,12 @@ from meshfold.tools.device_check.paths import KERNELS, PYTORCH_OPS
 from meshfold.tools.device_check.programs import decoder
 
 ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """Without CUDA, they need not be new interpreters."""
+    monkeypatch.setattr(workers, "multiprocessing", SimpleNamespace(get_context=lambda method: FORKING))
 
 
 def sample(op, seat):
@@ -45,14 +54,32 @@ def process_id(seat):
     return {"pid": os.getpid()}
 
 
-def test_make_gpu_on_the_cpu(tmp_path):
-    path = tmp_path / "new folder" / "report.json"
-    variables = [f"PYTHON={sys.executable}", "DEVICE=cpu", f"REPORT={path}", "ARGS=var flip --shrink 256 --workers 1"]
-    environment = os.environ | {"TORCHDYNAMO_DISABLE": "1"}  # one compile would take longer than all the rest
+def make_gpu(*arguments):
+    # One compile would take longer than all the rest.
+    environment = os.environ | {"TORCHDYNAMO_DISABLE": "1"}
     done = subprocess.run(
-        ["make", "gpu", *variables], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=480
+        ["make", "gpu", *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=480
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def with_forked_workers(*variables):
+    """The command that `make gpu` would run."""
+    _, arguments = (
+        make_gpu("--dry-run", "--no-print-directory", *variables)
+        .replace("\\\n", "")
+        .split(" -m meshfold.tools.device_check ")
+    )
+    code = "from meshfold.tools.device_check import __main__, workers; import multiprocessing as m, sys, types\n"
+    code += "workers.multiprocessing = types.SimpleNamespace(get_context=lambda _: m.get_context('fork'))\n"
+    output_of("-c", code + "sys.exit(__main__.main())", *shlex.split(arguments), env={"TORCHDYNAMO_DISABLE": "1"})
+
+
+@pytest.mark.parametrize("run", exhaustive_except([with_forked_workers, make_gpu], with_forked_workers))
+def test_make_gpu_on_the_cpu(tmp_path, run):
+    path = tmp_path / "new folder" / "report.json"
+    run(f"PYTHON={sys.executable}", "DEVICE=cpu", f"REPORT={path}", "ARGS=var flip --shrink 256 --workers 1")
     found = json.loads(path.read_text())
     assert found["verdict"] == "passed"
     assert found["machine"]["versions"]["torch"] == torch.__version__
@@ -73,7 +100,7 @@ def test_make_gpu_on_the_cpu(tmp_path):
         assert ours["bytes_per_second"] == pytest.approx(record["least_bytes"] / ours["seconds"])
 
 
-def test_no_failure_hides_another(tmp_path):
+def test_no_failure_hides_another(tmp_path, forked_workers):
     tasks = {"dies": die, "wrong": wrong_on_a_mesh, "right": partial(sample, "sum")}
     entries = [plan.Entry({"op": op}, task) for op, task in tasks.items()]
     stage = plan.Stage("sweep", [*entries, plan.Entry({"op": "left out"}, die, "no compiler")])
@@ -104,7 +131,7 @@ def check_last_raises(mesh):
 """
 
 
-def test_a_script_fails_on_any_rank_and_its_team_lasts_while_in_step(tmp_path):
+def test_a_script_fails_on_any_rank_and_its_team_lasts_while_in_step(tmp_path, forked_workers):
     (script := tmp_path / "mine.py").write_text(SCRIPT)
     entries = plan.stages(found := machine.probe("cpu"), [], scripts.find([script]))[0].entries
     assert report.run([plan.Stage("programs", entries, team_size=2)], found, 400, tmp_path / "report.json") == 1

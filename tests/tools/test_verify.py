@@ -1,12 +1,11 @@
 import re
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from processes import output_of
 from support import R, S
 from torch.distributed.tensor import DTensor, Partial
 
@@ -143,7 +142,7 @@ def test_every_op(name):
 
 def test_the_table_of_ops_is_current():
     root = Path(__file__).parents[2]
-    subprocess.run([sys.executable, root / "docs/update/ops.py", "--check"], check=True, timeout=120)
+    output_of(root / "docs/update/ops.py", "--check")
 
 
 def test_threads_never_race_to_make_an_overload():

@@ -4,7 +4,6 @@ import ctypes
 import os
 import shutil
 import subprocess
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 import torch
 from core_cases import CORE
 from forms import pipeline_of
+from processes import output_of
 from support import R, S, agree
 
 import meshfold
@@ -151,4 +151,4 @@ for threads in (1, 4):
     counts.append(len(os.listdir("/proc/self/task")) - before)
 assert counts == [0, 3], counts
 """
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    output_of("-c", script)
