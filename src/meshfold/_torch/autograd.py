@@ -81,6 +81,15 @@ def leaf_of(node: Node) -> Tensor | None:
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
 
 
+def has_hooks(x: Tensor) -> bool:
+    """Whether a function of the program's sees the gradient of `x`."""
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def unwrapped(x: Tensor) -> Tensor:
     """The tensor inside the wrappers of `torch.func`."""
     while torch._C._functorch.is_functorch_wrapped_tensor(x):

@@ -28,6 +28,7 @@ HISTORY = "_meshfold_history"  # An attribute of DTensors: see `dtensor.history`
 
 _FORMULAS = tuple(PYTORCH + name + os.sep for name in ("masked", "distributions", "signal"))
 _ENGINE = "_engine_run_backward"
+_ABOVE_AUTOGRAD = ("torch_function", "__torch_function__", "_call_impl", "unpack_hook", "apply")
 _REDISTRIBUTING = "redistribute_local_args"
 _MOVES = ("full_tensor", "redistribute", "distribute_tensor", "from_local")
 _SUBSCRIPTS = {"__getitem__": "x[...]", "__setitem__": "x[...] = value"}
@@ -96,6 +97,13 @@ def _callers_file() -> str:
 
 def is_called_by_pytorch() -> bool:
     return _callers_file().startswith(PYTORCH)
+
+
+def is_called_by_engine() -> bool:
+    """Whether one of PyTorch's own derivatives has made the op that is now in DTensor's dispatcher."""
+    frames = takewhile(lambda each: not runs_engine(each), outward(sys._getframe()))
+    codes = (each.f_code for each in frames)
+    return all(code.co_filename.startswith(LIBRARIES) and code.co_name not in _ABOVE_AUTOGRAD for code in codes)
 
 
 def is_called_by_formula() -> bool:

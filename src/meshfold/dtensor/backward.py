@@ -13,28 +13,46 @@ from meshfold._torch import autograd, compiling, dispatch, dtensor, hook, propag
 from meshfold.dtensor import history
 from meshfold.dtensor.boundary import communicator
 from meshfold.dtensor.dispatch import table
-from meshfold.dtensor.plain import equality, gradients
+from meshfold.dtensor.plain import averages, equality, gradients
 from meshfold.dtensor.views import bases
 from meshfold.mesh.comm.agreement.sketch import forget_sketches
+
+_ENGINE_PARAMETERS = ("grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable", "accumulate_grad")
 
 
 class _Survey(NamedTuple):
     meshes: list[DeviceMesh]
-    leaves: list[Tensor]
+    leaves: dict[autograd.Node, Tensor]
     exposed: list[autograd.Node]  # of the plain leaves that might get a DTensor for their gradient
+    entrances: list[autograd.Node]  # through which plain tensors came onto a mesh
+    users: dict[autograd.Node, list[autograd.Node]]  # the nodes that pass a gradient to each
 
 
 def _surveyed(roots: Sequence[Any]) -> _Survey:
     meshes, leaves, exposed = gradients.meshes_of(roots), {}, dict[autograd.Node, None]()
+    users = dict[autograd.Node, list[autograd.Node]]()
     for before, node in autograd.edges(map(autograd.node_of, roots)):
+        users.setdefault(node, []).extend(() if before is None else (before,))
         if (leaf := autograd.leaf_of(node)) is not None:
             leaves[node] = leaf
             if not (isinstance(leaf, DTensor) or getattr(before, "gives_plain_gradient", False)):
                 exposed[node] = None
         elif autograd.is_written_in_python(node) and isinstance(mesh := getattr(node, "mesh", None), DeviceMesh):
             meshes.append(mesh)
-    distinct = {id(mesh): mesh for mesh in meshes}.values()
-    return _Survey([mesh for mesh in distinct if mesh.get_coordinate() is not None], [*leaves.values()], [*exposed])
+    distinct = [mesh for mesh in {id(mesh): mesh for mesh in meshes}.values() if mesh.get_coordinate() is not None]
+    entrances = [node for node in users if autograd.is_written_in_python(node) and hasattr(node, "plain")]
+    return _Survey(distinct, leaves, [*exposed], entrances, users)
+
+
+@contextmanager
+def _averaged(survey: _Survey, creates_graph: bool, inputs: Sequence[Any]) -> Iterator[None]:
+    """Around a backward that accumulates into `.grad`."""
+    are_leaves = all(isinstance(x, Tensor) and x.is_leaf for x in inputs)
+    with (
+        averages.averaging(survey.meshes, survey.leaves),
+        averages.keeping_shares(survey.entrances if are_leaves and not creates_graph else (), survey.users),
+    ):
+        yield
 
 
 @contextmanager
@@ -62,7 +80,7 @@ def _compared(roots: Sequence[DTensor], survey: _Survey) -> Iterator[None]:
             for note in doubts:
                 note.is_settled = True
             # A DTensor's gradient is checked when it is read, but a plain one is out of sight from here on.
-            escapes = not all(isinstance(x, DTensor) for x in survey.leaves)
+            escapes = not all(isinstance(x, DTensor) for x in survey.leaves.values())
             for comm in comms:
                 if any(comm.ledger(m).is_open(escapes) for m in range(len(comm.shape))) or torch.is_anomaly_enabled():
                     comm.compare()
@@ -83,14 +101,20 @@ def run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **options:
         survey, spread = _surveyed(roots), [x for x in roots if isinstance(x, DTensor)]
         is_outermost = not (autograd.is_in_backward() or compiling.is_active() or dispatch.is_recording())
         if is_outermost and survey.meshes:
-            propagation.check_device_threads({x.device for x in (*spread, *survey.leaves)}, engine)
+            propagation.check_device_threads({x.device for x in (*spread, *survey.leaves.values())}, engine)
+    given = dict(zip(_ENGINE_PARAMETERS, args, strict=False)) | options
+    creates_graph, inputs = given.get("create_graph", False), given.get("inputs") or ()
+    is_averaged = survey.meshes and averages.averagers and given.get("accumulate_grad")
     with _compared(spread, survey) if is_outermost else nullcontext():
-        with propagation.plain_as_replicated(), gradients.kept_plain(survey.exposed):
+        with (
+            _averaged(survey, creates_graph, inputs) if is_averaged else nullcontext(),
+            propagation.plain_as_replicated(),
+            gradients.kept_plain(survey.exposed),
+        ):
             found = engine(roots, *args, **options)
         if found:
-            inputs = options.get("inputs") or args[3]
             found = tuple(map(gradients.like, inputs, found))
     if bases.unattached:
         with hook.unhooked():
-            bases.attach(found or [x.grad for x in survey.leaves], ends_backward=is_outermost)
+            bases.attach(found or [x.grad for x in survey.leaves.values()], ends_backward=is_outermost)
     return found

@@ -1,7 +1,9 @@
 """The crossings between DTensors and local tensors. Each is the other's gradient, to any order."""
 
+import math
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from meshfold.kernel.ir.strides import dense_strides
 from meshfold.kernel.targets import memory
 from meshfold.mesh.comm.communicator import Communicator, Coordinate
 from meshfold.mesh.comm.prices import ACCELERATORS_ON_A_HOST
-from meshfold.mesh.comm.reshard import move
+from meshfold.mesh.comm.reshard import move, resized
 from meshfold.mesh.layout import Layout
 
 
@@ -114,6 +116,11 @@ class Exit:
         return dtensor.wrap(in_order(local, self.order), self.spec)
 
     @cached_property
+    def unfinished(self) -> "Exit":
+        """The same, without a move to another layout."""
+        return replace(self, returned=self.computed)
+
+    @cached_property
     def reverse(self) -> "Entry":
         """How this tensor's gradient comes in."""
         placements = [Replicate() if m in self.passed_through else p for m, p in enumerate(self.computed.placements)]
@@ -140,14 +147,15 @@ class Entry:
 class _Enter(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, entry: Entry) -> Tensor:
-        ctx.exit = entry.reverse
+        ctx.exit, ctx.keeps_share = entry.reverse, False
         ctx.set_materialize_grads(entry.fills_in)
         return entry.unwrap(x).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         with hook.unhooked():
-            return gradient if gradient is None else leave([gradient], [ctx.exit])[0], None
+            exit = ctx.exit.unfinished if ctx.keeps_share else ctx.exit
+            return gradient if gradient is None else leave([gradient], [exit])[0], None
 
 
 class _Leave(dispatch.AutogradFunction):
@@ -221,17 +229,38 @@ def whole(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return enter(x, Entry(layout, Exit(mesh, layout, layout)))
 
 
+def scaled_share(gradient: Tensor, mesh: DeviceMesh) -> Tensor:
+    """A plain tensor whose mean over the ranks is `gradient`. For a sum or a sharded tensor, nothing is sent."""
+    layout = layout_of(gradient, mesh)
+    is_sum = all(each == Partial() or not each.is_partial() for each in layout.placements)
+    if not (isinstance(gradient, DTensor) and gradient.device_mesh == mesh and is_sum):
+        return whole(gradient, mesh)
+    local = dtensor.local_of(gradient)
+    ranks = math.prod(n for n, each in zip(mesh.shape, layout.placements, strict=True) if not each.is_replicate())
+    if ranks == 1:
+        return local
+    if local.layout != torch.strided:
+        return whole(gradient, mesh)
+    local = local * ranks
+    for dim in (dim for dim, cuts in enumerate(layout.cuts) if cuts):
+        places = layout.held(dim, communicator(mesh).coordinate).indices(local.device)
+        local = local.new_zeros(resized(local, dim, layout.shape[dim])).index_copy_(dim, places, local)
+    return local
+
+
 class _Replicated(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: DeviceMesh) -> Tensor:
-        ctx.mesh, ctx.gives_plain_gradient = mesh, True
+        ctx.mesh, ctx.plain, ctx.gives_plain_gradient = mesh, weakref.ref(x), True
+        ctx.keeps_share = False  # `plain.averages` decides this for each backward.
         ctx.set_materialize_grads(False)
         return dtensor.wrap_sharing_version(x.detach(), _replicated_spec(x, mesh))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         with hook.unhooked():
-            return gradient if gradient is None else whole(gradient, ctx.mesh), None
+            made_plain = scaled_share if ctx.keeps_share else whole
+            return gradient if gradient is None else made_plain(gradient, ctx.mesh), None
 
 
 def on_mesh(x: Tensor, mesh: DeviceMesh) -> DTensor:

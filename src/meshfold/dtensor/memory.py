@@ -3,22 +3,25 @@
 A replicated tensor answers with its local tensor. No pointer could stand for a sharded one, so that raises.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import compiling, dtensor, hook, stack
+from meshfold._torch import compiling, dispatch, dtensor, hook, stack, watched
+from meshfold._torch.saved.hooks import Pack, Unpack
 from meshfold.dtensor import partials
-from meshfold.dtensor.boundary import communicator, is_here, layout_of, replicated, whole
+from meshfold.dtensor.boundary import communicator, in_order, is_here, layout_of, memory_order, replicated, whole
+from meshfold.dtensor.deferred.base import Deferred
 from meshfold.dtensor.plain import equality
 from meshfold.dtensor.views import copies
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
+from meshfold.folds import Dims
 from meshfold.mesh.plan import reports
 
 
@@ -117,3 +120,35 @@ HANDLERS: dict[hook.Function, hook.Handler] = {
     **dict.fromkeys(_ON_SHARDS, _on_shards),
     **dict.fromkeys(_COLLECTIVES, _in_collective),
 }
+
+
+class _Saved(NamedTuple):
+    packed: Any
+    spec: "dtensor.Spec | None" = None  # if the hook has seen only the shard
+    strides: Sequence[int] = ()
+    order: Dims | None = None
+
+
+def on_shards(pack: Pack, unpack: Unpack) -> tuple[Pack, Unpack]:
+    """Saved-tensor hooks that give these ones this rank's shard, so that offloading sends nothing."""
+
+    def pack_shard(x: Tensor) -> _Saved | Tensor:
+        with hook.unhooked():
+            if Deferred.of(x):  # It has no values to offload.
+                return x.detach() if x.grad_fn else x  # Its own node must not keep it alive.
+            if not (isinstance(x, DTensor) and is_here(x)) or dispatch.is_recording():
+                shard = _Saved(x)
+            else:
+                local = dtensor.local_of(x).detach()
+                shard = _Saved(local, watched.plain_spec(x), local.stride(), memory_order(x))
+        return shard._replace(packed=pack(shard.packed))
+
+    def unpack_shard(saved: _Saved | Tensor) -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        local = unpack(saved.packed)
+        if saved.spec is None:
+            return local
+        return dtensor.wrap(local if local.stride() == saved.strides else in_order(local, saved.order), saved.spec)
+
+    return pack_shard, unpack_shard

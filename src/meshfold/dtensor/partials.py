@@ -1,7 +1,7 @@
 """`Partial` tensors: finish them where a rank's share will not do, and write to a tensor in its own layout."""
 
 import cmath
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from meshfold._torch import dispatch, dtensor, hook, watched
+from meshfold._torch import autograd, dispatch, dtensor, hook, stack, watched
 from meshfold._torch.propagation import Proposal
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, memory_order, relayout
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan import reports
+
+finding_shares: set[autograd.Node] = set()  # These nodes lead to weights whose gradients are averaged later.
 
 
 def is_pending(x: object) -> bool:
@@ -108,11 +110,42 @@ def assign(op: str, target: DTensor, value: Tensor) -> None:
         replace(target, value)
 
 
+def _is_finding_share() -> bool:
+    """A hook or a recomputation may run as a part of such a node, and its results are the user's."""
+    return bool(finding_shares) and stack.running_node() in finding_shares and stack.is_called_by_engine()
+
+
+def sums_across_ranks(call: Proposal) -> bool:
+    """The derivative of a broadcast is such a sum."""
+    if call.op is not torch.ops.aten.sum.dim_IntList and call.op is not torch.ops.aten.sum.default:
+        return False
+    layout = layout_of(call.args[0])
+    return not layout.is_pending and any(layout.cuts[dim] for dim in _summed_dims(*call.args))
+
+
+def _summed_dims(x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False) -> list[int]:
+    return [dim for dim in range(x.ndim) if not dims or dim in dims or dim - x.ndim in dims]
+
+
+def sum_as_share(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    if not _is_finding_share():
+        return NotImplemented
+    x, dims = args[0], _summed_dims(*args)
+    local = op(dtensor.local_of(x), *args[1:], **kwargs)
+    kept = [dim for dim in range(x.ndim) if local.ndim == x.ndim or dim not in dims]
+    placements = [
+        each if not own else Partial() if own[0] in dims else dtensor.make_shard(kept.index(own[0]), own[1])
+        for each, own in zip(x.placements, map(dtensor.sharding, x.placements), strict=True)
+    ]
+    layout = layout_of(x).beside(placements, [1 if dim in dims else x.shape[dim] for dim in kept], local.dtype)
+    return Exit(x.device_mesh, layout, layout).wrap(local)
+
+
 def for_user(result: Any) -> Any:
     """The result of an op, with its small `Partial` tensors finished."""
     if isinstance(result, list | tuple):
         return type(result)(map(for_user, result)) if any(map(is_pending, result)) else result
-    if not (is_pending(result) and layout_of(result).is_small_partial):
+    if not (is_pending(result) and layout_of(result).is_small_partial) or _is_finding_share():
         return result
     layout, mesh = layout_of(result), result.device_mesh
     finished = Exit(mesh, layout, layout.settled(), memory_order(result))

@@ -18,6 +18,7 @@ from meshfold import _options, _scope
 from meshfold._options import Options
 from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches, propagation, spellings, stack
 from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
+from meshfold._torch.saved import hooks
 from meshfold.dtensor import backward, handlers, keys, memory, methods, partials, sharded_tensor
 from meshfold.dtensor.dispatch import noise, stock, table
 from meshfold.dtensor.files import checkpoints
@@ -46,6 +47,7 @@ def _while_enabled() -> Iterator[Patch]:
     yield from autograd.around_transforms(gradients.in_transform)
     yield from (wrapping(*place, partials.total_norm) for place in spellings.TOTAL_NORM)
     yield from (wrapping(*place, noise.sample) for place in spellings.samplers())
+    yield hooks.around_hooks(memory.on_shards)
     yield sharded_tensor.chunking()
 
 

@@ -1,16 +1,18 @@
 """Choose which arguments of a model to shard, and cut each rank's part out of them."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from meshfold._torch import dispatch, hook
+from meshfold._torch import hook
 from meshfold.dtensor.boundary import layout_on, on_mesh, relayout
-from meshfold.engine.arguments import Args, Kwargs, tensors_in
+from meshfold.engine.arguments import Args, Kwargs
+from meshfold.model import trees
 
 Key = int | str  # an argument's position or name
 Dims = Mapping[Key, int]
@@ -19,8 +21,8 @@ _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_
 
 
 class Inputs:
-    def __init__(self, forward: Callable[..., Any], dims: Dims | None, mesh: DeviceMesh) -> None:
-        parameters = inspect.signature(forward).parameters
+    def __init__(self, signature: inspect.Signature, dims: Dims | None, mesh: DeviceMesh) -> None:
+        parameters = signature.parameters
         kinds = {each.kind for each in parameters.values()}
         self._mesh, self._names = mesh, [*parameters]
         self._positional = [name for name, each in parameters.items() if each.kind in _BY_POSITION]
@@ -51,7 +53,7 @@ class Inputs:
         shape = given[key].shape
         return {key: max(range(1, len(shape)), key=shape.__getitem__, default=0)}
 
-    def _cut(self, x: Tensor, key: Key, dim: int) -> Tensor:
+    def _cut(self, key: Key, dim: int, x: Tensor) -> Tensor:
         mesh = self._mesh
         if not -x.ndim <= dim < x.ndim:
             raise IndexError(f"dims asks for dim {dim} of the argument {key!r}, which has the shape {list(x.shape)}")
@@ -63,6 +65,5 @@ class Inputs:
         given: dict[Key, Any] = {self._key(n): x for n, x in enumerate(args)} | kwargs
         with hook.unhooked():
             for key, dim in (self._first_tensor(given) if self._dims is None else self._dims).items():
-                if tensors_in(given.get(key)) or isinstance(given.get(key), Mapping):
-                    given[key] = dispatch.tree_map_only(Tensor, lambda x, k=key, d=dim: self._cut(x, k, d), given[key])
+                given[key] = trees.mapped(partial(self._cut, key, dim), given.get(key))
         return tuple(given[self._key(n)] for n in range(len(args))), {name: given[name] for name in kwargs}

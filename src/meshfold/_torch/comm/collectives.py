@@ -19,6 +19,11 @@ def all_reduce(data: Tensor, reduction: str, group: str) -> Tensor:
     return _start("all_reduce", data, reduction, group)()
 
 
+def start_average(data: Tensor, group: str) -> Callable[[], Tensor]:
+    """In place."""
+    return _start("all_reduce_", torch.view_as_real(data) if data.is_complex() else data, "avg", group)
+
+
 def all_gather(data: Tensor, ranks: int, group: str) -> Tensor:
     return _start("all_gather_into_tensor", data, ranks, group)()
 

@@ -160,6 +160,7 @@ WAYS = (
     Row("several meshes", _has_several_meshes, _just(gather.on_one_mesh)),
     Row("the gradient of a split", views.may_be_gradient_of_split, _just(views.joined_like_base)),
     Row("finishing a Partial operand first", partials.is_at_risk, _just(partials.finishing_if_needed), True),
+    Row("a share of a weight's gradient", partials.sums_across_ranks, _just(partials.sum_as_share), True),
     Row(DECLARED, _declaration, _declared),
     Row("a composite op", lambda call: dispatch.is_composite(call.op), _just(dispatch.decomposed)),
     Row("noise for each shard", lambda call: noise.is_elementwise(call.op), _just(noise.run)),

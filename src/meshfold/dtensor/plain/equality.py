@@ -44,7 +44,7 @@ def _read_by(func: hook.Function, args: Args, kwargs: Kwargs, plain: Sequence[Te
     return [x for x in plain if not any(x is each for each in unread)]
 
 
-def _notes(op: str, tensors: Sequence[Tensor], mesh: DeviceMesh) -> list[Note]:
+def notes_of(op: str, tensors: Sequence[Tensor], mesh: DeviceMesh) -> list[Note]:
     line, ledger = stack.user_line(), communicator(mesh).ledger(0)
     return [Note(op, line, stack.tensor_text(x.dtype, x.shape), sketch_of(x), ledger.next_place(line)) for x in tensors]
 
@@ -65,7 +65,7 @@ def _note_inputs_of_graph(op: str, mesh: DeviceMesh) -> None:
     """A graph runs without meshfold's Python code, so its inputs are compared as they are when it is compiled."""
     with dispatch.without_dispatch_modes():
         real = [x for x in compiling.real_plain_operands() if x.numel() and not x.is_meta]
-        notes, comm = _notes(f"{op} in a compiled function", real, mesh), communicator(mesh)
+        notes, comm = notes_of(f"{op} in a compiled function", real, mesh), communicator(mesh)
     for mesh_dim in range(len(comm.shape)):
         comm.ledger(mesh_dim).of_graphs += notes
 
@@ -85,7 +85,7 @@ def before_call(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence
             if read and compiling.is_in_frame():
                 _note_inputs_of_graph(stack.function_name(func), spread[0].device_mesh)
             return ()
-        notes = _notes(stack.function_name(func), read, spread[0].device_mesh) if read else []
+        notes = notes_of(stack.function_name(func), read, spread[0].device_mesh) if read else []
         if (notes and _options.current.check_plain) or not all(map(dtensor.is_replicated, spread)):
             if notes or doubts:
                 enter([*doubts, *notes], [*{id(x.device_mesh): x.device_mesh for x in spread}.values()])
@@ -93,7 +93,7 @@ def before_call(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence
         if len(doubts) > _MOST_DOUBTS:  # An operand stands for the oldest notes that led to it.
             earlier = f"{doubts[0].op}, or a later call that led to {stack.function_name(func)},"
             locals_ = [dtensor.local_of(x) for x in spread if x.numel() and history.doubts_of([x])]
-            doubts = [*doubts[-_MOST_DOUBTS // 2 :], *_notes(earlier, locals_, spread[0].device_mesh)]
+            doubts = [*doubts[-_MOST_DOUBTS // 2 :], *notes_of(earlier, locals_, spread[0].device_mesh)]
         return [*doubts, *notes]
 
 

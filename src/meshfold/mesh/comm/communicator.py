@@ -117,3 +117,20 @@ class Communicator:
     ) -> Callable[[], Tensor]:
         """Gives a function that waits for the result. It waits for no other rank, so `announce` must come first."""
         return collectives.start_all_to_all(data, received, sent, self._group(mesh_dim))
+
+    def start_average(self, data: Tensor, mesh_dim: int) -> Callable[[], Tensor]:
+        """Average `data` in place. Gives a function that waits for that."""
+        self.announce(data, mesh_dim)
+        return collectives.start_average(data, self.groups[mesh_dim])
+
+    def start_together(self, own: list[bytes]) -> list[bytes]:
+        """Raise on all ranks unless they are in the same call. Gives the first rank's `own`."""
+        error = None
+        for mesh_dim in range(len(self.shape)):
+            try:
+                own = self.ledger(mesh_dim).start_together(own, error)
+            except ERROR_TYPES as found:
+                error = found
+        if error:
+            raise error
+        return own

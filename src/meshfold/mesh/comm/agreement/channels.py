@@ -89,6 +89,11 @@ class Mailbox:
             time.sleep(waited / 8)
         return [pickle.loads(each) for each in self._store.multi_get(keys)]
 
+    def exchange(self, subject: str, message: object) -> Sequence[Any]:
+        """Every rank's message, however long that takes, up to the store's timeout."""
+        self.post(subject, message)
+        return [pickle.loads(each) for each in self._store.multi_get(self._keys(subject))]
+
     def of_first(self, subject: str, message: bytes) -> bytes:
         """The first rank's message. That rank does not wait."""
         keys = self._keys(subject)

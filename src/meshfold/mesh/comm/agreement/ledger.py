@@ -11,6 +11,7 @@ A value may be read by one rank alone, so a read cannot start a collective. Rank
 instead, and a line at which nobody else turns up is remembered and let pass.
 """
 
+import pickle
 import struct
 import threading
 import zlib
@@ -232,6 +233,21 @@ class Ledger:
             if not self._exchange(call, value=zlib.crc32(own))[1]:
                 dist.broadcast(state := state.clone(), self._ranks[0], collectives.process_group(self._name))
             return state
+
+    def start_together(self, own: list[bytes], error: Exception | None) -> list[bytes]:
+        """Compare the running call, and give the first rank's `own`. The host waits for other hosts, but no device."""
+        if self._is_idle() or self._is_pretence:
+            return own
+        with self._communicating() as call:
+            self._seeds += 1
+            checksum = zlib.crc32(b"".join(own))
+            if self.host_may_wait:
+                are_equal = self._exchange(call, value=checksum, error=error)[1]
+            else:
+                found = self._mailbox.exchange(f"start {self._seeds}", (checksum, Statement(call, (), error)))
+                self._raise(statements.verdict({rank: x for rank, (_, x) in zip(self._ranks, found, strict=True)}))
+                are_equal = all(each == checksum for each, _ in found)
+            return own if are_equal else pickle.loads(self._mailbox.of_first(f"seed {self._seeds}", pickle.dumps(own)))
 
     def _read_riders(self) -> None:
         arrived, self._riders = self._riders, []

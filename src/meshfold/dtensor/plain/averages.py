@@ -1,0 +1,122 @@
+"""Let the ranks average a weight's gradient once, instead of summing it after each use.
+
+Where a plain weight meets sharded data, each rank finds a share of its gradient. Usually those are summed on the spot.
+But if the weight has an `Averager`, each rank instead passes on N times its share, and sends nothing. A part of the
+gradient that all ranks have whole is passed on as it is. Either way the mean over the ranks is right, so the two may
+be mixed freely, also across backward passes, and FSDP2 and DDP, which take means, need no further factor.
+
+A share may only pass through PyTorch's own derivatives, which are linear, and only where no hook could see it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.weak import WeakIdKeyDictionary
+
+from meshfold._torch import autograd
+from meshfold._torch.autograd import Node
+from meshfold.dtensor import partials
+
+
+class Averager:
+    """Whoever averages some weights' gradients over `mesh`. This base class stands for FSDP2 and DDP."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+
+    def before_accumulating(self, weight: Tensor) -> None:
+        """Autograd is about to add to `weight.grad`."""
+
+    def after_accumulating(self, weight: Tensor) -> None:
+        """Autograd has added to `weight.grad`."""
+
+    def after_backward(self, has_failed: bool) -> None:
+        """The outermost backward is over."""
+
+
+averagers: Any = WeakIdKeyDictionary()  # by the weight
+
+_OBSERVED = "meshfold: a hook may see this gradient"
+_at_work: dict[int, dict[Averager, None]] = {}  # for each mesh of an outermost backward that is running
+
+
+def note_hook(x: Tensor) -> None:
+    """A hook on `x`, or its `retain_grad`, must see the whole gradient."""
+    node: Node = x.grad_fn
+    if node is not None:
+        node.metadata[_OBSERVED] = True
+
+
+def _averager(leaf: Tensor, mesh: DeviceMesh) -> Averager | None:
+    found: Averager | None = averagers.get(leaf)
+    return found if found and (found.mesh is mesh or found.mesh == mesh) else None
+
+
+def _may_keep_share(entrance: Node) -> bool:
+    """For the node through which a plain tensor came onto the mesh."""
+    if (x := entrance.plain()) is not None and (x.retains_grad or autograd.has_hooks(x)):
+        return False
+    for _, node in autograd.edges(each for each, _ in entrance.next_functions):
+        if (leaf := autograd.leaf_of(node)) is not None:
+            if autograd.has_hooks(leaf) or not _averager(leaf, entrance.mesh):
+                return False
+        elif autograd.is_written_in_python(node) or _OBSERVED in node.metadata:
+            return False
+    return True
+
+
+def _leading_to(entrances: Sequence[Node], users: Mapping[Node, Sequence[Node]]) -> set[Node]:
+    """The nodes that find these gradients, and the views and casts in between."""
+    found, waiting = set[Node](), list(entrances)
+    while waiting:
+        for node in users.get(waiting.pop(), ()):
+            if node not in found and len(node.next_functions) == 1 and not autograd.is_written_in_python(node):
+                waiting.append(node)
+            found.add(node)
+    return found
+
+
+@contextmanager
+def keeping_shares(entrances: Sequence[Node], users: Mapping[Node, Sequence[Node]]) -> Iterator[None]:
+    """Around a backward that accumulates into `.grad`. `users` has the nodes that pass a gradient to each node."""
+    entrances = [each for each in entrances if id(each.mesh) in _at_work and _may_keep_share(each)]
+    finders = _leading_to(entrances, users)
+    own = [*entrances, *(node for node in finders if hasattr(node, "keeps_share"))]
+    for node in own:
+        node.keeps_share = True
+    partials.finding_shares.update(finders)
+    try:
+        yield
+    finally:
+        partials.finding_shares.difference_update(finders)
+        for node in own:
+            node.keeps_share = False
+
+
+def _ignoring_gradients(method: Callable[[Tensor], None], weight: Tensor) -> Callable[..., None]:
+    return lambda *gradients: method(weight)
+
+
+@contextmanager
+def averaging(meshes: Sequence[DeviceMesh], leaves: Mapping[Node, Tensor]) -> Iterator[None]:
+    """Around any backward that accumulates into these leaves. One that runs inside another leaves the end to that."""
+    outermost = {id(mesh): dict[Averager, None]() for mesh in meshes if id(mesh) not in _at_work}
+    _at_work.update(outermost)
+    has_failed = True
+    try:
+        with ExitStack() as hooks:
+            for node, leaf in leaves.items():
+                mesh = next((each for each in meshes if _averager(leaf, each)), None)
+                if mesh is not None and type(averager := averagers[leaf]) is not Averager:
+                    _at_work[id(mesh)][averager] = None
+                    hooks.enter_context(node.register_prehook(_ignoring_gradients(averager.before_accumulating, leaf)))
+                    hooks.enter_context(node.register_hook(_ignoring_gradients(averager.after_accumulating, leaf)))
+            yield
+        has_failed = False
+    finally:
+        for found in [_at_work.pop(key) for key in outermost]:
+            for averager in found:
+                averager.after_backward(has_failed)

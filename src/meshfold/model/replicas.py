@@ -1,0 +1,102 @@
+"""Keep a model's weights and buffers equal on all ranks of the mesh."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from meshfold._torch import dtensor, hook, stack
+from meshfold._torch.comm import data_parallel
+from meshfold.dtensor.boundary import communicator, layout_of
+from meshfold.mesh.comm.agreement.sketch import forget_sketches
+from meshfold.model.outputs import plain_if_whole
+from meshfold.model.ranks import from_each_rank, is_pretence, ranks_along
+
+_STATISTICS = ("running_mean", "running_var")
+
+
+def _broadcast(tensors: Iterable[Tensor], mesh: DeviceMesh, mesh_dim: int) -> None:
+    """No version changes, so a backward that has yet to run is not disturbed."""
+    if found := [x.data for x in tensors if not x.is_meta and x.numel() and x.layout == torch.strided]:
+        on_device = [x.to(mesh.device_type) for x in found]
+        data_parallel.broadcast_together(on_device, mesh.get_group(mesh_dim))
+        for x, arrived in zip(found, on_device, strict=True):
+            if arrived is not x:
+                x.copy_(arrived)
+
+
+def _part(x: Tensor, mesh: DeviceMesh, mesh_dim: int) -> tuple[int, ...] | None:
+    """Which part of `x` this rank holds. None if another rank along `mesh_dim` is sure to hold another."""
+    if not isinstance(x, DTensor):
+        return ()
+    own, cuts = x.device_mesh, [m for m, each in enumerate(x.placements) if not each.is_replicate()]
+    if any(len(ranks_along(own, m) & ranks_along(mesh, mesh_dim)) > 1 for m in cuts):
+        return None
+    return tuple(own.get_local_rank(m) for m in cuts)
+
+
+def take_from_first_rank(model: nn.Module, mesh: DeviceMesh) -> None:
+    named = [*model.named_parameters(), *model.named_buffers()]
+    if any(nn.parameter.is_lazy(x) for _, x in named):
+        raise ValueError("shard_input needs a model whose lazy modules have run once, so that they have weights")
+    if is_pretence(mesh):
+        return
+    with hook.unhooked():
+        for mesh_dim in range(mesh.ndim):
+            own = [
+                (f"{name}, {stack.tensor_text(x.dtype, x.shape)}{' on meta' * x.is_meta}", _part(x, mesh, mesh_dim))
+                for name, x in named
+            ]
+            found = from_each_rank(own, mesh, mesh_dim)
+            _require_one_model([[text for text, _ in each] for each in found])
+            shared = [
+                dtensor.local_of(x) if isinstance(x, DTensor) else x
+                for (_, x), *column in zip(named, *found, strict=True)
+                if len(set(column)) == 1 and column[0][1] is not None
+            ]
+            _broadcast(shared, mesh, mesh_dim)
+    forget_sketches()
+
+
+def _require_one_model(tensors_by_rank: Sequence[Sequence[str]]) -> None:
+    first = [*tensors_by_rank[0], "nothing more"]
+    for rank, own in enumerate(tensors_by_rank):
+        for expected, found in zip(first, [*own, "nothing more"], strict=False):
+            if expected != found:
+                raise ValueError(
+                    f"shard_input needs the same model on all ranks, but where the mesh's first rank has {expected}, "
+                    f"its rank {rank} has {found}"
+                )
+
+
+class Buffers:
+    """A forward may change buffers, by kernels that round differently on each rank, or replace them by DTensors."""
+
+    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        self._mesh, self._owners = mesh, [each for each in model.modules() if data_parallel.buffers_of(each)]
+
+    def _changing(self) -> dict[int, Tensor]:
+        tables = ((each, data_parallel.buffers_of(each)) for each in self._owners if each.training)
+        found = (table[name] for each, table in tables for name in data_parallel.persistent_buffers(each))
+        return {id(x): x for x in found if type(x) is Tensor and x.is_floating_point()}
+
+    def versions(self) -> dict[int, tuple[Tensor, int]]:
+        return {key: (x, dtensor.version(x)) for key, x in self._changing().items()}
+
+    def after_forward(self, versions: dict[int, tuple[Tensor, int]]) -> None:
+        for table in map(data_parallel.buffers_of, self._owners):
+            for name, x in table.items():
+                if isinstance(x, DTensor) and x.device_mesh == self._mesh and not layout_of(x).sharding_mesh_dims:
+                    table[name] = plain_if_whole(x)
+        # Batch norm changes its statistics behind the version's back.
+        statistics = {id(getattr(each, name, None)) for each in self._owners for name in _STATISTICS}
+        changed = [
+            x
+            for key, x in self._changing().items()
+            if key in statistics or key not in versions or versions[key][1] != dtensor.version(x)
+        ]
+        if changed and communicator(self._mesh).prices.is_accelerator and not is_pretence(self._mesh):
+            for mesh_dim in range(self._mesh.ndim):
+                _broadcast(changed, self._mesh, mesh_dim)
