@@ -20,9 +20,10 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OpSchema, OutputSharding
 
 from meshfold._cache import cached_property
-from meshfold._torch import dispatch
+from meshfold._torch import dispatch, hook
 from meshfold._torch.dtensor import Spec, make_spec
 from meshfold._torch.patches import Patch, replacing
+from meshfold._torch.short import ops
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -53,6 +54,14 @@ class Placed(NamedTuple):
     dtype: torch.dtype
 
 
+class Outcome(NamedTuple):
+    """What DTensor's own way does besides running the op on the shards. Each number is an argument's position."""
+
+    results: DTensorSpec | tuple[DTensorSpec | None, ...] | None  # None if it gives back the tensor that it writes to
+    moves: list[tuple[int, Spec, Spec]]  # from the first spec to the second
+    changes: list[tuple[int, Any]]  # the argument that this rank gives instead
+
+
 @dataclass
 class Proposal:
     """How DTensor would run a call."""
@@ -63,6 +72,13 @@ class Proposal:
     _call: Any
     _try_cache: bool
     found: Sharding | None = None  # the proposal, once it has been made or adopted
+
+    @staticmethod
+    def of(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> "Proposal":
+        """For a call that a handler has kept from DTensor's dispatcher."""
+        with hook.unhooked():
+            call = DTensor._op_dispatcher.unwrap_to_op_info(op, args, kwargs)
+        return Proposal(op, args, kwargs, call, not dispatch.is_recording())
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -147,15 +163,49 @@ class Proposal:
 
     def run(self) -> Any:
         """Run the call in DTensor's own way, and give its result. Unlike `accept`, this caches nothing in C++."""
-        if not isinstance(sharding := self.accept(), OutputSharding):
+        return self.carry_out(self.accept())
+
+    def carry_out(self, sharding: Any) -> Any:
+        """Do with an answer what DTensor's dispatcher would."""
+        if not isinstance(sharding, OutputSharding):
             return sharding
         dispatcher, self._call.output_sharding = DTensor._op_dispatcher, sharding
         local = dispatcher._dispatch_get_local_results_slow_path(self.op, self.args, self._call)
         is_in_place, has_out = self._call.schema.is_inplace_op(), self._call.schema.is_out_variant_op()
         if not (is_in_place or has_out):
-            return dispatcher.wrap(local, sharding.output_spec)
+            result = dispatcher.wrap(local, sharding.output_spec)
+            return ops.as_view(self.args[0], result) if self.op.is_view else result
         rest = self._call.compute_mesh, sharding, local, True, is_in_place, has_out
         return dispatcher._dispatch_fast_path_python_tail(self.op, self.args, self.kwargs, *rest)
+
+    def outcome(self) -> Outcome | None:
+        """None if the op does more than return DTensors, or write to its first argument and return that."""
+        sharding, schema = self._sharding, self._call.schema
+        results = tuple(found) if isinstance(found := sharding.output_spec, list | tuple) else found
+        if results is None or self.op in _stock_handlers:
+            return None
+        if dispatch.mutates(self.op):
+            target = self.args[0]
+            if not (schema.is_inplace_op() and type(target) is DTensor and type(results) is DTensorSpec):
+                return None
+            if target.placements != results.placements:
+                return None
+            results = None
+        if not sharding.needs_redistribute:
+            return Outcome(results, [], [])
+        changed = sharding.redistribute_schema
+        if changed.op is not self.op or not len(changed.args_schema) == len(schema.args_schema) == len(self.args):
+            return None
+        moves, changes = [], []
+        for n, (old, new) in enumerate(zip(schema.args_schema, changed.args_schema, strict=True)):
+            if type(old) is DTensorSpec:
+                moves += [(n, old, new)] if old.placements != new.placements else []
+            elif _specs(old):
+                if [each.placements for each in _specs(old)] != [each.placements for each in _specs(new)]:
+                    return None
+            elif sharding.use_val_from_redistribute_schema:
+                changes.append((n, new))
+        return Outcome(results, moves, changes)
 
     @cached_property
     def _sharding(self) -> Any:
@@ -229,6 +279,7 @@ def forget_shapes() -> None:
     _redistribute._gen_transform_infos.cache_clear()
     _redistribute._planner_cache.clear()
     FakeTensorMode.cache_clear()
+    ops.forget_steps()
     unchecked.add(threading.get_ident())
     _checked_devices.clear()
 
@@ -247,6 +298,7 @@ def taking_over(names: Collection[str]) -> Iterator[None]:
     try:
         yield
     finally:
+        ops.forget()
         while _own_handlers:
             handlers.pop(_own_handlers.pop(), None)
         handlers.update(_stock_handlers)
@@ -274,15 +326,6 @@ def always_decompose(op: dispatch.Overload) -> None:
     """A short way for a composite op, which in inference mode reaches DTensor whole."""
     _own_handlers.add(op)
     DTensor._op_dispatcher._custom_op_handlers[op] = cast(Any, dispatch.decomposed)
-
-
-def is_view_in_inference_mode(error: Exception) -> bool:
-    """DTensor makes an inference tensor even of the view of an ordinary one, and then fails."""
-    return "Cannot set version_counter for inference tensor" in str(error) and torch.is_inference_mode_enabled()
-
-
-def is_mixing(error: Exception) -> bool:
-    return "got mixed torch.Tensor and DTensor" in str(error)
 
 
 # While this is set in a thread, DTensor takes plain tensors for replicated ones.

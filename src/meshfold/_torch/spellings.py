@@ -74,20 +74,6 @@ def is_view(name: str) -> bool:
     return any(dispatch.is_view(each) for each in spellings(name) if isinstance(each, torch._ops.OpOverload))
 
 
-def is_one_op(function: Callable[..., Any]) -> bool:
-    """Whether it is a function of PyTorch's, written in C++, that comes to one ATen op, and no view."""
-    name = getattr(function, "__name__", "")
-    if isinstance(function, FunctionType) or not any(
-        function is each for each in (getattr(torch, name, None), getattr(torch.Tensor, name, None))
-    ):
-        return False
-    overloads = [each for each in spellings(name) if isinstance(each, torch._ops.OpOverload)]
-    usual = (each for each in overloads if "imname" not in str(each._schema))
-    return bool(overloads) and not any(
-        dispatch.is_composite(each) or dispatch.is_view(each) or torch.Tag.inplace_view in each.tags for each in usual
-    )
-
-
 def overload_of(op: object) -> dispatch.Overload:
     """From whatever `torch.library` gives users for an op, or from its name."""
     if isinstance(op, str):
@@ -146,9 +132,18 @@ def in_place_functions() -> frozenset[Callable[..., Any]]:
     return frozenset({*found, torch.Tensor.__setitem__})
 
 
+def may_write(function: Callable[..., Any]) -> bool:
+    """Whether `written` can find anything in a call without `out=`."""
+    if isinstance(function, torch._ops.OpOverload):
+        return dispatch.mutates(function)
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return bool(_mutating_overloads(function))
+    name = getattr(function, "__name__", "")
+    return function in in_place_functions() or (name.startswith("_foreach_") and name.endswith("_"))
+
+
 def written(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that a call writes to, as far as its spelling tells."""
-    name = getattr(function, "__name__", "")
     if isinstance(function, torch._ops.OpOverload):
         if not dispatch.mutates(function):
             return []
@@ -158,9 +153,7 @@ def written(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         return [given.get(each) for each in dispatch.mutated_names(function)]
     if isinstance(function, torch._ops.OpOverloadPacket):
         return [given for each in _mutating_overloads(function) for given in written(each, args, kwargs)]
-    if function in in_place_functions() or (name.startswith("_foreach_") and name.endswith("_")):
-        return list(args[:1])
-    return [kwargs.get("out")]
+    return list(args[:1]) if may_write(function) else [kwargs.get("out")]
 
 
 @cache

@@ -13,7 +13,6 @@ Both travel with the tensor. What one rank does on the side therefore never coun
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -21,15 +20,16 @@ from torch.distributed.tensor import DTensor
 
 from meshfold import _options
 from meshfold._torch import dtensor, hook, spellings
+from meshfold._torch.short.calls import sort_out
 from meshfold._torch.stack import HISTORY
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.mesh.comm.agreement.statements import Note
 
 _DOUBTS = "_meshfold_doubts"
 _KEEP_VALUES = frozenset({"clone", "contiguous", "cpu", "cuda", "detach", "redistribute", "to", "__get__"})
-_OTHER_TENSORS = (Tensor.grad.__get__, Tensor._grad.__get__, Tensor._base.__get__)  # type: ignore[union-attr]
+OTHER_TENSORS = (Tensor.grad.__get__, Tensor._grad.__get__, Tensor._base.__get__)  # type: ignore[union-attr]
 
-doubted: set[int] = set()  # While this is not empty, the hook must follow every call.
+doubted: set[int] = set()  # While this is empty, no tensor has doubts.
 
 
 class _Doubts(list[Note]):
@@ -51,22 +51,18 @@ def doubts_of(tensors: Iterable[Tensor]) -> list[Note]:
     return [*dict.fromkeys(note for x in tensors for note in vars(x).get(_DOUBTS, ()) if not note.is_settled)]
 
 
-@lru_cache(maxsize=4096)
-def _code(name: str) -> int:
-    return zlib.crc32(name.encode())
+def code_of(func: hook.Function) -> int | None:
+    """What stands for the function in a history. None if its result has the history of its first DTensor."""
+    name = getattr(func, "__name__", "")
+    return None if name in _KEEP_VALUES else zlib.crc32(name.encode())
 
 
-def _add_values(values: Iterable[Any], found: list[float], has_exact_floats: bool) -> None:
-    for value in values:
-        kind = type(value)
-        if kind is DTensor:
-            found.append(vars(value).get(HISTORY, 0))
-        elif kind is int or kind is bool or (kind is float and has_exact_floats and value == value):
-            found.append(value)
-        elif kind is tuple or kind is list:
-            _add_values(value, found, has_exact_floats)
-        elif kind is slice:
-            _add_values((value.start, value.stop, value.step), found, has_exact_floats)
+def of_call(code: int | None, first: DTensor, integers: list[int], floats: list[float]) -> int:
+    """The history of a call's first result, given what `sort_out` has found among its arguments."""
+    if code is None:
+        return getattr(first, HISTORY, 0)
+    # A float that the host has read from an accelerator may differ by rounding.
+    return hash((code, *integers, *floats) if floats and dtensor.is_on_cpu(first) else (code, *integers))
 
 
 def record(
@@ -77,7 +73,7 @@ def record(
         return
     written = tensors_in(*spellings.written(func, args, kwargs))
     made = [x for x in tensors_in(result) if isinstance(x, DTensor) and not any(x is each for each in spread)]
-    if not (marked := made + [x for x in written if isinstance(x, DTensor)]) or func in _OTHER_TENSORS:
+    if not (marked := made + [x for x in written if isinstance(x, DTensor)]) or func in OTHER_TENSORS:
         return
     if doubts:
         shared = _Doubts(doubts)
@@ -85,12 +81,8 @@ def record(
             vars(x)[_DOUBTS] = _Doubts(dict.fromkeys([*doubts_of([x]), *doubts])) if _DOUBTS in vars(x) else shared
     if not _options.current.replicate_plain:
         return
-    if (name := getattr(func, "__name__", "")) in _KEEP_VALUES:
-        history = vars(spread[0]).get(HISTORY, 0)
-    else:
-        # A float that the host has read from an accelerator may differ by rounding.
-        values: list[float] = [_code(name)]
-        _add_values((*args, *kwargs.values()), values, dtensor.is_on_cpu(spread[0]))
-        history = hash(tuple(values))
+    integers, floats = list[int](), list[float]()
+    sort_out((*args, *kwargs.values()), [], [], integers, floats)
+    history = of_call(code_of(func), spread[0], integers, floats)
     for n, x in enumerate(marked):
         vars(x)[HISTORY] = history + n

@@ -19,6 +19,7 @@ from meshfold._options import Options
 from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches, propagation, spellings, stack
 from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
 from meshfold._torch.saved import hooks
+from meshfold._torch.short import ops
 from meshfold.dtensor import backward, handlers, keys, memory, methods, partials, sharded_tensor
 from meshfold.dtensor.dispatch import noise, stock, table
 from meshfold.dtensor.files import checkpoints
@@ -120,6 +121,7 @@ def switch(options: Options | None, serves_models: bool, is_failing: bool = Fals
             compiling.forget_graphs()
         if not is_on:
             keys.clear_caches()
+            ops.forget()
             stack.forget_specs()
         _chosen, _serves_models, _own_lease = options, serves_models, None
         _update()

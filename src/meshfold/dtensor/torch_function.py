@@ -1,28 +1,32 @@
 """The hook: `DTensor.__torch_function__`, through which each call that has a DTensor among its arguments passes.
 
-Most calls have only DTensors and numbers, and go straight to their handler or to PyTorch. The others take
-`_with_care`, which deals in turn with other subclasses, plain operands, and copies that stand in for views.
+Most calls only read ordinary DTensors, numbers and perhaps weights. The hook looks at their arguments once, and sends
+them to their handler or to PyTorch. The others take `_with_care`, which deals in turn with other subclasses, plain
+operands, and watched tensors. Both ways do the same to a call that could take either, so ranks need not take the same.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from threading import get_ident
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold import _options
-from meshfold._torch import dtensor, hook, propagation, spellings, stack
+from meshfold._cache import BoundedCache
+from meshfold._torch import compiling, dtensor, hook, propagation, spellings, stack
 from meshfold._torch.dispatch import is_transforming
 from meshfold._torch.hook import Function, pass_on
 from meshfold._torch.propagation import set_takes_plain, takes_plain, unchecked
 from meshfold._torch.saved import selective
 from meshfold._torch.saved.selective import count_modes
-from meshfold.dtensor import handlers
+from meshfold._torch.short.calls import sort_out
+from meshfold._torch.stack import HISTORY
+from meshfold.dtensor import history
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.dispatch.writes import each_by_itself
 from meshfold.dtensor.handlers import HANDLERS, READERS
@@ -30,32 +34,80 @@ from meshfold.dtensor.history import doubted
 from meshfold.dtensor.plain import equality, operands
 from meshfold.dtensor.views import bases, chains
 from meshfold.dtensor.views.bases import unattached
-from meshfold.dtensor.views.copies import alive
+from meshfold.dtensor.views.copies import alive, lending
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 
-_USUAL = frozenset({DTensor, int, float, bool, str, type(None), torch.dtype, torch.Size, slice})
 _POINTWISE = frozenset({F.relu, F.silu, F.leaky_relu, F.elu, F.dropout})  # Out of place, they call none of our ops.
 _TYPES = (DTensor,)
-_UNKNOWN: Any = object()
-_find, _shortcut = HANDLERS.get, handlers.SHORTCUTS.get
+# The answers of these depend on no values, and are no tensors.
+_QUESTIONS = frozenset(
+    {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "layout")}
+    | {getattr(Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse")}
+    | {Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex}
+)
+
+
+class _Traits(NamedTuple):
+    """What the hook knows of a function, whatever its arguments."""
+
+    is_question: bool
+    needs_care: bool
+    writes_first: bool  # to its first argument, which it also returns
+    reads_all: bool  # of its plain tensors
+    code: int | None
+    name: str
+
+
+_traits: BoundedCache[_Traits] = BoundedCache(8192)  # Any callable may reach the hook.
+_find, _recall = HANDLERS.get, _traits.get
+
+
+def _learn(func: Function) -> _Traits:
+    writes_first = func in spellings.in_place_functions() and func is not Tensor.__setitem__
+    needs_care = (spellings.may_write(func) and not writes_first) or func in history.OTHER_TENSORS
+    reads_all = equality.reads_all(func) and not writes_first
+    name = stack.function_name(func)
+    return _traits.store(
+        func, _Traits(func in _QUESTIONS, needs_care, writes_first, reads_all, history.code_of(func), name)
+    )
 
 
 @stack.entrance
 def torch_function(cls: type, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-    is_unchecked = unchecked and get_ident() in unchecked  # A thread that makes no call stays in there for ever.
-    if is_unchecked or alive or doubted or _options.current.replicate_plain or count_modes():
-        return _with_care(func, types, args, kwargs or {})
-    for each in (*args, *kwargs.values()) if kwargs else args:
-        if type(each) not in _USUAL:
-            return _with_care(func, types, args, kwargs or {})
-    # A small op should cost little more than in stock DTensor.
-    test = None if kwargs or is_transforming() else _shortcut(func, _UNKNOWN)
-    if test is _UNKNOWN:
-        test = handlers.learn_shortcut(func)
-    if test is True or (test and not test(*args)):
+    is_question, needs_care, writes_first, reads_all, code, name = _recall(func) or _learn(func)
+    if is_question:
         return pass_on(func, types, args)
-    return _run(func, args, kwargs or {})
+    kwargs = kwargs or {}
+    spread: list[DTensor] = []
+    plain: list[Tensor] = []
+    integers: list[int] = []
+    floats: list[float] = []
+    if (
+        needs_care
+        or not sort_out((*args, *kwargs.values()) if kwargs else args, spread, plain, integers, floats)
+        or not spread
+        or "out" in kwargs
+        or count_modes()
+        or (unchecked and get_ident() in unchecked)  # A thread that makes no call stays in there for ever.
+        or (alive and (writes_first or lending))
+        or (doubted and history.doubts_of(spread))
+        or (type(func) is FunctionType and func not in HANDLERS and _enters(func, kwargs))
+    ):
+        return _with_care(func, types, args, kwargs)
+    keeps_history = _options.current.replicate_plain
+    if not plain:
+        result = _run(func, args, kwargs)
+    elif reads_all and keeps_history and (wrapped := operands.beside_shards(name, plain, spread)) is not None:
+        result = _run(func, *arguments.exchanged(args, kwargs, wrapped))
+    else:
+        return _with_care(func, types, args, kwargs)
+    if keeps_history and not compiling.is_active():
+        if type(result) is not DTensor:
+            history.record(func, args, kwargs, spread, result, ())
+        elif writes_first or (result is not spread[0] and (len(spread) == 1 or all(result is not x for x in spread))):
+            setattr(result, HISTORY, history.of_call(code, spread[0], integers, floats))
+    return result
 
 
 def _run(func: Function, args: Args, kwargs: Kwargs, allows_plain: bool = True) -> Any:
@@ -71,15 +123,10 @@ def _run(func: Function, args: Args, kwargs: Kwargs, allows_plain: bool = True) 
             pass
         elif type(func) is FunctionType and _enters(func, kwargs):
             result = hook.step_into(func, _TYPES, args, kwargs)
+        elif not allows_plain:
+            result = _with_advice(func, args, kwargs)
         else:
             result = pass_on(func, _TYPES, args, kwargs) if kwargs else pass_on(func, _TYPES, args)
-    except RuntimeError as error:
-        if propagation.is_view_in_inference_mode(error):
-            with torch.inference_mode(False), torch.no_grad():
-                return _run(func, args, kwargs, allows_plain)
-        if not allows_plain and propagation.is_mixing(error):
-            error.args = (f"{str(error).removesuffix(operands.ADVICE).rstrip()} {operands.ADVICE}",)
-        raise
     finally:
         if is_set_here:
             set_takes_plain(False)
@@ -89,6 +136,15 @@ def _run(func: Function, args: Args, kwargs: Kwargs, allows_plain: bool = True) 
                 [*tensors_in(result), *map(dtensor.base_of, tensors_in(*spellings.written(func, args, kwargs)))]
             )
     return result
+
+
+def _with_advice(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For a call that leaves the user's plain tensors to DTensor, which refuses them in nearly any op."""
+    try:
+        return pass_on(func, _TYPES, args, kwargs)
+    except RuntimeError as error:
+        error.args = (f"{str(error).removesuffix(operands.ADVICE).rstrip()} {operands.ADVICE}",)
+        raise
 
 
 def _enters(func: Function, kwargs: Kwargs) -> bool:
@@ -102,12 +158,11 @@ def _for_subclasses(func: Function, others: Sequence[Any], args: Args, kwargs: K
     with hook.unhooked():
         plain = [x.as_subclass(Tensor) if is_plain and type(x) in others else x for x in given]
         has_dims = any(x.ndim for x in given if type(x) in others)
-    if not is_plain or (has_dims and hook.overrides_calls(others[0])):
-        try:
+    if not is_plain:
+        return others[0].__torch_function__(func, others, args, kwargs)
+    if has_dims and hook.overrides_calls(others[0]):
+        with suppress(operands.MixedOperands), operands.RefusingMixed():  # type: ignore[no-untyped-call]
             return others[0].__torch_function__(func, others, args, kwargs)
-        except RuntimeError as error:
-            if not (is_plain and propagation.is_mixing(error)):
-                raise
     result = _with_care(func, _TYPES, *arguments.replaced(args, kwargs, plain))
     return next((old for old, new in zip(given, plain, strict=True) if new is result), result)
 

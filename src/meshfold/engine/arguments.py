@@ -48,6 +48,15 @@ def replaced(args: Args, kwargs: Kwargs, tensors: Iterable[Any]) -> tuple[Args, 
     return args, dict(zip(kwargs, _replace(kwargs.values(), remaining), strict=True)) if kwargs else {}
 
 
+def _exchange(values: Iterable[Any], new: Mapping[int, Tensor]) -> list[Any]:
+    return [type(x)(_exchange(x, new)) if type(x) in (list, tuple) else new.get(id(x), x) for x in values]
+
+
+def exchanged(args: Args, kwargs: Kwargs, new: Mapping[int, Tensor]) -> tuple[Args, Kwargs]:
+    """The arguments with other tensors for those whose id is in `new`."""
+    return tuple(_exchange(args, new)), kwargs and dict(zip(kwargs, _exchange(kwargs.values(), new), strict=True))
+
+
 def canonical(kwargs: Kwargs) -> Kwargs:
     """Keywords under their usual names: PyTorch also takes NumPy's and ATen's."""
     return {_ALIASES.get(name, name): value for name, value in kwargs.items()}

@@ -17,10 +17,11 @@ from torch.distributed.tensor import DTensor
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, propagation, spellings, stack, watched
 from meshfold._torch.propagation import Proposal, Sharding
+from meshfold._torch.short import ops
 from meshfold.dtensor import calls, keys, partials
 from meshfold.dtensor.boundary import is_here, layout_of
 from meshfold.dtensor.deferred import base as deferred
-from meshfold.dtensor.dispatch import derived, failures, gather, local, noise, stock, views, writes
+from meshfold.dtensor.dispatch import derived, failures, gather, local, noise, short, stock, views, writes
 from meshfold.dtensor.dispatch.writes import Way
 from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.dtensor.views import bases, copies
@@ -192,6 +193,7 @@ class _Choice(NamedTuple):
     is_cached_by_stock: bool  # If not, DTensor's own way needs something done around it.
     may_fail: bool
     sharding: Sharding | None  # for DTensor's own way, which would otherwise look for it again
+    step: ops.Step | None  # if that way sends nothing
 
 
 _choices: BoundedCache[_Choice] = keys.plan_cache(_MOST_SHAPES)
@@ -205,7 +207,8 @@ def _choice(call: Proposal, row: int, is_watched: bool = False) -> _Choice:
     way, may_fail = WAYS[row].way(call), failures.may_fail(call) and not _has_copies(call)
     is_watched = is_watched or WAYS[row].sees_every_call
     needs_nothing = way is STOCK and not (is_watched or may_fail or stock.leaves_small_partial(call))
-    return _Choice(row, way, needs_nothing, may_fail, call.found if way is STOCK else None)
+    step = short.step_for(call) if needs_nothing and not _has_copies(call) else None
+    return _Choice(row, way, needs_nothing, may_fail, call.found if way is STOCK else None, step)
 
 
 def _choose(call: Proposal, key: tuple[Any, ...], after_row: int) -> _Choice:
@@ -221,11 +224,18 @@ def _announce(call: Proposal, choice: _Choice) -> None:
     call.adopt(choice.sharding)
 
 
+def _accept(call: Proposal, step: ops.Step | None) -> Any:
+    """DTensor's own way. If that sends nothing, this call and later ones like it take the short path."""
+    if step and (handler := ops.take_over(call.op, _ask)) and ops.learn(call.op, call.args, call.kwargs, step):
+        return handler(call.op, call.args, call.kwargs)
+    return call.accept()
+
+
 def _run(call: Proposal, key: tuple[Any, ...], choice: _Choice) -> Any:
     while True:
         _announce(call, choice)
         if choice.is_cached_by_stock:
-            return call.accept()
+            return _accept(call, choice.step)
         work = partial(choice.way, call.op, call.args, call.kwargs) if choice.way else call.run
         if (result := failures.together(call, work) if choice.may_fail else work()) is not NotImplemented:
             return result if dispatch.is_view(call.op) or dispatch.mutates(call.op) else partials.for_user(result)
@@ -266,16 +276,17 @@ def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs)
         if (result := deferred.below_autograd(func, args, kwargs, spread)) is not NotImplemented:
             return result
     elif not _is_on(spread[0]):
+        ops.give_back(func)
         return call.accept_unchecked()
     elif not all(map(is_here, spread)):
         return call.accept()
     key, has_numbers = (*described, has_copies), not compiling.is_active() or _is_hashable(described)
     choice = _choices.get((key, 0)) if has_numbers else None
     if has_numbers and not choice and WAYS[0].test(call):
-        # Most calls at a new length end here. Only DTensor needs to remember them.
-        if (choice := _choice(call, 0)).is_cached_by_stock:
+        # Most calls at a new length end here. Only the short path needs to remember them.
+        if (choice := _choice(call, 0)).step:
             _announce(call, choice)
-            return call.accept()
+            return _accept(call, choice.step)
         _choices.store((key, 0), choice)
     if dispatch.is_composite(func) and dispatch.op_name(func) not in REGISTRY and hook.is_installed():
         propagation.always_decompose(func)
@@ -287,6 +298,18 @@ def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs)
         return row.way(call)(func, args, kwargs) if row else _with_symbolic_sizes(call, described)  # type: ignore[misc]
 
 
+def _ask(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    """For a call that the short path has taken from DTensor's dispatcher, and has no step for."""
+    call = Proposal.of(op, args, kwargs)
+    with hook.unhooked():
+        return call.carry_out(_answer(call, op, args, kwargs))
+
+
 def answer(call: Proposal) -> Any:
     with hook.unhooked():
-        return _answer(call, call.op, call.args, call.kwargs)
+        found = _answer(call, call.op, call.args, call.kwargs)
+        if call.op.is_view and _is_on(call.args[0]) and not dispatch.is_composite(call.op):
+            # In inference mode, DTensor's dispatcher would make an inference tensor of an ordinary one's view.
+            ops.take_over(call.op, _ask)
+            return call.carry_out(found)
+        return found

@@ -30,6 +30,13 @@ _TAKE_FIRST_RANKS = "fractional_max_pool"  # PyTorch draws a plain tensor for th
 _MOST_DOUBTS = 64
 
 
+def reads_all(func: hook.Function) -> bool:
+    """Whether a call without `out=` depends on the values of all of its plain tensors."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    is_special = name in IGNORE_VALUES or name.startswith(_TAKE_FIRST_RANKS) or spellings.works_on_lists(func)
+    return not (is_special or (name if name.startswith("_") else name.removesuffix("_")) in _OVERWRITING)
+
+
 def _read_by(func: hook.Function, args: Args, kwargs: Kwargs, plain: Sequence[Tensor]) -> list[Tensor]:
     name = getattr(func, "__name__", "").partition(".")[0]
     if name in IGNORE_VALUES or name.startswith(_TAKE_FIRST_RANKS):

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from meshfold._cache import BoundedCache
-from meshfold._torch import dispatch, dtensor, hook, spellings
+from meshfold._torch import dispatch, dtensor, hook, propagation, spellings
 from meshfold.dtensor import keys, partials
 from meshfold.dtensor.boundary import Entry, Exit, enter, is_here, layout_of, leave, memory_order, on_mesh, whole
 from meshfold.dtensor.plain import equality
@@ -46,6 +46,11 @@ def _mesh_of(spread: list[DTensor]) -> DeviceMesh | None:
     return _joint_meshes.get(key)
 
 
+def _stays_plain(x: Tensor, mesh: DeviceMesh, is_target: bool) -> bool:
+    """A number needs no mesh, and a tensor on another device gets PyTorch's own treatment."""
+    return not (x.ndim or x.requires_grad or is_target) or x.device.type not in (mesh.device_type, "meta")
+
+
 def on_one_mesh(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence[Tensor], run: hook.Handler) -> Any:
     """Make a call, whose tensors are `given`, through `run`."""
     if len(given) < 2 or getattr(func, "__name__", "") in equality.IGNORE_VALUES:
@@ -59,8 +64,7 @@ def on_one_mesh(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence
             is_target = any(x is each for each in targets)
             if isinstance(x, DTensor):
                 return x if is_target or x.device_mesh == mesh else _widened(x, mesh)
-            is_number = not (x.ndim or x.requires_grad or is_target)
-            return x if is_number or x.device.type not in (mesh.device_type, "meta") else on_mesh(x, mesh)
+            return x if _stays_plain(x, mesh, is_target) else on_mesh(x, mesh)
 
         operands = [x if mesh is None else operand(x, mesh) for x in given]
         written = [n for n, x in enumerate(given) if operands[n] is not x and any(x is each for each in targets)]
@@ -80,6 +84,39 @@ def on_one_mesh(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence
                 torch.autograd.graph.increment_version(given[n])
     originals = {id(operands[n]): given[n] for n in written}
     return dispatch.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
+
+
+def beside_shards(name: str, plain: Sequence[Tensor], spread: Sequence[DTensor]) -> dict[int, Tensor] | None:
+    """The commonest case of `equality.before_call` and `on_one_mesh`: a call that reads weights and sharded data.
+
+    Gives the DTensor for each plain tensor, by its id. None if the call is of another kind.
+    """
+    mesh = spread[0].device_mesh
+    if all(map(dtensor.is_replicated, spread)) or not all(map(dtensor.is_ordinary, spread)):
+        return None
+    if dispatch.is_capturing(mesh.device_type) or dispatch.is_transforming():
+        return None
+    if read := [x for x in plain if x.numel() and not x.is_meta]:
+        equality.enter(equality.notes_of(name, read, mesh), [mesh])
+    return {id(x): on_mesh(x, mesh) for x in plain if not _stays_plain(x, mesh, False)}
+
+
+class MixedOperands(Exception):
+    """DTensor was about to refuse a plain tensor."""
+
+
+class RefusingMixed(dispatch.EagerMode):
+    """Raises `MixedOperands` before an op in which plain tensors meet DTensors without the hook."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with hook.unhooked():
+            if DTensor in types and not propagation.takes_plain():
+                given = arguments.tensors_in(*args, *(kwargs or {}).values())
+                if any(not isinstance(x, DTensor) and x.numel() != 1 for x in given):
+                    raise MixedOperands
+            return func(*args, **kwargs or {})
 
 
 def mixes_lists(func: hook.Function, args: Args) -> bool:

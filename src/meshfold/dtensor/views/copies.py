@@ -70,7 +70,7 @@ class _Storage:
 
 
 _storages: "weakref.WeakKeyDictionary[UntypedStorage, _Storage]" = weakref.WeakKeyDictionary()
-_lending: "weakref.WeakKeyDictionary[UntypedStorage, _Storage]" = weakref.WeakKeyDictionary()
+lending: "weakref.WeakKeyDictionary[UntypedStorage, _Storage]" = weakref.WeakKeyDictionary()
 
 
 @contextmanager
@@ -239,7 +239,7 @@ def lend(x: DTensor, local: Tensor) -> Tensor:
         _storages.setdefault(dtensor.storage(x), _Storage()).follow(counted)
     else:
         storage, alias.copy.is_lent = alias.copy.storage, True
-        _lending[dtensor.storage(alias.copy.base)] = storage
+        lending[dtensor.storage(alias.copy.base)] = storage
         if id(counted) not in storage.lent and (counter := dtensor.version_counter(counted)) is not None:
             storage.lent[id(counted)] = counter, dtensor.version(counter)
             alive.add(id(counter))
@@ -255,7 +255,7 @@ def _settle_loan(storage: _Storage, key: int) -> None:
 
 
 def _refuse_if_write_was_missed(x: DTensor) -> None:
-    storage = _lending.get(dtensor.storage(x))
+    storage = lending.get(dtensor.storage(x))
     if storage and any(dtensor.version(counter) != version for counter, version in tuple(storage.lent.values())):
         raise RuntimeError(
             f"a piece of a sharded dim of this tensor of shape {list(dtensor.shape(x))} was written to through "
@@ -268,7 +268,7 @@ def watch(function: hook.Function, args: Args, kwargs: Kwargs, work: Callable[[]
     written = [x for x in arguments.tensors_in(*spellings.written(function, args, kwargs)) if isinstance(x, DTensor)]
     if written and compiling.is_active() and any(watched.watcher(y) for x in written for y in compiling.real_inputs(x)):
         compiling.leave_frame("it writes to a piece of a sharded dim")
-    if _lending and getattr(function, "__name__", "") != "__get__":
+    if lending and getattr(function, "__name__", "") != "__get__":
         for x in arguments.tensors_in(*args, *kwargs.values()):
             if isinstance(x, DTensor):
                 _refuse_if_write_was_missed(x)
