@@ -6,9 +6,10 @@ from torch.overrides import TorchFunctionMode
 
 from meshfold._torch import hook
 from meshfold.engine.arguments import Args, Kwargs
+from meshfold.ops.cache import decoding
 
 # By the function that is called. The first handler that does not give NotImplemented has made the call.
-CALLS: dict[hook.Function, list[hook.Handler]] = {}
+CALLS: dict[hook.Function, list[hook.Handler]] = {function: [each] for function, each in decoding.CALLS.items()}
 
 
 class Listening(TorchFunctionMode):

@@ -50,6 +50,7 @@ class ShardedForward:
         for name in ("noise", "_buffers"):
             vars(self).pop(name, None)
         self.mesh, self.inputs, self.low_memory, self.gradients = mesh, inputs, low_memory, Gradients(mesh, weights)
+        self.is_paused = False  # A paused model is an ordinary one, which one rank may call alone.
 
     @cached_property
     def noise(self) -> Noise:
@@ -60,6 +61,8 @@ class ShardedForward:
         return replicas.Buffers(self.module, self.mesh)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_paused:
+            return self.forward(*args, **kwargs)
         patches.serve_models()
         if (outer := _scope.running.get()) and outer.mesh == self.mesh:  # A larger model has done all the rest.
             args, kwargs = self.inputs.sharded(args, kwargs)
@@ -80,6 +83,7 @@ class ShardedForward:
         if id(self) not in memo:  # Otherwise the copy of the module has come here again.
             memo[id(self)] = made = ShardedForward(module, copy.deepcopy(self.forward, memo))
             made.configure(self.mesh, self.inputs, self.low_memory, copy.deepcopy(self.gradients.weights, memo))
+            made.is_paused = self.is_paused
         found: ShardedForward = memo[id(self)]
         return found
 

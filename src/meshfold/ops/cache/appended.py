@@ -1,0 +1,235 @@
+"""A sharded cache of `[batch, heads, positions, features]` to which plain rows have been appended.
+
+A DTensor's shards must be as long as `torch.chunk` makes them, so each new row would shift rows between ranks. Here
+nothing moves: each rank keeps the run that it had, and the new rows are dealt out in turn. With a prompt of 6 tokens:
+
+    position   0 1 2 3 4 5 | 6 7 8 9 10
+    rank       0 0 1 1 2 2 | 0 1 2 0 1
+
+A rank's rows lie in a buffer with room to spare, which the old tensor and the new one share. So appending copies only
+the new rows. The result is deferred: any use but those below and attention gives it the usual shards.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from meshfold._torch import dispatch, dtensor, hook, watched
+from meshfold.dtensor.boundary import communicator, is_here, layout_on
+from meshfold.dtensor.deferred.base import Deferred
+from meshfold.dtensor.views import copies
+from meshfold.engine.arguments import Args, Kwargs
+from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.comm.communicator import Coordinate
+from meshfold.mesh.comm.exchange import Exchange
+from meshfold.mesh.index_set import IndexSet
+from meshfold.mesh.layout import Layout
+
+POSITIONS = 2  # the dim
+_FEWEST_SPARE_ROWS, _SPARE_SHARE = 32, 64
+
+
+class Dealing(NamedTuple):
+    """Which rank holds each position. `first` is the layout that the cache had before anything was appended."""
+
+    first: Layout
+
+    def held(self, coordinate: Coordinate, begin: int, end: int) -> tuple[range, range]:
+        """A rank's positions between `begin` and `end`, in order: of its own run, and of those dealt out."""
+        run, dealt, turn, ranks = self.first.held(POSITIONS, coordinate).run, self.first.shape[POSITIONS], 0, 1
+        for place, size in zip(coordinate, self.first.mesh_shape, strict=True):
+            turn, ranks = turn * size + place, ranks * size
+        start = max(begin, dealt)
+        own_run = range(max(run.start, begin), max(min(run.stop, end), run.start, begin))
+        return own_run, range(start + (dealt + turn - start) % ranks, end, ranks)
+
+    def count(self, coordinate: Coordinate, begin: int, end: int) -> int:
+        return sum(map(len, self.held(coordinate, begin, end)))
+
+
+@dataclass
+class _Buffer:
+    data: Tensor  # It has this rank's rows from position `begin` on, and then room.
+    begin: int
+    end: int  # Rows before this never change, since older tensors show them.
+
+
+class Rows(NamedTuple):
+    """This rank's part of a tensor that shows the positions from `begin` to `end`."""
+
+    mesh: DeviceMesh
+    dealing: Dealing
+    begin: int
+    end: int
+    local: Tensor
+    buffer: _Buffer | None = None  # which `local` is a view of
+
+    @property
+    def coordinate(self) -> Coordinate:
+        return communicator(self.mesh).coordinate
+
+    def take(self, x: Tensor, dim: int, begin: int, end: int) -> Tensor:
+        """This rank's part of a plain tensor that has the positions from `begin` to `end` along `dim`."""
+        before, held = (slice(None),) * dim, self.dealing.held(self.coordinate, begin, end)
+        parts = [x[(*before, slice(each.start - begin, each.stop - begin, each.step))] for each in held if each]
+        return x.narrow(dim, 0, 0) if not parts else parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+    def extended(self, new: Tensor) -> "Rows":
+        end, buffer, count = self.end + new.shape[POSITIONS], self.buffer, self.local.shape[POSITIONS]
+        added = self.dealing.count(self.coordinate, self.end, end)
+        start = self.dealing.count(self.coordinate, buffer.begin, self.begin) if buffer else 0
+        if not (buffer and buffer.end == self.end and _can_write(buffer.data, start + count + added)):
+            room = count + added + max(count // _SPARE_SHARE, _FEWEST_SPARE_ROWS)
+            buffer, start = _Buffer(new.new_empty(*new.shape[:2], room, new.shape[3]), self.begin, self.end), 0
+            buffer.data.narrow(POSITIONS, 0, count).copy_(self.local)
+        if added:
+            buffer.data.narrow(POSITIONS, start + count, added).copy_(self.take(new, POSITIONS, self.end, end))
+        buffer.end = end
+        return self._replace(end=end, local=buffer.data.narrow(POSITIONS, start, count + added), buffer=buffer)
+
+    def narrowed(self, start: int, stop: int) -> "Rows":
+        begin, end = self.begin + start, self.begin + stop
+        skipped, count = (self.dealing.count(self.coordinate, *each) for each in ((self.begin, begin), (begin, end)))
+        return self._replace(begin=begin, end=end, local=self.local.narrow(POSITIONS, skipped, count))
+
+
+def _can_write(data: Tensor, rows: int) -> bool:
+    return rows <= data.shape[POSITIONS] and (torch.is_inference_mode_enabled() or not data.is_inference())
+
+
+class Appended(Deferred):
+    def __init__(self, rows: Rows) -> None:
+        batch, heads, _, features = rows.local.shape
+        shape, placements = (batch, heads, rows.end - rows.begin, features), rows.dealing.first.placements
+        super().__init__(layout_on(rows.mesh, shape, rows.local.dtype, placements))
+        self.rows, self._shard = rows, rows.local.new_empty(0, 0, 0, 0)
+
+    def tensor(self, strides: tuple[int, ...] | None = None) -> DTensor:
+        layout, (_, heads, length, features) = self.layout, self.layout.shape
+        strides = strides or (heads * length * features, length * features, features, 1)
+        spec = dtensor.make_spec(self.rows.mesh, layout.placements, layout.shape, strides, layout.dtype, False)
+        return watched.watch(dtensor.wrap(self._shard, spec), self)
+
+    def cost(self) -> None:
+        """Rows only change hands, as they would have at each append."""
+
+    def compute(self) -> None:
+        rows, comm = self.rows, communicator(self.rows.mesh)
+
+        def held(coordinate: Coordinate) -> list[IndexSet]:
+            run, dealt = rows.dealing.held(coordinate, rows.begin, rows.end)
+            runs = [run, *(range(n, n + 1) for n in dealt)]
+            return [IndexSet.of(range(each.start - rows.begin, each.stop - rows.begin) for each in runs if each)]
+
+        group = Group(comm, tuple(range(len(comm.shape))))
+        exchange = Exchange(group, POSITIONS, held, lambda coordinate: [self.layout.held(POSITIONS, coordinate)])
+        with dispatch.inference_like(self._shard):
+            self._shard.set_(exchange.carry([rows.local], back=False)[0].detach().contiguous())
+        del self.rows
+
+
+class _Window(Appended):
+    """Some of the positions of `base`. Once either is computed, this becomes the view of it that it stands for."""
+
+    def __init__(self, base: DTensor, of_base: Appended, start: int, stop: int) -> None:
+        super().__init__(of_base.rows.narrowed(start, stop))
+        self._base, self._of_base, self._ends = base, of_base, (start, stop)
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.is_computed and self._of_base.is_usable
+
+    def compute(self) -> None:
+        del self.rows
+
+    def release(self, x: Any) -> None:
+        with dispatch.inference_like(x), copies.below_autograd():
+            dtensor.local_of(self._base)
+            watched.take_over(x, torch.ops.aten.slice.Tensor(self._base, POSITIONS, *self._ends))
+
+
+def rows_of(x: object) -> Rows | None:
+    """None unless `x` has four dims, is sharded by position alone, and needs no gradient. The hook must be off."""
+    if found := Appended.of(x):
+        return None if cast(Tensor, x).requires_grad and torch.is_grad_enabled() else found.rows
+    if not (type(x) is DTensor and x.ndim == 4 and x.numel() and is_here(x)):
+        return None
+    if any(type(each) is not Shard or each.dim != POSITIONS for each in x.placements) or needs_gradient(x):
+        return None
+    layout, local = layout_on(x.device_mesh, x.shape, x.dtype, x.placements), dtensor.local_of(x)
+    if type(local) is not Tensor or local.shape != layout.local_shape(communicator(x.device_mesh).coordinate):
+        return None
+    return Rows(x.device_mesh, Dealing(layout), 0, x.shape[POSITIONS], local.detach())
+
+
+def needs_gradient(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def plain(x: object) -> Tensor | None:
+    """The values of a tensor that every rank has whole, unless it needs a gradient. The hook must be off."""
+    if type(x) is DTensor and is_here(x) and dtensor.is_replicated(x) and not needs_gradient(x):
+        x = None if Deferred.of(x) else dtensor.local_of(x).detach()
+    return x if type(x) is Tensor and not needs_gradient(x) else None
+
+
+def append(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """`torch.cat([cache, new], -2)`."""
+    pair, dim = args[0] if args else (), args[1] if len(args) > 1 else kwargs.get("dim")
+    if type(pair) not in (list, tuple) or len(pair) != 2 or type(pair[0]) is not DTensor:
+        return NotImplemented
+    if type(dim) is not int or dim not in (POSITIONS, -2) or len(args) + len(kwargs) != 2 or is_traced():
+        return NotImplemented
+    with hook.unhooked():
+        old, new = pair[0], plain(pair[1])
+        if new is None or not old.ndim == new.ndim == 4 or (old.dtype, old.device) != (new.dtype, new.device):
+            return NotImplemented
+        if any(old.shape[each] != new.shape[each] for each in (0, 1, 3)) or not (rows := rows_of(old)):
+            return NotImplemented
+        return Appended(rows.extended(new)).tensor()
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or dispatch.is_transforming() or dispatch.is_recording()
+
+
+def _keep_window(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """`cache[:, :, start:stop]`, for a sliding window or to take tokens back."""
+    if function is not Tensor.__getitem__ or type(index := args[1]) is not tuple:
+        return NotImplemented
+    if index and index[0] is ... and len(index) == 3:
+        index = (slice(None), slice(None), *index[1:])
+    if not (len(index) in (3, 4) and all(type(each) is slice for each in index)):
+        return NotImplemented
+    *others, positions = index[0], index[1], *index[3:], index[POSITIONS]
+    ends = [each for part in index for each in (part.start, part.stop, part.step)]
+    if any(type(each) not in (int, type(None)) for each in ends) or positions.step not in (None, 1):
+        return NotImplemented
+    with hook.unhooked():
+        if any(each != slice(None) for each in others) or not (found := Appended.of(x := args[0])) or x.requires_grad:
+            return NotImplemented
+        if not (kept := range(x.shape[POSITIONS])[positions]):
+            return NotImplemented
+        with dispatch.inference_like(x):
+            return _Window(x, found, kept.start, kept.stop).tensor(x.stride())
+
+
+def _reorder_batch(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """`cache.index_select(0, beams)`."""
+    if function not in (Tensor.index_select, torch.index_select) or len(args) != 3 or args[1] != 0:
+        return NotImplemented
+    with hook.unhooked():
+        if not Appended.of(args[0]) or (index := plain(args[2])) is None or not (rows := rows_of(args[0])):
+            return NotImplemented
+        if index.ndim != 1 or not len(index):
+            return NotImplemented
+        # An empty shard would not notice an index that is out of range, which must raise on every rank.
+        index = torch.arange(len(rows.local), device=rows.local.device).index_select(0, index)
+        return Appended(rows._replace(local=rows.local.index_select(0, index), buffer=None)).tensor()
+
+
+Appended.uses += [_keep_window, _reorder_batch]
