@@ -265,6 +265,27 @@ def test_data_parallel_replicas_accumulate(gloo, stack):
     assert max(on(gloo, (4,), job)) <= most
 
 
+@pytest.mark.parametrize("lengths", [(13, 2), (2, 13), (13, 13, 2, 13)])
+def test_fsdp_takes_shares_and_whole_gradients_in_any_order(gloo, lengths):
+    def forward(shared, other, x):
+        x = checkpoint(lambda x: shared(x).tanh(), other(x), use_reentrant=True)
+        return (x @ shared.weight.T).sum() + shared.bias.exp().sum() + other(x.mean(1)).sum()
+
+    def train(model, no_sync):
+        for _ in range(2):
+            for n, length in enumerate(lengths, 1):
+                with no_sync() if n < len(lengths) else contextlib.nullcontext():
+                    model(noise(1, length, 4, seed=n)).backward()
+        return gradients(model)
+
+    def job(mesh):
+        model = meshfold.shard_input(fully_shard(copy.deepcopy(single), mesh=mesh), mesh, {0: 1})
+        assert_same(train(model, model.no_sync), train(single, contextlib.nullcontext))
+
+    single = Function(forward, nn.Linear(4, 4), nn.Linear(4, 4)).double()
+    on(gloo, (3,), job)
+
+
 def test_fsdp_on_other_ranks_gets_the_first_ranks_weights_and_sums_in_its_reduce_dtype(gloo):
     def job(world):
         meshes, policy = grid(), MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)

@@ -107,8 +107,13 @@ def out_names(op: Overload) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments if argument.is_out)
 
 
-def is_composite(op: Overload) -> bool:
+def has_composite_body(op: Overload) -> bool:
     return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def is_composite(op: Overload) -> bool:
+    """A few ops have a composite body only for devices that lack a kernel."""
+    return has_composite_body(op) and op_name(op) not in ("silu_backward", "mish_backward")
 
 
 def decomposed(op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -51,6 +51,7 @@ def _averaged(survey: _Survey, creates_graph: bool, inputs: Sequence[Any]) -> It
     with (
         averages.averaging(survey.meshes, survey.leaves),
         averages.keeping_shares(survey.entrances if are_leaves and not creates_graph else (), survey.users),
+        averages.dividing(survey.leaves, survey.users),
     ):
         yield
 
@@ -104,7 +105,7 @@ def run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **options:
             propagation.check_device_threads({x.device for x in (*spread, *survey.leaves.values())}, engine)
     given = dict(zip(_ENGINE_PARAMETERS, args, strict=False)) | options
     creates_graph, inputs = given.get("create_graph", False), given.get("inputs") or ()
-    is_averaged = survey.meshes and averages.averagers and given.get("accumulate_grad")
+    is_averaged = averages.averagers and given.get("accumulate_grad")
     with _compared(spread, survey) if is_outermost else nullcontext():
         with (
             _averaged(survey, creates_graph, inputs) if is_averaged else nullcontext(),

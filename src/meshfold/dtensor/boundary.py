@@ -229,19 +229,15 @@ def whole(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return enter(x, Entry(layout, Exit(mesh, layout, layout)))
 
 
-def scaled_share(gradient: Tensor, mesh: DeviceMesh) -> Tensor:
-    """A plain tensor whose mean over the ranks is `gradient`. For a sum or a sharded tensor, nothing is sent."""
+def scaled_share(gradient: Tensor, mesh: DeviceMesh, divisor: int) -> Tensor:
+    """A plain tensor whose mean over the ranks is `gradient / divisor`. For a sum or a shard, nothing is sent."""
     layout = layout_of(gradient, mesh)
     is_sum = all(each == Partial() or not each.is_partial() for each in layout.placements)
-    if not (isinstance(gradient, DTensor) and gradient.device_mesh == mesh and is_sum):
-        return whole(gradient, mesh)
-    local = dtensor.local_of(gradient)
+    local = dtensor.local_of(gradient) if isinstance(gradient, DTensor) and gradient.device_mesh == mesh else None
+    if local is None or local.layout != torch.strided or not is_sum:
+        return whole(gradient, mesh) / divisor if divisor > 1 else whole(gradient, mesh)
     ranks = math.prod(n for n, each in zip(mesh.shape, layout.placements, strict=True) if not each.is_replicate())
-    if ranks == 1:
-        return local
-    if local.layout != torch.strided:
-        return whole(gradient, mesh)
-    local = local * ranks
+    local = local if ranks == divisor else local * (ranks / divisor)
     for dim in (dim for dim, cuts in enumerate(layout.cuts) if cuts):
         places = layout.held(dim, communicator(mesh).coordinate).indices(local.device)
         local = local.new_zeros(resized(local, dim, layout.shape[dim])).index_copy_(dim, places, local)
@@ -252,15 +248,16 @@ class _Replicated(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: DeviceMesh) -> Tensor:
         ctx.mesh, ctx.plain, ctx.gives_plain_gradient = mesh, weakref.ref(x), True
-        ctx.keeps_share = False  # `plain.averages` decides this for each backward.
+        ctx.keeps_share, ctx.divisor = False, 1  # `plain.averages` decides these for each backward.
         ctx.set_materialize_grads(False)
         return dtensor.wrap_sharing_version(x.detach(), _replicated_spec(x, mesh))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         with hook.unhooked():
-            made_plain = scaled_share if ctx.keeps_share else whole
-            return gradient if gradient is None else made_plain(gradient, ctx.mesh), None
+            if gradient is not None and ctx.keeps_share:
+                return scaled_share(gradient, ctx.mesh, ctx.divisor), None
+            return gradient if gradient is None else whole(gradient, ctx.mesh), None
 
 
 def on_mesh(x: Tensor, mesh: DeviceMesh) -> DTensor:

@@ -5,7 +5,6 @@ A weight that none of them can take has its gradient summed after each use, whic
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 from weakref import ref
 
@@ -20,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from meshfold._torch import autograd, hook
 from meshfold._torch.comm import data_parallel
 from meshfold._torch.comm.data_parallel import FsdpGroup
+from meshfold._torch.patches import Lease, lease
 from meshfold.dtensor.boundary import communicator
 from meshfold.dtensor.plain.averages import Averager, averagers, note_hook
 from meshfold.mesh.comm.buckets import Buckets
@@ -38,6 +38,8 @@ for _method in (Tensor.register_hook, Tensor.retain_grad):
 
 
 class _InBuckets(Averager):
+    watches_weights = True
+
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__(mesh)
         self.is_deferring = False
@@ -69,17 +71,39 @@ class _InBuckets(Averager):
             self._owing.clear()
 
 
-@dataclass
-class _AfterFsdp:
-    """Averages what FSDP2 has reduced over its own ranks, which is this rank's part alone."""
+class _WithFsdp(Averager):
+    """Finishes what FSDP2 has reduced. That is this rank's part alone, so the factor N costs little there."""
 
-    mesh: DeviceMesh
-    mesh_dims: Sequence[int]
-    earlier: Callable[[Tensor], None] | None
+    may_divide = True
+
+    def __init__(self, mesh: DeviceMesh, group: FsdpGroup, mesh_dims: Sequence[int]) -> None:
+        """`mesh_dims` are those that FSDP2's own ranks do not span."""
+        super().__init__(mesh)
+        self._group, self._mesh_dims, self._lease = ref(group), mesh_dims, list[Lease]()
+        self.earlier: Callable[[Tensor], None] | None = None
+        self.install(group)
+
+    def install(self, group: FsdpGroup) -> None:
+        """A hook that the program sets at any time runs after this one."""
+        if (found := group.after_reducing) is not self:
+            self.earlier = found.earlier if isinstance(found, _WithFsdp) else found
+            group.after_reducing = self
+
+    def before_backward(self) -> None:
+        if group := self._group():
+            self.install(group)
+            if not group.has_unreduced_gradients():
+                self.divisor, self._lease = self.mesh.size(), [lease()]  # Any backward must now come by meshfold.
+
+    def after_backward(self, has_failed: bool) -> None:
+        if not ((group := self._group()) and group.has_unreduced_gradients()):
+            self.divisor, self._lease = 1, []
 
     def __call__(self, part: Tensor) -> None:
-        for mesh_dim in self.mesh_dims:
+        for mesh_dim in self._mesh_dims:
             communicator(self.mesh).start_average(part, mesh_dim)()
+        if self.divisor > 1:
+            part.mul_(self.divisor)
         if self.earlier:
             self.earlier(part)
 
@@ -93,7 +117,7 @@ class Gradients:
         self._mesh, self._ours, self._theirs = mesh, _InBuckets(mesh), Averager(mesh)
         # Only weights that are plain now count. FSDP2 around a larger model shows plain ones during the forward.
         self.weights = [weight for weight in weights if not isinstance(weight, DTensor)]
-        self._fsdp: list[tuple[FsdpGroup, list[int] | None]] = []
+        self._fsdp: list[tuple[FsdpGroup, _WithFsdp | None]] = []
         self._widened: ref[DistributedDataParallel] | None = None
         self._state: object = None  # what the weights were last assigned for
         self.data_parallel_ranks: set[int] = set()
@@ -111,9 +135,7 @@ class Gradients:
                 # Two ranks can only average their parts if those are the same part.
                 shards = [from_each_rank(group.shard, self._mesh, mesh_dim) for mesh_dim in outside]
                 is_aligned[key] = all(len(set(each)) == 1 for each in shards)
-            while isinstance(group.after_reducing, _AfterFsdp):  # The model has been wrapped before.
-                group.after_reducing = group.after_reducing.earlier
-            self._fsdp.append((group, outside if is_aligned[key] else None))
+            self._fsdp.append((group, _WithFsdp(self._mesh, group, outside) if is_aligned[key] else None))
             self.data_parallel_ranks |= ranks
 
     def share_with_ddp(self, ddp: DistributedDataParallel) -> None:
@@ -149,10 +171,8 @@ class Gradients:
         if (state := ddp and (ref(ddp), data_parallel.has_own_reduction(ddp))) != self._state:
             self._state = state
             self._assign(ddp)
-        for group, outside in self._fsdp:
-            if outside and not isinstance(group.after_reducing, _AfterFsdp):
-                group.after_reducing = _AfterFsdp(self._mesh, outside, group.after_reducing)
-            averagers.update((weight, None if outside is None else self._theirs) for weight in group.gathered_weights())
+        for group, averager in self._fsdp:
+            averagers.update((weight, averager) for weight in group.gathered_weights())
         if not has_sharded:
             for x in results:
                 if x.grad_fn is not None:
@@ -177,3 +197,6 @@ class Gradients:
     def release(self) -> None:
         for weight in (*self.weights, *(weight for group, _ in self._fsdp for weight in group.gathered_weights())):
             averagers.pop(weight, None)
+        for group, averager in self._fsdp:
+            if averager and group.after_reducing is averager:
+                group.after_reducing = averager.earlier

@@ -50,6 +50,12 @@ class FsdpGroup:
         """Those that the model sees. Each is made when it is first gathered, and then kept."""
         return [each._unsharded_param for each in self._inner.fsdp_params if hasattr(each, "_unsharded_param")]
 
+    def has_unreduced_gradients(self) -> bool:
+        if self._inner._partial_reduce_output is not None:
+            return True
+        has_accumulated = any(each.unsharded_accumulated_grad is not None for each in self._inner.fsdp_params)
+        return has_accumulated or any(weight.grad is not None for weight in self.gathered_weights())
+
     @property
     def after_reducing(self) -> Callable[[Tensor], None] | None:
         """It may change this rank's part of the gradients, which is flat and in the reduce dtype."""

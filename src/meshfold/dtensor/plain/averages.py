@@ -5,11 +5,14 @@ But if the weight has an `Averager`, each rank instead passes on N times its sha
 gradient that all ranks have whole is passed on as it is. Either way the mean over the ranks is right, so the two may
 be mixed freely, also across backward passes, and FSDP2 and DDP, which take means, need no further factor.
 
+That factor costs a pass over each gradient. An averager that can apply it more cheaply afterwards has a `divisor` of N,
+and then shares are passed on as they are.
+
 A share may only pass through PyTorch's own derivatives, which are linear, and only where no hook could see it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -22,10 +25,16 @@ from meshfold.dtensor import partials
 
 
 class Averager:
-    """Whoever averages some weights' gradients over `mesh`. This base class stands for FSDP2 and DDP."""
+    """Whoever averages some weights' gradients over `mesh`. This base class stands for DDP."""
+
+    watches_weights = False  # whether it wants to hear of each one
+    may_divide = False
 
     def __init__(self, mesh: DeviceMesh) -> None:
-        self.mesh = mesh
+        self.mesh, self.divisor = mesh, 1
+
+    def before_backward(self) -> None:
+        """A backward on this mesh has reached one of the weights."""
 
     def before_accumulating(self, weight: Tensor) -> None:
         """Autograd is about to add to `weight.grad`."""
@@ -40,6 +49,7 @@ class Averager:
 averagers: Any = WeakIdKeyDictionary()  # by the weight
 
 _OBSERVED = "meshfold: a hook may see this gradient"
+_DIVIDING = "meshfold: for each running backward, whose divisor applies here"
 _at_work: dict[int, dict[Averager, None]] = {}  # for each mesh of an outermost backward that is running
 
 
@@ -79,6 +89,53 @@ def _leading_to(entrances: Sequence[Node], users: Mapping[Node, Sequence[Node]])
     return found
 
 
+def _only_ways_to(leaf: Node, users: Mapping[Node, Sequence[Node]]) -> list[Node]:
+    """The entrances that all of a leaf's gradient comes through, if they keep shares and lead nowhere else."""
+    found, waiting = [], [leaf]
+    while waiting:
+        if not (own := users[waiting.pop()]):
+            return []
+        for node in own:
+            if autograd.is_written_in_python(node) and getattr(node, "keeps_share", False) and hasattr(node, "plain"):
+                found.append(node)
+            elif len(node.next_functions) == 1 and not autograd.is_written_in_python(node):
+                waiting.append(node)
+            else:
+                return []
+    return found
+
+
+@contextmanager
+def _dividing_at(leaf: Node, averager: Averager | None) -> Iterator[None]:
+    """A backward that runs inside this one may reach the same node, or change the divisor. The innermost decides."""
+    running = leaf.metadata.setdefault(_DIVIDING, [])
+
+    def divide(gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
+        divisor = running[-1].divisor if running[-1] else 1
+        return None if gradients[0] is None or divisor == 1 else (gradients[0] / divisor,)
+
+    with leaf.register_prehook(divide) if averager and not any(running) else nullcontext():
+        running.append(averager)
+        try:
+            yield
+        finally:
+            running.pop()
+
+
+@contextmanager
+def dividing(leaves: Mapping[Node, Tensor], users: Mapping[Node, Sequence[Node]]) -> Iterator[None]:
+    """Inside `keeping_shares`. Each gradient is divided by its averager's `divisor` on the way to its leaf."""
+    with ExitStack() as undo:
+        for node, leaf in leaves.items():
+            if (averager := averagers.get(leaf)) and averager.may_divide:
+                entrances = _only_ways_to(node, users)
+                undo.enter_context(_dividing_at(node, None if entrances else averager))
+                for entrance in entrances:
+                    entrance.divisor = averager.divisor
+                    undo.callback(setattr, entrance, "divisor", 1)
+        yield
+
+
 @contextmanager
 def keeping_shares(entrances: Sequence[Node], users: Mapping[Node, Sequence[Node]]) -> Iterator[None]:
     """Around a backward that accumulates into `.grad`. `users` has the nodes that pass a gradient to each node."""
@@ -110,8 +167,12 @@ def averaging(meshes: Sequence[DeviceMesh], leaves: Mapping[Node, Tensor]) -> It
         with ExitStack() as hooks:
             for node, leaf in leaves.items():
                 mesh = next((each for each in meshes if _averager(leaf, each)), None)
-                if mesh is not None and type(averager := averagers[leaf]) is not Averager:
+                if mesh is None:
+                    continue
+                if (averager := averagers[leaf]) not in _at_work[id(mesh)]:
                     _at_work[id(mesh)][averager] = None
+                    averager.before_backward()
+                if averager.watches_weights:
                     hooks.enter_context(node.register_prehook(_ignoring_gradients(averager.before_accumulating, leaf)))
                     hooks.enter_context(node.register_hook(_ignoring_gradients(averager.after_accumulating, leaf)))
             yield

@@ -129,7 +129,7 @@ class Tracer(dispatch.EagerMode):
             if not self._describe(torch.empty(0, device=kwargs["device"])):
                 raise UnsupportedDtypeError(f"this target has no kernels for {kwargs['device']}")
             kwargs["device"] = torch.device("cpu")
-        if dispatch.is_composite(func):
+        if dispatch.has_composite_body(func):
             with self:
                 return func.decompose(*args, **kwargs)
         if name == "view_as_real" and args[0].is_complex():

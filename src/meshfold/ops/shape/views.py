@@ -10,10 +10,11 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from meshfold._torch import dispatch, dtensor
 from meshfold.dtensor import calls, partials
-from meshfold.dtensor.boundary import empty, layout_of, layout_on, memory_order
+from meshfold.dtensor.boundary import Exit, communicator, empty, layout_of, layout_on, memory_order
 from meshfold.dtensor.views import bases, copies
 from meshfold.engine.op import Operand
 from meshfold.engine.registry import Recipe, View, Views, op
+from meshfold.mesh.layout import Layout
 from meshfold.ops.shape import slice_scatter
 
 _EXCHANGE = "the elements that change hands, in one exchange"
@@ -106,7 +107,7 @@ def _tensor_split(input: Tensor, tensor_indices_or_sections: DTensor, dim: int =
     return input.tensor_split(places.tolist(), dim)  # A plain tensor would be put on the mesh again.
 
 
-def _zeros_like_base(gradient: DTensor, shape: Sequence[int], dims: Sequence[int | None]) -> DTensor:
+def _layout_of_base(gradient: DTensor, shape: Sequence[int], dims: Sequence[int | None]) -> Layout:
     """`dims` has the dim of the base for each of the gradient. What the view cut is sharded as it was in the base."""
     mesh, placements = gradient.device_mesh, list(gradient.placements)
     uncut = {dim for dim, size in zip(dims, gradient.shape, strict=True) if dim is not None and shape[dim] == size}
@@ -116,8 +117,11 @@ def _zeros_like_base(gradient: DTensor, shape: Sequence[int], dims: Sequence[int
             placements[m] = dtensor.make_shard(dim, sharding[1] if dim in uncut else 1)
         elif not own.is_partial():
             placements[m] = before if old and old[0] in set(range(len(shape))) - uncut else Replicate()
-    layout = layout_on(mesh, shape, gradient.dtype, placements)
-    zeros = empty(mesh, layout, gradient.device)
+    return layout_on(mesh, shape, gradient.dtype, placements)
+
+
+def _zeros_like_base(gradient: DTensor, shape: Sequence[int], dims: Sequence[int | None]) -> DTensor:
+    zeros = empty(gradient.device_mesh, _layout_of_base(gradient, shape, dims), gradient.device)
     dtensor.local_of(zeros).zero_()
     return zeros
 
@@ -132,12 +136,14 @@ def _is_recorded(gradient: Tensor) -> bool:
 def _slice_backward(grad_output: DTensor, input_sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
     if _is_recorded(grad_output):
         return NotImplemented
-    zeros = _zeros_like_base(grad_output, input_sizes, range(grad_output.ndim))
-    dim, picked = dim % zeros.ndim, range(input_sizes[dim])[start:end:step]
-    if zeros.placements == grad_output.placements and not dtensor.shards(zeros, dim):  # It needs no plan.
-        dtensor.local_of(zeros)[(slice(None),) * dim + (slice(start, end, step),)].copy_(dtensor.local_of(grad_output))
-    else:
-        _piece(dim, picked).write(zeros, grad_output)  # type: ignore[misc]
+    mesh, dims = grad_output.device_mesh, range(grad_output.ndim)
+    dim, layout = dims[dim], _layout_of_base(grad_output, input_sizes, dims)
+    if layout.placements == grad_output.placements and not dtensor.shards(grad_output, dim):  # It needs no plan.
+        shape = layout.local_shape(communicator(mesh).coordinate)
+        local = torch.ops.aten.slice_backward.default(dtensor.local_of(grad_output), shape, dim, start, end, step)
+        return Exit(mesh, layout, layout).wrap(local)
+    zeros = _zeros_like_base(grad_output, input_sizes, dims)
+    _piece(dim, range(input_sizes[dim])[start:end:step]).write(zeros, grad_output)  # type: ignore[misc]
     return zeros
 
 
