@@ -1,10 +1,11 @@
 """The in-place forms of declared ops."""
 
+from functools import partial
 from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import hook, spellings
+from meshfold._torch import dispatch, hook, spellings
 from meshfold.dtensor import calls, partials
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
@@ -18,6 +19,7 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
         return NotImplemented
     if kwargs.get("dtype") not in (None, target.dtype):
         raise RuntimeError(f"{name}_ needs dtype to be that of the tensor, {target.dtype}; got {kwargs['dtype']}")
+    args = (target, *dispatch.tree_map_only(DTensor, partial(partials.fitted_to, target), args[1:]))
     if partials.is_recorded(*arguments.tensors_in(*args, *kwargs.values())):
         source = target.clone()  # the backward may need the old values
         result = calls.call(declaration, spellings.out_of_place(function, name), (source, *args[1:]), kwargs)

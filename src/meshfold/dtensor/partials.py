@@ -11,7 +11,17 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from meshfold._torch import autograd, dispatch, dtensor, hook, stack, watched
 from meshfold._torch.propagation import Proposal
-from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, memory_order, relayout
+from meshfold.dtensor.boundary import (
+    Entry,
+    Exit,
+    communicator,
+    enter,
+    is_here,
+    layout_of,
+    leave,
+    memory_order,
+    relayout,
+)
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 from meshfold.mesh.layout import Layout
@@ -139,6 +149,19 @@ def sum_as_share(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     ]
     layout = layout_of(x).beside(placements, [1 if dim in dims else x.shape[dim] for dim in kept], local.dtype)
     return Exit(x.device_mesh, layout, layout).wrap(local)
+
+
+def fitted_to(target: Tensor, value: Any) -> Any:
+    """`value`, gathered across the ranks that each have all of `target`, if that is less than the result would send."""
+    with hook.unhooked():
+        if not (isinstance(target, DTensor) and is_here(value) and value.device_mesh == target.device_mesh):
+            return value
+        own, pairs = layout_of(value), zip(value.placements, target.placements, strict=True)
+        wanted = own.placed([new if new.is_replicate() and dtensor.sharding(old) else old for old, new in pairs])
+        if wanted == own or own.nbytes >= layout_of(target).nbytes:
+            return value
+        reports.report_move("a write to a whole tensor", own, wanted, communicator(value.device_mesh))
+        return relayout(value, wanted)
 
 
 def for_user(result: Any) -> Any:

@@ -13,7 +13,7 @@ from meshfold.dtensor.boundary import communicator, is_here, whole
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.plain import equality
 from meshfold.dtensor.views import copies
-from meshfold.model import trees
+from meshfold.model import constants, trees
 
 
 def _compare_gradient(mesh: DeviceMesh, gradient: Tensor | None) -> None:
@@ -46,9 +46,10 @@ def _compare(func: Any, mesh: DeviceMesh, args: Any = (), kwargs: Any = None) ->
 
 def for_caller(forward: Any, result: Any, mesh: DeviceMesh) -> tuple[Any, list[Tensor], bool]:
     """Gives the result, its tensors, and whether autograd has recorded a DTensor among them."""
+    given = trees.tensors(result)
+    kept = {key: constants.for_keeping(x) for key, x in {id(x): x for x in given}.items()}
     with hook.unhooked():
-        given = trees.tensors(result)
-        found = {id(x): plain_if_whole(x) for x in given}
+        found = {key: plain_if_whole(x) for key, x in kept.items()}
         if not all(isinstance(x, DTensor) for x in found.values()):  # A plain result is out of sight from here on.
             _compare(forward, mesh)
         is_recorded = any(isinstance(x, DTensor) and x.requires_grad for x in given)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from meshfold import _scope
 from meshfold._scope import Scope
 from meshfold.dtensor import patches
-from meshfold.model import outputs, replicas
+from meshfold.model import constants, outputs, replicas
 from meshfold.model.gradients import Gradients
 from meshfold.model.inputs import Dims, Inputs
 from meshfold.model.scope import Listening
@@ -72,6 +72,7 @@ class ShardedForward:
             args, kwargs = self.inputs.sharded(args, kwargs)
             with Scope(self.mesh, self.low_memory, Listening).entered():
                 result = self.forward(*args, **kwargs)
+            constants.after_forward(self.module)
             result, tensors, has_sharded = outputs.for_caller(self.forward, result, self.mesh)
         self._buffers.after_forward(versions)
         if is_recorded:

@@ -140,5 +140,5 @@ def assign(x: DTensor, places: Sequence[int | range | None], value: Tensor) -> N
         raise RuntimeError(f"a value of shape {list(value.shape)} does not fit {[length for _, length in shown]}")
     box = [range(each, each + 1) if isinstance(each, int) else each for each in places if each is not None]
     in_place = not partials.is_recorded(x, value)
-    arguments = x, value, box, [dim for dim, _ in matched], in_place
+    arguments = x, partials.fitted_to(x, value), box, [dim for dim, _ in matched], in_place
     partials.assign(ASSIGNMENT, x, calls.call(REGISTRY[ASSIGNMENT], result_like, arguments, {}))

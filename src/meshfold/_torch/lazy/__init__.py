@@ -1,0 +1,1 @@
+"""What tensors whose values do not exist yet need of PyTorch."""
