@@ -1,6 +1,7 @@
 """Time meshfold against stock DTensor, eager PyTorch and torch.compile on this machine."""
 
 import argparse
+import importlib.util
 import json
 import os
 import platform
@@ -19,13 +20,14 @@ from meshfold._version import __version__
 from meshfold.cli.options import positive
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
 from meshfold.tools import launch
-from meshfold.tools.bench import attention, gpu_model, lengths, local, matmul, model, pieces, sharded
+from meshfold.tools.bench import attention, gpu_model, lengths, local, matmul, model, pieces, sharded, steps
 from meshfold.tools.bench.race import Row, Settings
 from meshfold.tools.tables import table
 
 _ALONE = local.SUITES | model.SUITES | gpu_model.SUITES | {"attention-model": attention.modelled}
 _ON_MESH = sharded.SUITES | {"attention": attention.measured, "matmul": matmul.measured, "across": pieces.measured}
 _ON_MESH |= {"lengths": lengths.measured}
+_ON_MESH |= {"steps": steps.measured}
 _SUITES = [*_ON_MESH, *_ALONE]
 _RESULTS = "MESHFOLD_BENCH_RESULTS"  # the file in which the first rank leaves its rows for the launcher
 
@@ -91,6 +93,8 @@ def main(options: argparse.Namespace) -> int:
         options.parser.error("--device cuda needs a GPU")
     options.device = options.device or ("cuda" if torch.cuda.device_count() >= options.ranks else "cpu")
     settings, chosen = Settings(options.device, options.rounds, options.shrink), options.suites or _SUITES
+    if "steps" in chosen and not importlib.util.find_spec("transformers"):
+        options.parser.error("the suite 'steps' needs transformers: install meshfold[examples], or name other suites")
     on_mesh, found = [name for name in chosen if name in _ON_MESH], {}
     if launch.is_rank():
         found = _as_rank(on_mesh, settings, options.json)
