@@ -201,6 +201,11 @@ def stored_values(x: torch.Tensor) -> torch.Tensor:
     return x.int_repr() if x.is_quantized else x
 
 
+def shares_memory(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """This also works on the meta device, where all addresses are 0."""
+    return torch._C._is_alias_of(x, y)
+
+
 def is_dense(x: torch.Tensor) -> bool:
     """Whether its elements lie in memory once each, without gaps."""
     return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()

@@ -15,6 +15,7 @@ Function = Callable[..., Any]
 Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
 
 unhooked: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass  # a context in which calls go straight to PyTorch
+unheard: Callable[[], Any] = torch._C.DisableTorchFunction  # one in which no mode sees them either
 pass_on: Function = torch._C._disabled_torch_function_impl  # makes a call as if DTensor had no hook
 
 installed: list[None] = []  # It has an entry while the hook is installed.

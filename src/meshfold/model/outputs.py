@@ -27,8 +27,10 @@ def plain_if_whole(x: Tensor) -> Tensor:
     with hook.unhooked():
         if not (isinstance(x, DTensor) and is_here(x)):
             return x
-        deferred.compute([x])
-        if not all(each.is_replicate() or each.is_partial() for each in x.placements):
+        is_sharded = not all(each.is_replicate() or each.is_partial() for each in x.placements)
+        if not (is_sharded and (found := deferred.Deferred.of(x)) and found.may_be_returned):
+            deferred.compute([x])
+        if is_sharded:
             return x
         equality.enter(history.doubts_of([x]), [x.device_mesh])
         plain = copies.lend(x, whole(x, x.device_mesh))

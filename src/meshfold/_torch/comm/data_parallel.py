@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -71,6 +72,11 @@ class FsdpGroup:
         before = self._inner.reduce_grads, self._inner.all_reduce_grads
         self._inner.reduce_grads, self._inner.all_reduce_grads = reduces
         return before
+
+
+def is_fsdp_hook(hook: object) -> bool:
+    """Whether it is the hook that FSDP2 puts on a module's outputs, to gather the weights before their backward."""
+    return isinstance(getattr(hook, "__self__", None), FSDPState)
 
 
 def fsdp_groups(model: nn.Module) -> Iterator[FsdpGroup]:

@@ -69,6 +69,11 @@ class Deferred(ABC):
     def is_usable(self) -> bool:
         return not self.is_computed
 
+    @property
+    def may_be_returned(self) -> bool:
+        """Whether a model's caller may get it as it is. One rank alone may then compute it."""
+        return False
+
     @abstractmethod
     def compute(self) -> None:
         """Give the shards their values. This runs below autograd, on all ranks."""
@@ -144,7 +149,7 @@ def compute(tensors: Iterable[Any]) -> bool:
     return bool(deferred)
 
 
-def _kinds(tensors: Iterable[Tensor]) -> list[type[Deferred]]:
+def kinds_among(tensors: Iterable[Tensor]) -> list[type[Deferred]]:
     """In a compiled function or a transform, no call can use a tensor as it is."""
     kinds: dict[type[Deferred], None] = {}
     for x in tensors:
@@ -165,7 +170,7 @@ def _first_answer(handlers: Iterable[hook.Handler], function: hook.Function, arg
 def watch(function: hook.Function, args: Args, kwargs: Kwargs, work: Callable[[], Any]) -> Any:
     """Make a call while watched tensors are alive: by one of the `uses`, or else by `work`."""
     is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__")
-    if is_attribute or not (kinds := _kinds(tensors_in(*args, *kwargs.values()))):
+    if is_attribute or not (kinds := kinds_among(tensors_in(*args, *kwargs.values()))):
         return copies.watch(function, args, kwargs, work)
     with _set(_running_call, _running_call.get() or function):
         result = _first_answer(dict.fromkeys(use for kind in kinds for use in kind.uses), function, args, kwargs)
@@ -176,7 +181,9 @@ def below_autograd(op: dispatch.Overload, args: Args, kwargs: Kwargs, spread: li
     """Run an op that has reached the dispatcher with deferred tensors. NotImplemented if it has none."""
     node, is_on = stack.running_node(), hook.is_installed()
     # Once meshfold is off, only a backward goes on deferring. What that leaves in `.grad` is computed.
-    if (kinds := _kinds(spread)) and (stack.node_name(node) != "torch::autograd::AccumulateGrad" if node else is_on):
+    if (kinds := kinds_among(spread)) and (
+        stack.node_name(node) != "torch::autograd::AccumulateGrad" if node else is_on
+    ):
         uses = dict.fromkeys(use for kind in kinds for use in kind.dispatched_uses)
         result = _first_answer(uses, op, args, kwargs)
         if result is not NotImplemented:

@@ -250,6 +250,25 @@ def linear_cross_entropy(
 
     Of `options`, a `torch.nn.LinearCrossEntropyOptions`, only `batch_chunk_size` has an effect.
     """
+    rows = options.batch_chunk_size if options else None
+    settings = reduction, ignore_index, label_smoothing, z_loss, rows
+    return linear_loss(input, linear_weight, target, linear_bias, weight, *settings)
+
+
+def linear_loss(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    linear_bias: Tensor | None,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int | None,
+    label_smoothing: float,
+    z_loss: float = 0.0,
+    rows: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`rows` are those of a block. With a `dtype`, it is as if the logits had been widened to that."""
     given = _Tensors(input, linear_weight, target, linear_bias, weight)
     require_tensors(
         _NAME, **{name: x for name, x in given._asdict().items() if x is not None or name in given._fields[:3]}
@@ -257,8 +276,8 @@ def linear_cross_entropy(
     _check_shapes(given, ignore_index)
     if input.ndim == 1:
         given = given._replace(input=input[None], target=target.reshape(1, *target.shape[: target.is_floating_point()]))
-    dtype, device_type = input.dtype, input.device.type
-    if is_cast := device_type != "meta" and torch.is_autocast_enabled(device_type) and dtype != torch.float64:
+    dtype, device_type = dtype or input.dtype, input.device.type
+    if is_cast := device_type != "meta" and torch.is_autocast_enabled(device_type) and input.dtype != torch.float64:
         dtype, narrow = torch.float32, torch.get_autocast_dtype(device_type)
         names = (name for name in ("input", "linear_weight", "linear_bias") if getattr(given, name) is not None)
         given = given._replace(**{name: getattr(given, name).to(narrow) for name in names})
@@ -272,7 +291,7 @@ def linear_cross_entropy(
         )
     dtype = torch.promote_types(dtype, target.dtype) if target.is_floating_point() else dtype
     needed = (x is not None and x.requires_grad and torch.is_grad_enabled() and reduction != "none" for x in given)
-    ahead, rows = sum(1 << n for n, each in enumerate(needed) if each), options and options.batch_chunk_size
+    ahead = sum(1 << n for n, each in enumerate(needed) if each)
     settings = reduction, -100 if ignore_index is None else ignore_index, label_smoothing, z_loss, rows or 0
     with torch.autocast(device_type, enabled=False) if is_cast else nullcontext():
         loss: Tensor = calls.anywhere(torch.ops.meshfold.linear_cross_entropy.default, *given, *settings, dtype, ahead)[

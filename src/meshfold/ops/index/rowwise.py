@@ -116,8 +116,10 @@ def _declared_op(function: hook.Function, args: Args, kwargs: Kwargs, rows: Mapp
     return found if isinstance(found, Op) else None
 
 
-def _follow_rule(op: Op, rows: Mapping[int, int], uniform: Collection[int] = ()) -> list[int | None]:
-    """The row dim of each output. Tensors in `uniform` are alike along every dim, and so are in any order."""
+def _follow_rule(
+    op: Op, rows: Mapping[int, int], uniform: Collection[int] = (), outputs: int | None = None
+) -> list[int | None]:
+    """The row dim of each of the first `outputs`. Tensors in `uniform` are alike along every dim, so in any order."""
     if op.runs is Runs.ALWAYS or op.writes or type(op).plan is not Op.plan:
         raise _OrderMatters  # Such an op may go by global positions, even along a free dim.
     rule = op.rule(op.operands[0].dtype)
@@ -130,11 +132,11 @@ def _follow_rule(op: Op, rows: Mapping[int, int], uniform: Collection[int] = ())
     if isinstance(op, SumOp) and label in rule.folded:
         return [None]  # The order of a sum changes only its rounding, as sharding does.
     placed = rule.folded | rule.indexed | rule.whole | rule.ordered | rule.exchanged | {*rule.follows, *rule.becomes}
-    if label is None or label in placed or any(own.count(label) != 1 for own in bound.outputs):
+    if label is None or label in placed or any(own.count(label) != 1 for own in bound.outputs[:outputs]):
         raise _OrderMatters
     if any(own.count(label) != (x.position in rows) for x, own in terms if x.position not in uniform):
         raise _OrderMatters
-    return [own.index(label) for own in bound.outputs]
+    return [own.index(label) for own in bound.outputs[:outputs]]
 
 
 class Viewed(NamedTuple):
@@ -175,6 +177,7 @@ class _Follower(dispatch.EagerMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.rows, self.uniform, self.written = {id(given[n]): 0 for n in with_rows}, set[int](), set[int]()
         self.bases: dict[int, int] = {}
+        self.draws = False
         self._kept, self._device = list(given), device
 
     def base_of(self, x: Tensor) -> int:
@@ -186,6 +189,7 @@ class _Follower(dispatch.EagerMode):
             if device.type != self._device.type or device.index not in (None, self._device.index):
                 raise _OrderMatters
             kwargs["device"] = torch.device("meta")
+        self.draws |= noise.draws(func, args, kwargs)
         given = tensors_in(*args, *kwargs.values())
         rows = {n: self.rows[id(x)] for n, x in enumerate(given) if id(x) in self.rows and name not in _FILLS}
         uniform = {n for n, x in enumerate(given) if id(x) in self.uniform}
@@ -250,6 +254,28 @@ def _traced(function: hook.Function, args: Args, kwargs: Kwargs, with_rows: froz
     if not made or any(seen.base_of(x) in inputs or seen.rows.get(id(x), 0) for x in made):
         raise _OrderMatters
     return RowWise(with_rows, tuple(id(x) in seen.rows for x in made))
+
+
+def keeps_rows(
+    function: hook.Function, args: Args, kwargs: Kwargs, with_rows: Collection[int], dim: int, device: torch.device
+) -> bool:
+    """Whether a call treats each place along `dim` by itself, leaves that dim where it is, and draws no random number.
+
+    Its tensors are on the meta device, and stand for tensors on `device`. It may write to the first one only.
+    """
+    given, rows = tensors_in(*args, *kwargs.values()), dict.fromkeys(with_rows, dim)
+    seen = _Follower(given, (), device)
+    try:
+        op = _declared_op(function, args, kwargs, rows)
+        seen.rows = {} if op else {id(given[n]): dim for n in rows}
+        with seen:
+            made = tensors_in(function(*args, **kwargs))
+        dims = _follow_rule(op, rows, outputs=len(made)) if op else [seen.rows.get(id(x)) for x in made]
+    except Exception:  # If the call itself is wrong, the usual way raises its error.
+        return False
+    if seen.draws or seen.written & {*map(id, given[1:])} or {*dims} != {dim}:
+        return False
+    return len({x.shape[dim] for x in (*made, *(given[n] for n in rows))}) == 1
 
 
 def _tried(function: hook.Function, args: Args, kwargs: Kwargs, with_rows: frozenset[int]) -> RowWise | None:
