@@ -2,13 +2,13 @@
 
 Tensors are [batch, heads, length, features]. There may be fewer heads of keys and values than of queries. The
 log-sum-exp is [batch, heads, queries]. A row is *blind* if all its scores are -inf; its output is zero. A causal call
-is square, since the kernels align a rectangle's diagonal differently.
+is square, since the kernels align a rectangle's diagonal differently. CUDA's kernels have only run as stand-ins.
 """
 
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
@@ -27,6 +27,17 @@ _SWITCHES: dict[str, tuple[Callable[[], bool], Callable[[bool], object]]] = {
 _SAFE_FLOOR = -(2.0**126)  # float32 can multiply this by log2(e) and divide it again, and get the same bits
 
 
+# A context in which neither a subclass nor a mode sees calls.
+without_overrides: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
+
+
+class Lengths(NamedTuple):
+    """The numbers of queries and of keys in documents that follow each other, and see nothing of each other."""
+
+    queries: Sequence[int]
+    keys: Sequence[int]
+
+
 class Block(NamedTuple):
     query: Tensor
     key: Tensor
@@ -36,6 +47,9 @@ class Block(NamedTuple):
     scale: float
     dropout: float
     top: Tensor | None = None  # the largest of each row of the bias, if that may hold more than 0 and -inf
+    # The last two need a kernel that `takes_windows`. With lengths, the batch has one row.
+    window: tuple[int, int] | None = None  # keys behind and ahead, or -1 for all; the last query is at the last key
+    lengths: Lengths | None = None
 
 
 def is_swallowed(top: Tensor) -> Tensor:
@@ -46,6 +60,7 @@ def is_swallowed(top: Tensor) -> Tensor:
 class Kernel(Protocol):
     hides_blind_rows: bool  # by giving them a log-sum-exp of 0, rather than -inf
     differentiates_bias: bool
+    takes_windows: bool
 
     def forward(self, block: Block) -> Sequence[Tensor]:
         """The output and the log-sum-exp, and then whatever repeats its dropout."""
@@ -55,7 +70,7 @@ class Kernel(Protocol):
 
 
 class CpuFlash:
-    hides_blind_rows, differentiates_bias = True, False
+    hides_blind_rows, differentiates_bias, takes_windows = True, False, False
 
     def forward(self, block: Block) -> Sequence[Tensor]:
         options = {"attn_mask": block.bias, "scale": block.scale}
@@ -72,7 +87,7 @@ def _random_state(results: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 class CudaFlash:
-    hides_blind_rows, differentiates_bias = False, False
+    hides_blind_rows, differentiates_bias, takes_windows = False, False, False
 
     def forward(self, block: Block) -> Sequence[Tensor]:
         found = _aten._scaled_dot_product_flash_attention(*block[:3], block.dropout, block.causal, scale=block.scale)
@@ -94,7 +109,7 @@ class CudaEfficient:
     to `_SAFE_FLOOR`, and their log-sum-exp is moved back.
     """
 
-    hides_blind_rows, differentiates_bias = True, True
+    hides_blind_rows, differentiates_bias, takes_windows = True, True, False
 
     def _operands(self, block: Block) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         (query, key, value, bias), keys = block[:4], block.key.shape[2]
@@ -148,7 +163,7 @@ def allowing(*backends: str) -> Iterator[None]:
                 switch(False)
 
 
-def cuda_kernel(block: Block, bias_dtype: torch.dtype | None) -> Kernel | None:
+def cuda_kernel(block: Block, bias_dtype: torch.dtype | None, is_regular: bool = False) -> Kernel | None:
     query, key, value = block[:3]
     if query.shape[3] % 8 or value.shape[3] % 8:
         return None  # `scaled_dot_product_attention` would pad them
@@ -166,11 +181,11 @@ def cuda_kernel(block: Block, bias_dtype: torch.dtype | None) -> Kernel | None:
             return CudaEfficient() if cuda.can_use_efficient_attention(call) else None
 
 
-def fused_kernel(block: Block, bias_dtype: torch.dtype | None) -> Kernel | None:
+def fused_kernel(block: Block, bias_dtype: torch.dtype | None, is_regular: bool = False) -> Kernel | None:
     """A kernel that takes blocks like this, if there is one and `sdpa_kernel` allows it. Grad mode has no say."""
     query, _, value = block[:3]
     if query.is_cuda:
-        return cuda_kernel(block, bias_dtype)
+        return cuda_kernel(block, bias_dtype, is_regular)
     is_plain = not block.dropout and query.shape[3] == value.shape[3] > 0
     return CpuFlash() if (query.is_cpu or query.is_meta) and is_plain and cuda.flash_sdp_enabled() else None
 

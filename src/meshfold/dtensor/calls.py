@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from meshfold import _scope
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, spellings
 from meshfold._torch.saved import saving, selective
@@ -57,7 +58,9 @@ def operand(position: int, x: Tensor) -> Operand:
 
 def _modes(declaration: Declaration, function: hook.Function) -> tuple[Any, ...]:
     """All that decides a call's answer, apart from its arguments."""
-    return declaration, function, torch.is_grad_enabled(), torch.get_default_dtype(), dispatch.autocast_dtypes()
+    low_memory = (scope := _scope.running.get()) is not None and scope.low_memory
+    dtypes = torch.get_default_dtype(), dispatch.autocast_dtypes()
+    return declaration, function, torch.is_grad_enabled(), dtypes, low_memory
 
 
 def _rehearsed(

@@ -10,7 +10,7 @@ from meshfold.ops.fused.loss import cross_entropy
 from meshfold.ops.fused.norms import add_rms_norm, rms_norm
 from meshfold.ops.fused.rotary import rotary_mul
 from meshfold.ops.order.sampling import sample
-from meshfold.ops.sdpa.op import attention
+from meshfold.ops.sdpa.attend import attention
 
 __all__ = [
     "add_rms_norm",

@@ -29,7 +29,7 @@ from torch.utils.checkpoint import checkpoint
 
 import meshfold
 from meshfold._torch import attention as adapter
-from meshfold.ops.sdpa import op, tiles
+from meshfold.ops.sdpa import planning, tiles
 from meshfold.tools.explain import explanation, steps
 from meshfold.tools.meter import Listener
 from meshfold.tools.shards import distribute
@@ -42,7 +42,7 @@ def small_tiles(monkeypatch):
     """So that short inputs are cut into many tiles, and idle ranks help."""
     monkeypatch.setattr(tiles, "_QUERIES", (2, 2))
     monkeypatch.setattr(tiles, "_ELEMENTS", (40, 40))
-    monkeypatch.setattr(op, "_BYTES_A_FLOP_TO_HELP", 0)
+    monkeypatch.setattr(planning, "BYTES_A_FLOP_TO_HELP", 0)
 
 
 def qkv(heads=2, shared=None, queries=7, keys=None, batch=(2,), values=4, dtype=torch.float64):
@@ -267,7 +267,7 @@ def test_narrow_floats_and_autocast(ranks, small_tiles, dtype):
 
 @pytest.mark.parametrize("name", ["causal", "causal, more keys", "grouped", "boolean mask", "bias"])
 def test_the_conventions_of_the_cuda_kernels(as_on_an_accelerator, ranks, small_tiles, monkeypatch, name):
-    def chosen(block, bias_dtype):
+    def chosen(block, bias_dtype, is_regular):
         return adapter.CudaEfficient() if bias_dtype or name == "grouped" else adapter.CudaFlash()
 
     monkeypatch.setattr(tiles, "fused_kernel", chosen)

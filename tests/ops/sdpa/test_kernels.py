@@ -11,7 +11,7 @@ from support import INF, NAN, R, S, on
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from meshfold.ops.sdpa import op, planning, tiles
+from meshfold.ops.sdpa import planning, tiles
 from meshfold.tools.shards import distribute
 
 attend = F.scaled_dot_product_attention
@@ -223,9 +223,9 @@ def test_the_mask_of_dropout_is_the_same_for_every_plan(ranks, one_seed, monkeyp
 def test_dropout_under_a_reentrant_checkpoint(ranks, backends, one_seed, monkeypatch, has_bias):
     """The first pass has no gradients, and in it the bias needs none."""
     monkeypatch.setattr(tiles, "_ELEMENTS", (1 << 12, 1 << 12))
-    monkeypatch.setattr(op, "_BYTES_A_FLOP_TO_HELP", 0)
+    monkeypatch.setattr(planning, "BYTES_A_FLOP_TO_HELP", 0)
     plans, cheapest = set(), planning.Planner.cheapest
-    monkeypatch.setattr(planning.Planner, "cheapest", lambda self: plans.add((plan := cheapest(self)).roles) or plan)
+    monkeypatch.setattr(planning.Planner, "cheapest", lambda self: plans.add((way := cheapest(self)).plan.roles) or way)
     tensors = [*torch.randn(3, 1, 4, 256, 16), torch.randn(1, 256)]
 
     def block(query, key, value, bias):

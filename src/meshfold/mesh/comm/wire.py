@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,22 +51,39 @@ def exchange(
     return [from_bytes(data, shape, dtype) for data, shape in zip(received.split(lengths), shapes, strict=True)]
 
 
+class Awaited(NamedTuple):
+    """A tensor that is to come from another rank."""
+
+    source: int
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+
 def start_passing(
-    tensors: Sequence[Tensor],
-    shapes: Sequence[Sequence[int]],
-    to: int,
-    source: int,
+    leaving: Sequence[tuple[int, Tensor]],
+    coming: Sequence[Awaited],
+    device: torch.device,
     ranks: int,
     comm: Communicator,
     mesh_dim: int | None,
 ) -> Callable[[], list[Tensor]]:
-    """Send tensors to one rank, while as many of these shapes come from another. Gives a function that waits."""
-    dtypes, data = [x.dtype for x in tensors], joined([as_bytes(x) for x in tensors])
-    lengths = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
+    """Send each tensor to its rank. Those between two ranks keep their order. Gives a function that waits."""
     received, sent = [0] * ranks, [0] * ranks
-    received[source], sent[to] = sum(lengths), len(data)
+    lengths = [math.prod(each.shape) * each.dtype.itemsize for each in coming]
+    for to, x in leaving:
+        sent[to] += x.numel() * x.element_size()
+    for each, length in zip(coming, lengths, strict=True):
+        received[each.source] += length
+    pieces = [as_bytes(x) for _, x in sorted(leaving, key=lambda each: each[0])]
+    data = joined(pieces) if pieces else torch.empty(0, dtype=torch.uint8, device=device)
     arrival = comm.start_all_to_all(data, received, sent, mesh_dim)
-    return lambda: [*map(from_bytes, arrival().split(lengths), shapes, dtypes)]
+
+    def wait() -> list[Tensor]:
+        order, arrived = sorted(range(len(coming)), key=lambda n: coming[n].source), arrival()
+        parts = dict(zip(order, arrived.split([lengths[n] for n in order]) if order else (), strict=True))
+        return [from_bytes(parts[n], each.shape, each.dtype) for n, each in enumerate(coming)]
+
+    return wait
 
 
 def send_rows(columns: Sequence[Parcels], received: list[int], comm: Communicator, mesh_dim: int) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import hook
-from meshfold._torch.attention import Block, fused_kernel
+from meshfold._torch.attention import Block
 from meshfold.dtensor.boundary import communicator
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.folds import State, compute_dtype
@@ -22,8 +22,7 @@ from meshfold.folds.attention import Attention
 from meshfold.mesh.comm import wire
 from meshfold.mesh.comm.communicator import Communicator, mechanism
 from meshfold.ops.cache.appended import Rows, append, is_traced, plain, rows_of
-from meshfold.ops.sdpa.states import state_of
-from meshfold.ops.sdpa.unfused import Unfused
+from meshfold.ops.sdpa.states import state_of_block
 
 _MOST_QUERIES = 128  # More are worth a plan, and tiles.
 
@@ -39,9 +38,7 @@ def _state(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
         bias, top = mask.contiguous(), mask.amax(-1, keepdim=True)
     query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
     block = Block(query, key, value, bias, False, scale, 0.0, top)
-    kernel = fused_kernel(block, None if bias is None else bias.dtype) or Unfused(None)
-    output, log_total, *_ = kernel.forward(block)
-    return state_of(kernel, block, output, log_total)
+    return state_of_block(block)
 
 
 @mechanism("fold (Attention)")

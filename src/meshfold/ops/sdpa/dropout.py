@@ -16,49 +16,43 @@ from meshfold.dtensor.dispatch import noise
 from meshfold.folds import is_accelerator
 from meshfold.local.noise import scrambled
 from meshfold.mesh.comm.collective import Group
-from meshfold.mesh.constants import constant
 from meshfold.mesh.plan.context import RankContext
-from meshfold.ops.sdpa.pattern import Tile
+from meshfold.ops.sdpa.masks.base import Tile
 
 _ODD_FACTOR = 0x2C1B3C6D
 
 
-def _global_heads(context: RankContext) -> list[int]:
-    """The places of this rank's heads among all heads of the whole batch, in row-major order."""
-    places = [0]
-    for dim, size in enumerate(context.output_layout().shape[:-2]):
-        held = [index for run in context.held_of_output(dim).runs for index in run]
-        places = [place * size + index for place in places for index in held]
-    return places
+def kept(chance: float, seed: int, heads: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    """Whether dropout keeps the weights at these global positions. `heads` counts through the whole batch.
+
+    Each row and each key gets random bits. Only their mixing touches the whole tile, and takes 32 bits.
+    """
+    rows, columns = scrambled(scrambled(heads + seed) + queries), scrambled(~keys - seed)
+    bits = (rows.int() ^ (columns >> 32).int()).mul_((rows >> 32).int() | 1)
+    bits = bits.bitwise_xor_(bits >> 15).mul_(_ODD_FACTOR)
+    return bits >= min(math.floor(chance * 2**32), 2**32 - 1) - 2**31
 
 
 @dataclass(frozen=True)
 class Dropout:
     chance: float
     seed: int
-    first_head: int  # the global place of this rank's first head
-    heads: Tensor  # those of all its heads, as [batch, heads, 1, 1]
+    heads: int  # in a row of the batch, on all ranks together
+    device: torch.device
 
     @staticmethod
-    def drawn(chance: float, context: RankContext, query: Tensor) -> "Dropout":
-        # A fused kernel's mask depends on the plan anyway, so on an accelerator only replicas need to agree.
-        everyone = Group(context.comm, tuple(range(len(context.comm.shape))))
-        group = noise.replicas(context) if is_accelerator(query.device.type) else everyone
-        seed = 0 if query.is_meta else noise.shared_seed(dispatch.default_generator(query.device), group)
-        places = _global_heads(context)
-        heads = constant(places, query.device).view(*query.shape[:2], 1, 1)
-        return Dropout(chance, seed, min(places, default=0), heads)
+    def drawn(chance: float, seed: int | None, context: RankContext, device: torch.device) -> "Dropout":
+        if seed is None:
+            # A fused kernel's mask depends on the plan anyway, so on an accelerator only replicas need to agree.
+            everyone = Group(context.comm, tuple(range(len(context.comm.shape))))
+            group = noise.replicas(context) if is_accelerator(device.type) else everyone
+            seed = 0 if device.type == "meta" else noise.shared_seed(dispatch.default_generator(device), group)
+        return Dropout(chance, seed, math.prod(context.output_layout().shape[-3:-2]), device)
 
     def kept(self, tile: Tile) -> Tensor:
-        """Each row and each key gets random bits. Only their mixing touches the whole tile, and takes 32 bits."""
-        heads = self.heads if tile.row is None else self.heads[tile.row : tile.row + 1]
-        queries, keys = (torch.arange(x.start, x.stop, device=heads.device) for x in (tile.queries, tile.keys))
-        rows, columns = scrambled(scrambled(heads + self.seed) + queries[:, None]), scrambled(~keys - self.seed)
-        bits = (rows.int() ^ (columns >> 32).int()).mul_((rows >> 32).int() | 1)
-        bits = bits.bitwise_xor_(bits >> 15).mul_(_ODD_FACTOR)
-        return bits >= min(math.floor(self.chance * 2**32), 2**32 - 1) - 2**31
+        batch, heads, queries, keys = tile.positions(self.device)
+        return kept(self.chance, self.seed, batch * self.heads + heads, queries, keys)
 
     def seeded(self, tile: Tile) -> AbstractContextManager[None]:
         """For a fused kernel. Ranks that compute the same tile draw alike, and no others do."""
-        seed = hash((self.seed, self.first_head, tile.row or 0, tile.queries.start, tile.keys.start))
-        return noise.seeded(dispatch.default_generator(self.heads.device), seed)
+        return noise.seeded(dispatch.default_generator(self.device), hash((self.seed, *(x[0] for x in tile))))

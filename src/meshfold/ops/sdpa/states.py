@@ -10,10 +10,11 @@ import math
 import torch
 from torch import Tensor
 
-from meshfold._torch.attention import Block, Kernel, is_swallowed
+from meshfold._torch.attention import Block, Kernel, fused_kernel, is_swallowed
 from meshfold.folds import State, compute_dtype
 from meshfold.local.sort import may_filter
 from meshfold.ops.reduce.base import widened
+from meshfold.ops.sdpa.unfused import Unfused
 
 _NEARLY_INFINITE = -1e30  # a kernel may overflow where our own product does not, as it scales at another step
 
@@ -55,3 +56,9 @@ def state_of(kernel: Kernel, block: Block, output: Tensor, log_total: Tensor) ->
     # A huge bias has swallowed the logarithm of the number of keys, too.
     ties = (block.bias == block.top).sum(-1, keepdim=True)
     return output, peak, torch.where(is_swallowed(block.top), ties, torch.ones_like(peak))
+
+
+def state_of_block(block: Block) -> State:
+    """The state of one block without dropout, from whichever kernel takes it."""
+    kernel = fused_kernel(block, None if block.bias is None else block.bias.dtype)
+    return state_of(kernel, block, *kernel.forward(block)[:2]) if kernel else Unfused(None).state(block)

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from meshfold.mesh.constants import constant
+from meshfold.ops.sdpa.masks.table import Table
 
 
 class Tile(NamedTuple):
@@ -72,6 +73,8 @@ def hiding_bound(dtype: torch.dtype) -> float:
 
 class Mask(ABC):
     """A mask that is read in tiles. True means "may attend", and numbers are added to the scores."""
+
+    table: Table | None = None  # `survey.table_of` keeps it here, unless the mask knows it already.
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
         """`shape` is `[batch or 1, heads or 1, queries, keys]`."""
