@@ -202,12 +202,15 @@ def test_sparse_gradients(ranks):
     compare(ranks, lambda model: model(torch.arange(26).view(2, 13) % 5).sin().sum().backward(), single)
 
 
-def grid():
-    return DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("data", "sequence"))
+def parts_of(grid):
+    """All four ranks, and the grid with its two dims. They have the groups that exist, since new ones are costly."""
+    dims = {"data": grid.get_group(0), "sequence": grid.get_group(1)}
+    named = DeviceMesh.from_group([*dims.values()], "cpu", grid.mesh, mesh_dim_names=tuple(dims))
+    return DeviceMesh.from_group(dist.group.WORLD, "cpu"), named
 
 
-def with_ddp(model, mesh):
-    return DistributedDataParallel(model, process_group=mesh.get_group())
+def with_ddp(model, mesh, **options):
+    return DistributedDataParallel(model, process_group=mesh.get_group(), **options)
 
 
 def with_fsdp(model, mesh, **options):
@@ -228,6 +231,12 @@ def wrap(model, mesh):
 STACKS = {
     "DDP on other ranks": (lambda x, world, grid: wrap(with_ddp(x, grid["data"]), grid["sequence"]), 1.6),
     "DDP on all ranks": (lambda x, world, grid: wrap(with_ddp(x, world), grid["sequence"]), 1.6),
+    "DDP with its options": (
+        lambda x, world, grid: wrap(
+            with_ddp(x, grid["data"], find_unused_parameters=True, gradient_as_bucket_view=True), grid["sequence"]
+        ),
+        1.6,
+    ),
     "DDP afterwards": (lambda x, world, grid: with_ddp(wrap(x, grid["sequence"]), grid["data"]), 9),
     "DDP with a hook": (
         lambda x, world, grid: with_own_hook(wrap(with_ddp(x, grid["data"]), grid["sequence"]), grid["data"]),
@@ -248,8 +257,9 @@ STACKS = {
 def test_data_parallel_replicas_accumulate(gloo, stack):
     wrapped, most = STACKS[stack]
 
-    def job(world):
-        meshes, rows, single = grid(), noise(2, 3, 1, 13, 96), Mixer(96)
+    def job(grid):
+        world, meshes = parts_of(grid)
+        rows, single = noise(2, 3, 1, 13, 96), Mixer(96)
         model = wrapped(Mixer(96), world, meshes)
         for _ in range(2):  # DDP rearranges its buckets once.
             model.zero_grad()
@@ -262,7 +272,7 @@ def test_data_parallel_replicas_accumulate(gloo, stack):
         assert_same(gradients(model), gradients(single))
         return sum(sums_in(meter.transfers)) / sum(each.nbytes for each in single.parameters())
 
-    assert max(on(gloo, (4,), job)) <= most
+    assert max(on(gloo, (2, 2), job)) <= most
 
 
 @pytest.mark.parametrize("lengths", [(13, 2), (2, 13), (13, 13, 2, 13)])
@@ -287,8 +297,9 @@ def test_fsdp_takes_shares_and_whole_gradients_in_any_order(gloo, lengths):
 
 
 def test_fsdp_on_other_ranks_gets_the_first_ranks_weights_and_sums_in_its_reduce_dtype(gloo):
-    def job(world):
-        meshes, policy = grid(), MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    def job(grid):
+        _, meshes = parts_of(grid)
+        policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
         own = Mixer(seed=meshes["sequence"].get_local_rank()).float()
         model, dtypes = wrap(with_fsdp(own, meshes["data"], mp_policy=policy), meshes["sequence"]), set()
         model.set_all_reduce_hook(lambda part: dtypes.add(part.dtype))
@@ -298,14 +309,14 @@ def test_fsdp_on_other_ranks_gets_the_first_ranks_weights_and_sums_in_its_reduce
         assert_same(gradients(model), gradients(single), atol=0.3, rtol=0.1)
         return dtypes, [each.tolist() for each in whole(gradients(model)).values()]
 
-    found = on(gloo, (4,), job)
+    found = on(gloo, (2, 2), job)
     assert found == [found[0]] * 4 and found[0][0] == {torch.float32}
 
 
 @pytest.mark.parametrize("seeds", ["alike", "by rank"])
 def test_replicas_draw_different_noise(gloo, seeds):
-    def job(world):
-        meshes = grid()
+    def job(grid):
+        _, meshes = parts_of(grid)
         model = Function(lambda linear, x: (linear(x), torch.rand(())), nn.Linear(4, 4).double())
         model = meshfold.shard_input(with_ddp(model, meshes["data"]), meshes["sequence"])
         torch.manual_seed(dist.get_rank() if seeds == "by rank" else 0)
@@ -313,6 +324,6 @@ def test_replicas_draw_different_noise(gloo, seeds):
         rows.sum().backward()
         return drawn.item()
 
-    found, first = on(gloo, (4,), job), [torch.rand((), generator=torch.manual_seed(n)).item() for n in (0, 2)]
+    found, first = on(gloo, (2, 2), job), [torch.rand((), generator=torch.manual_seed(n)).item() for n in (0, 2)]
     assert found[0] == found[1] == first[0] != found[2] == found[3]
     assert seeds == "alike" or found[2] == first[1]

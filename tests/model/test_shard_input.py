@@ -113,6 +113,17 @@ def test_results_are_found_in_any_container_and_may_be_written_to(ranks):
     assert on(ranks, (2,), job) == [(torch.Tensor, 600, torch.Tensor, 6, DTensor)] * 2
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_write_to_an_argument_reaches_the_caller(ranks, mode, rows):
+    def job(mesh):
+        with mode():
+            found = meshfold.shard_input(Function(lambda x: x[:, 1:].relu_().cumsum(1)), mesh)(x := noise(rows, 9))
+            assert_same((found, x), ((single := noise(rows, 9))[:, 1:].relu_().cumsum(1), single))
+
+    on(ranks, (3,), job)
+
+
 def test_the_model_is_saved_and_copied_as_before(gloo):
     def job(mesh):
         model, x = meshfold.shard_input(Mixer(), mesh), noise(1, 9, 4)
@@ -151,6 +162,8 @@ def test_weights_and_buffers_are_the_first_ranks(gloo):
         torch.manual_seed(seed)
         model = nn.Sequential(nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3)).double()
         model[1].running_mean.normal_()
+        model.register_buffer("odd", torch.randint(99, (3, 2), dtype=torch.int16).T)
+        model.register_buffer("expanded", torch.arange(3).expand(2, 3))
         return model
 
     def job(mesh):

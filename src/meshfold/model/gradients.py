@@ -21,7 +21,7 @@ from meshfold._torch.comm import data_parallel
 from meshfold._torch.comm.data_parallel import FsdpGroup
 from meshfold._torch.patches import Lease, lease
 from meshfold.dtensor.boundary import communicator
-from meshfold.dtensor.plain.averages import Averager, averagers, note_hook
+from meshfold.dtensor.plain.averages import Averager, averagers, is_on_device, note_hook
 from meshfold.mesh.comm.buckets import Buckets
 from meshfold.model.ranks import from_each_rank, ranks_along, ranks_of
 from meshfold.model.scope import CALLS
@@ -57,7 +57,7 @@ class _InBuckets(Averager):
     def _add(self, weight: Tensor) -> None:
         self._owing[weight] = True
         # A share is never sparse, so a sparse gradient is whole.
-        if weight.grad is not None and weight.grad.layout == torch.strided:
+        if weight.grad is not None and weight.grad.layout == torch.strided and is_on_device(weight, self.mesh):
             self._buckets.add(id(weight), weight.grad.detach())
 
     def after_backward(self, has_failed: bool) -> None:
@@ -154,6 +154,10 @@ class Gradients:
             self._widened = ref(ddp)
         self.data_parallel_ranks |= ranks
 
+    def has_replicas_here(self) -> bool:
+        """Whether this forward is one of DDP's or FSDP2's, which the other replicas make too."""
+        return bool(self._fsdp) or data_parallel.running_ddp() is not None
+
     def _assign(self, ddp: DistributedDataParallel | None) -> None:
         averagers.update((weight, self._ours) for weight in self.weights)
         if ddp is None:
@@ -176,7 +180,7 @@ class Gradients:
         if not has_sharded:
             for x in results:
                 if x.grad_fn is not None:
-                    x.register_hook(lambda _: autograd.after_this_backward(self._average_whole_gradients))
+                    x.grad_fn.register_prehook(lambda _: autograd.after_this_backward(self._average_whole_gradients))
 
     def _average_whole_gradients(self) -> None:
         """Kernels that are not deterministic leave other roundings on each rank, and the weights would drift."""

@@ -1,23 +1,33 @@
 """Choose which arguments of a model to shard, and cut each rank's part out of them."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from meshfold._torch import hook
-from meshfold.dtensor.boundary import layout_on, on_mesh, relayout
+from meshfold._torch import dtensor, hook, watched
+from meshfold.dtensor.boundary import communicator, layout_of, layout_on, on_mesh, relayout, whole
 from meshfold.engine.arguments import Args, Kwargs
+from meshfold.mesh.plan import reports
 from meshfold.model import trees
 
 Key = int | str  # an argument's position or name
 Dims = Mapping[Key, int]
 
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class _Cut(NamedTuple):
+    key: Key
+    plain: Tensor
+    shard: DTensor
+    version: int  # of the shard, before the model has seen it
 
 
 class Inputs:
@@ -53,17 +63,31 @@ class Inputs:
         shape = given[key].shape
         return {key: max(range(1, len(shape)), key=shape.__getitem__, default=0)}
 
-    def _cut(self, key: Key, dim: int, x: Tensor) -> Tensor:
+    def _cut(self, made: list[_Cut], key: Key, dim: int, x: Tensor) -> Tensor:
         mesh = self._mesh
         if not -x.ndim <= dim < x.ndim:
             raise IndexError(f"dims asks for dim {dim} of the argument {key!r}, which has the shape {list(x.shape)}")
         if isinstance(x, DTensor) or x.shape[dim] < mesh.size():
             return x
-        return relayout(on_mesh(x, mesh), layout_on(mesh, x.shape, x.dtype, [Shard(dim % x.ndim)] * mesh.ndim))
+        shard = relayout(on_mesh(x, mesh), layout_on(mesh, x.shape, x.dtype, [Shard(dim % x.ndim)] * mesh.ndim))
+        if shard.is_inference():  # It would not count writes.
+            with torch.inference_mode(False):
+                shard = dtensor.wrap(dtensor.counting_writes(dtensor.local_of(shard)), watched.plain_spec(shard))
+        made.append(_Cut(key, x, shard, dtensor.version(shard)))
+        return shard
 
-    def sharded(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    @contextmanager
+    def sharded(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[Args, Kwargs]]:
+        """What the model writes to a shard reaches the caller's tensor afterwards, as it would in one process."""
         given: dict[Key, Any] = {self._key(n): x for n, x in enumerate(args)} | kwargs
+        made: list[_Cut] = []
         with hook.unhooked():
             for key, dim in (self._first_tensor(given) if self._dims is None else self._dims).items():
-                given[key] = trees.mapped(partial(self._cut, key, dim), given.get(key))
-        return tuple(given[self._key(n)] for n in range(len(args))), {name: given[name] for name in kwargs}
+                given[key] = trees.mapped(partial(self._cut, made, key, dim), given.get(key))
+        yield tuple(given[self._key(n)] for n in range(len(args))), {name: given[name] for name in kwargs}
+        for key, plain, shard, version in made:
+            if dtensor.version(shard) != version:
+                with hook.unhooked():
+                    layout, what = layout_of(shard), f"a write to the model's argument {key!r}"
+                    reports.report_move(what, layout, layout.replicated(), communicator(self._mesh))
+                    plain.copy_(whole(shard, self._mesh))

@@ -16,9 +16,9 @@ from meshfold.dtensor.views import copies
 from meshfold.model import constants, trees
 
 
-def _compare_gradient(mesh: DeviceMesh, gradient: Tensor | None) -> None:
+def _compare_gradient(mesh: DeviceMesh, gradients: tuple[Tensor | None, ...]) -> None:
     """What the caller did with a plain result was out of sight, and may have differed among the ranks."""
-    if gradient is not None and gradient.numel() and not gradient.is_meta:
+    if (gradient := gradients[0]) is not None and gradient.numel() and not gradient.is_meta:
         equality.enter(equality.notes_of("the backward of a model's result", [gradient], mesh), [mesh])
 
 
@@ -34,8 +34,8 @@ def plain_if_whole(x: Tensor) -> Tensor:
             return x
         equality.enter(history.doubts_of([x]), [x.device_mesh])
         plain = copies.lend(x, whole(x, x.device_mesh))
-        if plain.requires_grad:
-            plain.register_hook(partial(_compare_gradient, x.device_mesh))
+        if plain.grad_fn:
+            plain.grad_fn.register_prehook(partial(_compare_gradient, x.device_mesh))
         return plain
 
 

@@ -11,6 +11,7 @@ from meshfold._torch import dtensor, hook, stack
 from meshfold._torch.comm import data_parallel
 from meshfold.dtensor.boundary import communicator, layout_of
 from meshfold.mesh.comm.agreement.sketch import forget_sketches
+from meshfold.mesh.comm.bytewise import as_bytes, from_bytes
 from meshfold.model.outputs import plain_if_whole
 from meshfold.model.ranks import from_each_rank, is_pretence, ranks_along
 
@@ -19,12 +20,20 @@ _STATISTICS = ("running_mean", "running_var")
 
 def _broadcast(tensors: Iterable[Tensor], mesh: DeviceMesh, mesh_dim: int) -> None:
     """No version changes, so a backward that has yet to run is not disturbed."""
-    if found := [x.data for x in tensors if not x.is_meta and x.numel() and x.layout == torch.strided]:
-        on_device = [x.to(mesh.device_type) for x in found]
-        data_parallel.broadcast_together(on_device, mesh.get_group(mesh_dim))
-        for x, arrived in zip(found, on_device, strict=True):
-            if arrived is not x:
-                x.copy_(arrived)
+    found = [x.data for x in tensors if not x.is_meta and x.numel() and x.layout == torch.strided]
+    direct, group = [], mesh.get_group(mesh_dim)
+    for x in (
+        each for each in found if type(each) is Tensor
+    ):  # Other kinds, as of quantized weights, are only checked.
+        data = as_bytes(x).to(mesh.device_type)
+        if data.untyped_storage() is x.untyped_storage():
+            direct.append(data)
+        else:
+            data_parallel.broadcast_together([data], group)
+            if not torch.equal(data := data.to(x.device), as_bytes(x)):  # An expanded tensor could not be written to.
+                x.copy_(from_bytes(data, x.shape, x.dtype))
+    if direct:
+        data_parallel.broadcast_together(direct, group)
 
 
 def _part(x: Tensor, mesh: DeviceMesh, mesh_dim: int) -> tuple[int, ...] | None:

@@ -65,11 +65,13 @@ class ShardedForward:
             return self.forward(*args, **kwargs)
         patches.serve_models()
         if (outer := _scope.running.get()) and outer.mesh == self.mesh:  # A larger model has done all the rest.
-            args, kwargs = self.inputs.sharded(args, kwargs)
-            return self.forward(*args, **kwargs)
+            with self.inputs.sharded(args, kwargs) as (args, kwargs):
+                return self.forward(*args, **kwargs)
         is_recorded, versions = torch.is_grad_enabled(), self._buffers.versions()
-        with self.noise.shared(self.forward, args, kwargs, is_training=is_recorded and self.module.training):
-            args, kwargs = self.inputs.sharded(args, kwargs)
+        with (
+            self.noise.shared(self.forward, args, kwargs, self.module.training and self.gradients.has_replicas_here()),
+            self.inputs.sharded(args, kwargs) as (args, kwargs),
+        ):
             with Scope(self.mesh, self.low_memory, Listening).entered():
                 result = self.forward(*args, **kwargs)
             constants.after_forward(self.module)

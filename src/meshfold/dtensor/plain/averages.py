@@ -60,9 +60,14 @@ def note_hook(x: Tensor) -> None:
         node.metadata[_OBSERVED] = True
 
 
+def is_on_device(weight: Tensor, mesh: DeviceMesh) -> bool:
+    """The mesh's backend could not average a gradient that lies elsewhere."""
+    return weight.is_meta or weight.device.type == mesh.device_type
+
+
 def _averager(leaf: Tensor, mesh: DeviceMesh) -> Averager | None:
     found: Averager | None = averagers.get(leaf)
-    return found if found and (found.mesh is mesh or found.mesh == mesh) else None
+    return found if found and (found.mesh is mesh or found.mesh == mesh) and is_on_device(leaf, mesh) else None
 
 
 def _may_keep_share(entrance: Node) -> bool:
