@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from support import on
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -124,6 +125,18 @@ def with_optimizer_in_backward(model):
     return seen
 
 
+def with_a_reducer_that_takes_the_gradient(model):
+    node, seen = torch.autograd.graph.get_gradient_edge(model.scale).node, []
+
+    def take(*_):
+        seen.append(model.scale.grad)
+        model.scale.grad = None
+
+    node.register_hook(take)
+    loss_of(model).backward()
+    return seen
+
+
 def with_penalty(model):
     loss = loss_of(model)
     (gradient,) = torch.autograd.grad(loss, model.inner.weight, create_graph=True)
@@ -154,6 +167,7 @@ def with_a_part_called_alone(model):
     [
         with_hook_on_weight,
         with_optimizer_in_backward,
+        with_a_reducer_that_takes_the_gradient,
         with_penalty,
         twice_through_one_graph,
         after_a_failed_backward,
@@ -242,6 +256,7 @@ STACKS = {
         lambda x, world, grid: with_own_hook(wrap(with_ddp(x, grid["data"]), grid["sequence"]), grid["data"]),
         9,
     ),
+    "replicate": (lambda x, world, grid: wrap(replicate(x, device_mesh=grid["data"]), grid["sequence"]), 9),
     "wrapped again": (
         lambda x, world, grid: wrap(with_ddp(wrap(x, world), world), grid["sequence"]),
         1.6,

@@ -86,6 +86,13 @@ def has_hooks(x: Tensor) -> bool:
     return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
 
 
+def hooks_on(node: Node) -> list[Callable[..., Any]]:
+    """The Python functions that run before and after it. They share a table, to which each handle leads."""
+    with node.register_prehook(id) as before, node.register_hook(id) as after:
+        tables = before.hooks_dict_ref(), after.hooks_dict_ref()
+    return [each for table in tables for each in table.values()]
+
+
 def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -46,8 +46,7 @@ def _part(x: Tensor, mesh: DeviceMesh, mesh_dim: int) -> tuple[int, ...] | None:
     return tuple(own.get_local_rank(m) for m in cuts)
 
 
-def take_from_first_rank(model: nn.Module, mesh: DeviceMesh) -> None:
-    named = [*model.named_parameters(), *model.named_buffers()]
+def take_from_first_rank(named: Sequence[tuple[str, Tensor]], mesh: DeviceMesh) -> None:
     if any(nn.parameter.is_lazy(x) for _, x in named):
         raise ValueError("shard_input needs a model whose lazy modules have run once, so that they have weights")
     if is_pretence(mesh):

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from meshfold import _scope
 from meshfold._scope import Scope
+from meshfold._torch.comm import data_parallel
 from meshfold.dtensor import patches
 from meshfold.model import constants, outputs, replicas
 from meshfold.model.gradients import Gradients
@@ -129,10 +130,12 @@ def shard_input(model: Model, mesh: DeviceMesh, dims: Dims | None = None, *, low
     module = model.module if isinstance(model, DistributedDataParallel) else model
     forward = ShardedForward.of(module)
     inputs = Inputs(inspect.signature(forward.forward if forward else module.forward), dims, mesh)
-    replicas.take_from_first_rank(module, mesh)
+    others = data_parallel.weights_of_older_wrappers(module)
+    weights = {name: weight for name, weight in module.named_parameters() if id(weight) not in others}
+    replicas.take_from_first_rank([*weights.items(), *module.named_buffers()], mesh)
     if forward is None:
         module.forward = forward = ShardedForward(module, module.forward)
-    forward.configure(mesh, inputs, bool(low_memory), module.parameters())
+    forward.configure(mesh, inputs, bool(low_memory), weights.values())
     forward.gradients.share_with_fsdp(module)
     if isinstance(model, DistributedDataParallel):
         forward.gradients.share_with_ddp(model)

@@ -6,7 +6,6 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.nn.parallel import DistributedDataParallel
 
@@ -80,10 +79,23 @@ def is_fsdp_hook(hook: object) -> bool:
 
 
 def fsdp_groups(model: nn.Module) -> Iterator[FsdpGroup]:
-    for state in dict.fromkeys(each._get_fsdp_state() for each in model.modules() if isinstance(each, FSDPModule)):
+    # Importing FSDP2 for its class would register ops.
+    for state in dict.fromkeys(each._get_fsdp_state() for each in model.modules() if hasattr(each, "_get_fsdp_state")):
         # PyTorch 2.11 has one group at most.
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         yield from map(FsdpGroup, filter(None, groups))
+
+
+def weights_of_older_wrappers(model: nn.Module) -> set[int]:
+    """The ids of those that the first FSDP, or DDP in the form of `replicate`, looks after. They seem to be plain."""
+    from torch.distributed._composable import _get_registry
+
+    wrapped = (
+        each
+        for each in model.modules()
+        if hasattr(each, "_fsdp_wrapped_module") or "replicate" in (_get_registry(each) or ())
+    )
+    return {id(weight) for each in wrapped for weight in each.parameters() if type(weight.data) is Tensor}
 
 
 def persistent_buffers(module: nn.Module) -> list[str]:

@@ -158,6 +158,10 @@ def keeping_shares(entrances: Sequence[Node], users: Mapping[Node, Sequence[Node
             node.keeps_share = False
 
 
+def _is_ours(hook: Callable[..., Any]) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("meshfold.")
+
+
 def _ignoring_gradients(method: Callable[[Tensor], None], weight: Tensor) -> Callable[..., None]:
     return lambda *gradients: method(weight)
 
@@ -173,6 +177,9 @@ def averaging(meshes: Sequence[DeviceMesh], leaves: Mapping[Node, Tensor]) -> It
             for node, leaf in leaves.items():
                 mesh = next((each for each in meshes if _averager(leaf, each)), None)
                 if mesh is None:
+                    continue
+                if averagers[leaf].watches_weights and not all(map(_is_ours, autograd.hooks_on(node))):
+                    del averagers[leaf]  # Another library's reducer may be at work on its gradient.
                     continue
                 if (averager := averagers[leaf]) not in _at_work[id(mesh)]:
                     _at_work[id(mesh)][averager] = None
