@@ -69,6 +69,16 @@ def test_a_backward_makes_one_collective_for_all_weights(ranks, dtype):
     assert on(ranks, (3,), job) == [1] * 3
 
 
+def test_stacked_weights_that_are_picked_by_a_sharded_count_are_summed_once(ranks):
+    def forward(stack, x):
+        picks = (x > 0).sum(1)[0] % 4
+        return sum(x @ stack.weight.view(4, 4, 4)[pick] + stack.weight[pick] for pick in picks)
+
+    single = Function(forward, nn.Linear(4, 16, bias=False).double())
+    for transfers in compare(ranks, lambda model: model(X).sin().sum().backward(), single):
+        assert sum(each > 100 for each in sums_in(transfers)) == 1
+
+
 def test_full_buckets_leave_during_the_backward(ranks, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 400)
     single = nn.Sequential(*(nn.Linear(n, n + 1) for n in range(4, 10))).double()

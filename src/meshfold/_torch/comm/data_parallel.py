@@ -6,7 +6,6 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -75,7 +74,7 @@ class FsdpGroup:
 
 def is_fsdp_hook(hook: object) -> bool:
     """Whether it is the hook that FSDP2 puts on a module's outputs, to gather the weights before their backward."""
-    return isinstance(getattr(hook, "__self__", None), FSDPState)
+    return type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp.")
 
 
 def fsdp_groups(model: nn.Module) -> Iterator[FsdpGroup]:

@@ -153,7 +153,14 @@ def _select_backward(grad_output: DTensor, input_sizes: Sequence[int], dim: int,
     if _is_recorded(grad_output):
         return NotImplemented
     dim %= len(input_sizes)
-    zeros = _zeros_like_base(grad_output, input_sizes, [d for d in range(len(input_sizes)) if d != dim])
+    mesh, dims = grad_output.device_mesh, [d for d in range(len(input_sizes)) if d != dim]
+    layout = _layout_of_base(grad_output, input_sizes, dims)
+    keeps_shards = tuple(layout.cuts[d] for d in dims) == layout_of(grad_output).cuts
+    if keeps_shards and not layout.cuts[dim]:  # It needs no plan.
+        shape = layout.local_shape(communicator(mesh).coordinate)
+        local = torch.ops.aten.select_backward.default(dtensor.local_of(grad_output), shape, dim, index)
+        return Exit(mesh, layout, layout).wrap(local)
+    zeros = _zeros_like_base(grad_output, input_sizes, dims)
     _piece(dim, index % input_sizes[dim]).write(zeros, grad_output)  # type: ignore[misc]
     return zeros
 
