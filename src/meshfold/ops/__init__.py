@@ -10,16 +10,21 @@ from meshfold.ops.fused.loss import cross_entropy
 from meshfold.ops.fused.norms import add_rms_norm, rms_norm
 from meshfold.ops.fused.rotary import rotary_mul
 from meshfold.ops.order.sampling import sample
+from meshfold.ops.recurrent.delta import gated_delta_rule
+from meshfold.ops.recurrent.state_space import mamba2_scan, selective_scan
 from meshfold.ops.sdpa.attend import attention
 
 __all__ = [
     "add_rms_norm",
     "attention",
     "cross_entropy",
+    "gated_delta_rule",
     "grouped_matmul_add_",
     "linear_cross_entropy",
+    "mamba2_scan",
     "rms_norm",
     "rotary_mul",
     "sample",
+    "selective_scan",
     "swiglu",
 ]

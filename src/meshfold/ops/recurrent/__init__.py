@@ -1,0 +1,1 @@
+"""Recurrences: PyTorch's own layers, and the linear ones, which are folds."""
