@@ -259,4 +259,4 @@ class AutogradFunction(torch.autograd.Function):
         """Without the Python part of `apply`, which serves functorch and takes as long as a small op."""
         if torch._C._are_functorch_transforms_active():
             return cls.apply(*args)
-        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+        return super(torch.autograd.function._SingleLevelFunction, cls).apply(*args)  # type: ignore[misc]

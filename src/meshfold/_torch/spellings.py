@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -72,6 +72,13 @@ def functional(op: dispatch.Overload) -> dispatch.Overload | None:
 
 def is_view(name: str) -> bool:
     return any(dispatch.is_view(each) for each in spellings(name) if isinstance(each, torch._ops.OpOverload))
+
+
+def is_op(function: object) -> bool:
+    """Whether it is one of PyTorch's compiled functions, or anything that `torch.library` gives users for an op."""
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket | torch.library.CustomOpDef):
+        return True
+    return isinstance(function, BuiltinFunctionType) and str(function.__module__).partition(".")[0] == "torch"
 
 
 def overload_of(op: object) -> dispatch.Overload:

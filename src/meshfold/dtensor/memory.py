@@ -3,7 +3,8 @@
 A replicated tensor answers with its local tensor. No pointer could stand for a sharded one, so that raises.
 """
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -25,6 +26,42 @@ from meshfold.folds import Dims
 from meshfold.mesh.plan import reports
 
 
+def advise_rule(kernel: str, given: Mapping[str, Any]) -> str:
+    """The line that would declare a kernel with these arguments, if it treats the sharded dims place by place."""
+    with hook.unhooked():
+        layouts = {name: layout_of(x) for name, x in given.items() if isinstance(x, Tensor)}
+    first = next((name for name, each in layouts.items() if any(each.cuts)), None)
+    if first is None:
+        return ""
+    lead = layouts[first]
+    free = [size for dim, size in enumerate(lead.shape) if any(lead.cuts[dim:])]
+    terms, whole = {}, dict[str, None]()
+    for name, layout in layouts.items():
+        count = len(free) if [*layout.shape[: len(free)]] == free else 0
+        others = [f"{name}{dim}" for dim in range(count, len(layout.shape))]
+        terms[name], whole = " ".join([*map("dim{}".format, range(count)), *others]), whole | dict.fromkeys(others)
+    pattern = ", ".join(f"{name}: {term}" for name, term in terms.items())
+    line = f'meshfold.rule({kernel}, "{pattern} -> {terms[first]}", whole="{" ".join(whole)}")'
+    return (
+        f"If {kernel} treats each place along the sharded dims by itself, and gives one result like {first}, add {line}"
+    )
+
+
+def _advise_caller() -> str:
+    """For the `autograd.Function` that is running, or else the innermost function that was given a sharded tensor."""
+    frames = [f for f in stack.outward(sys._getframe()) if not f.f_code.co_filename.startswith(stack.LIBRARIES)]
+    for frame in sorted(frames, key=lambda frame: "ctx" not in frame.f_code.co_varnames[:1]):
+        code = frame.f_code
+        given = {
+            name: frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        }
+        name = code.co_qualname.rpartition("<locals>.")[2].removesuffix(".forward")
+        is_launcher = "self" in given or frame.f_globals.get("__name__", "").startswith("triton")
+        if name.isidentifier() and not is_launcher and (advice := advise_rule(name, given)):
+            return f" {advice}."
+    return ""
+
+
 def whole_memory(what: str, x: Tensor) -> Tensor:
     """A plain tensor with the memory of `x`, which may be one already."""
     if not isinstance(x, DTensor):
@@ -33,7 +70,7 @@ def whole_memory(what: str, x: Tensor) -> Tensor:
         if not (is_here(x) and dtensor.is_replicated(x)):
             raise RuntimeError(
                 f"{what} needs all of a tensor in this rank's memory, but this {layout_of(x)} is {x.placements}. "
-                "Use .to_local() for this rank's part, or .full_tensor() on all ranks for the whole."
+                "Use .to_local() for this rank's part, or .full_tensor() on all ranks for the whole." + _advise_caller()
             )
         equality.before_read(x, is_on_host=dtensor.is_on_cpu(x))
         return copies.lend(x, dtensor.local_of(x).detach())

@@ -5,7 +5,7 @@ has made may still need them: a copy that stands in for a view, or a backward th
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -63,6 +63,7 @@ def _below_autograd() -> Iterator[Patch]:
 
 
 _STACKS = _below, _above, _enabled = Stack(_below_autograd), Stack(_above_autograd), Stack(_while_enabled)
+_in_other_libraries: dict[object, Stack] = {}
 _switching = threading.Lock()
 _chosen: Options | None = None  # by `enable`, while that holds
 _serves_models = False  # The results of a model from `shard_input` must work with plain tensors, whatever was chosen.
@@ -76,6 +77,8 @@ def _update() -> None:
     wanted = is_on or patches.is_leased(), is_on, is_enabled
     for each, is_wanted in zip(_STACKS, wanted, strict=True):
         each.install() if is_wanted else each.remove()
+    for each in _in_other_libraries.values():
+        each.install() if is_on else each.remove()
     options = _borrowed[-1] if _borrowed else _chosen or Options()
     _options.current = replace(options, replicate_plain=True) if _serves_models else options
 
@@ -90,6 +93,15 @@ def _when_leases_end() -> None:
 
 
 Lease.on_end = _when_leases_end
+
+
+def keep_while_on(key: object, make: Callable[[], Iterable[Patch]]) -> None:
+    """Install what `make` gives whenever meshfold is on, from now on, and in place of earlier patches with this key."""
+    with _switching:
+        if earlier := _in_other_libraries.get(key):
+            earlier.remove()
+        _in_other_libraries[key] = Stack(make)
+        _update()
 
 
 def chosen() -> Options | None:

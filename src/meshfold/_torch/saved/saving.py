@@ -1,6 +1,7 @@
 """What autograd has saved, and how to keep a tensor's values safe from later writes without copying it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -70,3 +71,21 @@ def address(x: Tensor) -> int:
     if not torch._C._is_cow_tensor(x):
         return x.data_ptr()
     return int(torch._C._data_address(x) + x.storage_offset() * x.element_size())
+
+
+def memory_of(x: Tensor) -> int:
+    """Equal for tensors that share their storage."""
+    return int(x.untyped_storage()._cdata)
+
+
+@cache
+def _slots(kind: Hashable) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def memory_saved_by(nodes: Iterable[Any]) -> set[int]:
+    """Without what a saved-tensor hook has taken, for which PyTorch checks no writes either. It runs no hook."""
+    slots = (getattr(node, name) for node in nodes for name in _slots(node.__class__))
+    saved = (each for slot in slots for each in (slot if isinstance(slot, tuple) else [slot]))
+    tensors = (each.data for each in saved if each is not None and each.unpack_hook is None)
+    return {memory_of(x) for x in tensors if type(x) is Tensor and x.layout == torch.strided}
