@@ -48,6 +48,8 @@ class Deferred(ABC):
     # The calls that can use this kind as it is. A handler gives NotImplemented for those that it does not take.
     uses: ClassVar[list[hook.Handler]] = []  # These see whole calls, above autograd.
     dispatched_uses: ClassVar[list[hook.Handler]] = []  # These see ATen ops below it: views, writes and derivatives.
+    # Its shards take no memory, and its uses change nothing that autograd or a transform would see.
+    holds_no_data: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if Deferred in cls.__bases__:
@@ -150,7 +152,7 @@ def compute(tensors: Iterable[Any]) -> bool:
 
 
 def kinds_among(tensors: Iterable[Tensor]) -> list[type[Deferred]]:
-    """In a compiled function or a transform, no call can use a tensor as it is."""
+    """In a compiled function no call can use a tensor as it is, and in a transform only some kinds can be so used."""
     kinds: dict[type[Deferred], None] = {}
     for x in tensors:
         # A checkpoint must defer alike in both passes, and by the second one its input may have been computed.
@@ -159,7 +161,9 @@ def kinds_among(tensors: Iterable[Tensor]) -> list[type[Deferred]]:
                 found.before_read(x)
         elif found:
             kinds[type(found)] = None
-    return [] if kinds and (compiling.is_active() or dispatch.is_transforming()) else [*kinds]
+    if not kinds or compiling.is_active():
+        return []
+    return [kind for kind in kinds if kind.holds_no_data or not dispatch.is_transforming()]
 
 
 def _first_answer(handlers: Iterable[hook.Handler], function: hook.Function, args: Args, kwargs: Kwargs) -> Any:

@@ -68,6 +68,13 @@ def enter(notes: Sequence[Note], meshes: Sequence[DeviceMesh]) -> None:
             comm.compare()
 
 
+def note(op: str, plain: Sequence[Tensor], mesh: DeviceMesh) -> None:
+    """For a call that all ranks make, and whose plain operands pass the hook by."""
+    plain = [x for x in plain if x.numel() and not x.is_meta]
+    if plain and not dispatch.is_capturing(mesh.device_type):
+        enter(notes_of(op, plain, mesh), [mesh])
+
+
 def _note_inputs_of_graph(op: str, mesh: DeviceMesh) -> None:
     """A graph runs without meshfold's Python code, so its inputs are compared as they are when it is compiled."""
     with dispatch.without_dispatch_modes():

@@ -20,7 +20,7 @@ from meshfold.dtensor.deferred.placeholders.base import Placeholder, Source, pla
 from meshfold.dtensor.deferred.placeholders.layouts import Placing
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 
-_MOST_WRITES = 16
+MOST_WRITES = 16
 _LOSSES = frozenset(
     {"mse_loss", "l1_loss", "smooth_l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
 )
@@ -158,7 +158,7 @@ def _written_later(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     source, value = source_of(x), args[2]
     assert isinstance(source, Constant)
-    if any(source.shifts) or len(source.writes) == _MOST_WRITES:
+    if any(source.shifts) or len(source.writes) == MOST_WRITES:
         return NotImplemented
     if isinstance(value, int | float | complex):
         value, number = torch.empty((), dtype=x.dtype, device=x.device), value

@@ -1,0 +1,90 @@
+"""What happens to a whole call that has a formula among its operands, above autograd.
+
+Most calls go on to the dispatcher, where `recording` sees their ops. An op that meshfold declares would read the shard
+instead. So it is either sent on to the dispatcher too, or given the values in a tensor of their own.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshfold._torch import dispatch, hook, propagation, spellings
+from meshfold.dtensor.boundary import layout_on
+from meshfold.dtensor.deferred import base as deferred
+from meshfold.dtensor.deferred.formulas.expressions import Factor
+from meshfold.dtensor.deferred.formulas.formula import Formula
+from meshfold.dtensor.handlers import HANDLERS
+from meshfold.dtensor.plain import operands as plain
+from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
+
+
+def spelled(*names: str) -> frozenset[hook.Function]:
+    methods = (getattr(Tensor, name) for name in names if hasattr(Tensor, name))
+    return frozenset({*methods, *(function for name in names for function in spellings.spellings(name))})
+
+
+_VIEWS = spelled("__getitem__", "flatten", "unflatten", "reshape", "narrow", "chunk", "tensor_split")
+_RECORDED = spelled(
+    *("__setitem__", "where", "tril", "triu", "tril_", "triu_", "flip", "pad", "constant_pad_nd", "embedding", "index"),
+    *("cat", "concat", "concatenate", "softmax", "_softmax", "max", "min", "amax", "amin", "argmax", "argmin"),
+    *("all", "any", "sum", "mean", "count_nonzero", "logsumexp", "new_empty_strided"),
+)
+_EQUAL = spelled("equal")
+_WATCH_THE_GRADIENT = (Tensor.register_hook, Tensor.retain_grad)
+
+
+class _Values(dispatch.AutogradFunction):
+    @staticmethod
+    def forward(ctx: Any, x: DTensor, found: Formula) -> DTensor:
+        ctx.set_materialize_grads(False)
+        return found.stored()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
+
+
+def with_values(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    deferred.compute(x for x in tensors_in(*spellings.written(function, args, kwargs)) if Formula.of(x))
+    given = [_Values.apply(x, found) if (found := Formula.of(x)) else x for x in tensors_in(*args, *kwargs.values())]
+    args, kwargs = replaced(args, kwargs, given)
+    return function(*args, **kwargs)
+
+
+def _to_dispatcher(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    with propagation.plain_as_replicated(True):
+        return hook.pass_on(function, (DTensor,), args, kwargs)
+
+
+def _on_widest_mesh(given: list[Tensor]) -> list[Tensor]:
+    """A mask is made on the input's mesh, and may meet scores on one that also has the ranks of tensor parallelism."""
+    mesh = max((x.device_mesh for x in given if isinstance(x, DTensor)), key=lambda each: each.ndim)
+
+    def moved(x: Tensor, found: Formula | None) -> Tensor:
+        if not found or found.memory.mesh.ndim == mesh.ndim or found.expression.has_product or x.requires_grad:
+            return x
+        if isinstance(found.expression, Factor):
+            return x
+        return Formula.tensor(found.expression, mesh, layout_on(mesh, x.shape, x.dtype), found.memory.device)
+
+    return [moved(x, Formula.of(x)) for x in given]
+
+
+def use(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    if function in _WATCH_THE_GRADIENT:
+        deferred.compute(args[:1])
+        return NotImplemented
+    given, written = tensors_in(*args, *kwargs.values()), tensors_in(*spellings.written(function, args, kwargs))
+    if len(given) > 1 and not any(map(Formula.of, written)):
+        moved = _on_widest_mesh(given)
+        if any(new is not old for new, old in zip(moved, given, strict=True)):
+            args, kwargs = replaced(args, kwargs, moved)
+            return function(*args, **kwargs)
+    if function not in HANDLERS or dispatch.is_transforming():
+        return NotImplemented
+    if function in _EQUAL and len(given) == 2 and given[0].shape == given[1].shape:
+        return bool((given[0] == given[1]).all())
+    if function in _VIEWS or function in _RECORDED:
+        return plain.on_one_mesh(function, args, kwargs, given, _to_dispatcher)
+    return with_values(function, args, kwargs)

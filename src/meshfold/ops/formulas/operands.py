@@ -1,0 +1,82 @@
+"""Turn the operands of a call into expressions, and an expression into the call's result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
+
+from meshfold import _scope
+from meshfold._torch import dtensor
+from meshfold.dtensor.boundary import layout_on
+from meshfold.dtensor.deferred.formulas.expressions import Expression, Factor, Leaf
+from meshfold.dtensor.deferred.formulas.formula import Formula, moved
+from meshfold.dtensor.deferred.formulas.views import Inexpressible, is_large, widened
+
+_MOST_NODES = 4096  # Each tile runs all steps, so a longer formula is better stored.
+
+
+def expression_of(x: Tensor) -> Expression:
+    """That of a formula, with the gradients that autograd would now pass through it."""
+    found = Formula.of(x)
+    assert found
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return found.expression.detached()
+    if not found.expression.needs_gradient:  # It comes from a custom `autograd.Function`, whose backward must run.
+        raise Inexpressible
+    return found.expression
+
+
+def is_sharded(x: Tensor) -> bool:
+    return isinstance(x, DTensor) and not dtensor.is_replicated(x)
+
+
+def aligned(x: Tensor, ndim: int) -> Expression:
+    """Any operand of a pointwise call whose result has `ndim` dims."""
+    found = Formula.of(x)
+    if found and not x.ndim:
+        return refuse() if x.requires_grad else Leaf.of(found.stored())
+    if (found and isinstance(found.expression, Factor)) or (not found and is_sharded(x) and is_large(x)):
+        raise Inexpressible
+    return (expression_of(x) if found else Leaf.of(x)).viewed(widened(x.shape, ndim))
+
+
+def refuse() -> Any:
+    raise Inexpressible
+
+
+def mesh_of(operands: Sequence[Tensor]) -> DeviceMesh:
+    meshes = [x.device_mesh for x in operands if isinstance(x, DTensor)]
+    if any(each != meshes[0] for each in meshes[1:]):
+        raise Inexpressible
+    scope = _scope.running.get()
+    return meshes[0] if meshes else scope.mesh if scope else refuse()
+
+
+def _placements(operands: Sequence[Tensor], ndim: int, mesh: DeviceMesh) -> Sequence[Placement]:
+    """Those of the scores, or else of the first sharded operand."""
+    scores = [x for x in operands if (found := Formula.of(x)) and found.expression.has_product]
+    for x in (*scores, *filter(is_sharded, operands)):
+        assert isinstance(x, DTensor)
+        return moved(x.placements, widened(x.shape, ndim))
+    return [Replicate()] * mesh.ndim
+
+
+def whole_along(x: DTensor, dim: int) -> DTensor:
+    """For the backward of scores that were stored. That has been reported, and needs all keys as the forward did."""
+    is_cut = [(cut := dtensor.sharding(each)) and cut[0] == dim % x.ndim for each in x.placements]
+    return x.redistribute(
+        placements=[Replicate() if cut else own for cut, own in zip(is_cut, x.placements, strict=True)]
+    )
+
+
+def checked(expression: Expression) -> Expression:
+    return expression if len(expression.nodes()) <= _MOST_NODES else refuse()
+
+
+def result(expression: Expression, shape: Sequence[int], operands: Sequence[Tensor]) -> DTensor:
+    mesh, device = mesh_of(operands), max(operands, key=lambda x: x.ndim).device
+    layout = layout_on(mesh, shape, expression.dtype, _placements(operands, len(shape), mesh))
+    return Formula.tensor(checked(expression), mesh, layout, device)

@@ -1,0 +1,221 @@
+"""Take the expression of eager attention's weights apart, into the arguments of `attend`.
+
+    dropout(softmax(cap(query @ key.mT * 0.125) + mask)) @ value
+
+From the outside in, there may be casts and dropout; a softmax, perhaps with a sink; steps that add a mask, fill or
+scale; and any other pointwise steps around one product. Those last ones become attention's score function.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshfold._torch import dispatch
+from meshfold.dtensor.boundary import replicated
+from meshfold.dtensor.deferred.formulas import expressions
+from meshfold.dtensor.deferred.formulas.expressions import Expression, Factor, Leaf, Product, Step, Table
+from meshfold.dtensor.deferred.formulas.views import Cast, Inexpressible, Permute, Repeat, Reshape
+from meshfold.ops.formulas.masks import FormulaMask, mask_of, part_of
+from meshfold.ops.sdpa import dropout
+from meshfold.ops.sdpa.masks.base import Score, Tile, hiding_bound
+from meshfold.ops.sdpa.masks.survey import table_of
+
+
+@dataclass(frozen=True, eq=False)
+class Noise(Expression):
+    """The factors by which dropout multiplies weights. Its parts are each weight's head, query and key."""
+
+    chance: float
+    seed: int
+
+    def apply(self, *values: Tensor) -> Tensor:
+        return dropout.kept(self.chance, self.seed, *values).to(self.dtype) / (1 - self.chance)
+
+    def _own_key(self) -> tuple[float, int]:
+        return self.chance, self.seed
+
+
+class Weights(NamedTuple):
+    scores: Expression
+    sinks: Expression | None
+    noise: Noise | None
+
+
+def uncast(x: Expression) -> Expression:
+    while isinstance(x, Step) and x.name == "_to_copy" and x.dtype.is_floating_point:
+        x = x.parts[0]
+    return x
+
+
+def _unshifted(x: Expression) -> Expression:
+    """A softmax does not notice that each row's maximum was subtracted."""
+    if isinstance(x, Step) and x.name == "sub" and len(x.parts) == 2 and x.kwargs.get("alpha", 1) == 1:
+        scores, shift = x.parts
+        if isinstance(shift, expressions.RowMaximum) and shift.key()[:-1] == scores.key():  # type: ignore[index]
+            return uncast(scores)
+    return x
+
+
+def taken_apart(weights: Expression) -> Weights:
+    x, noise, drops_sink = uncast(weights), None, False
+    while not isinstance(x, expressions.Softmax):
+        if isinstance(x, expressions.WithoutSink) and not drops_sink:
+            drops_sink = True
+        elif isinstance(x, Step) and x.name == "mul" and isinstance(x.parts[-1], Noise) and not (noise or drops_sink):
+            noise = x.parts[-1]
+        else:
+            raise Inexpressible
+        x = uncast(x.parts[0])
+    x = _unshifted(uncast(x.parts[0]))
+    # Dropout counts the heads in their order, which only a reshape keeps.
+    is_reordered = noise and not all(isinstance(each, Reshape) for each in cast(Leaf, noise.parts[0]).views)
+    if drops_sink != isinstance(x, expressions.WithSink) or is_reordered:
+        raise Inexpressible
+    return Weights(x.parts[0], x.parts[1], noise) if drops_sink else Weights(x, None, noise)
+
+
+def in_four_dims(x: Expression, shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of the scores for attention. Heads that a model has merged into the batch are taken out again."""
+    if len(shape) == 3:
+        for view in (view for leaf in x.leaves() for view in leaf.views):
+            if isinstance(view, Reshape) and len(view.old) == 4 and view.new == tuple(shape) and view.keeps_matrices:
+                return view.old
+    batch = shape[0] if len(shape) > 3 else 1
+    return batch, math.prod(shape[:-2]) // batch, *shape[-2:]
+
+
+class _Carried(dispatch.AutogradFunction):
+    """A leaf's snapshot, whose gradient goes to its source. By now, FSDP may have freed the source's memory."""
+
+    @staticmethod
+    def forward(ctx: Any, source: DTensor, leaf: Leaf) -> DTensor:
+        ctx.set_materialize_grads(False)
+        return replicated(leaf.snapshot.detach(), source.device_mesh)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
+
+
+def with_gradient(leaf: Leaf) -> Tensor:
+    if leaf.is_stale:
+        raise Inexpressible
+    if isinstance(leaf, Factor):
+        return leaf.follow(leaf.snapshot if leaf.source is None else leaf.source)
+    return leaf.values if leaf.source is None else leaf.follow(_Carried.apply(leaf.source, leaf))
+
+
+def unrepeated(keys: Factor) -> Tensor:
+    """Attention takes fewer heads of keys than of queries, if nothing has moved the heads since they were repeated."""
+    views = keys.views
+    keeps_heads = all(
+        each.order[:2] == (0, 1) if isinstance(each, Permute) else isinstance(each, Cast) for each in views[1:]
+    )
+    return with_gradient(
+        replace(keys, views=views[1:]) if views and isinstance(views[0], Repeat) and keeps_heads else keys
+    )
+
+
+def _number(step: Step) -> float | None:
+    """The second argument of a step, if it is a number."""
+    return float(step.args[1]) if step.args[1:] and isinstance(step.args[1], int | float) else None
+
+
+class _Masking(NamedTuple):
+    """The outer steps of some scores, which come to `core * scale + mask`, or else only to something as hidden."""
+
+    core: Expression
+    scale: float
+    has_mask: bool
+    fills: list[Expression | float]  # the values that replace scores
+
+
+def _masking(scores: Expression) -> _Masking:
+    x, scale, has_mask, fills = scores, 1.0, False, list[Expression | float]()
+    while isinstance(x, Step) and sum(part.has_product for part in x.parts) == 1:
+        inner = next(part for part in x.parts if part.has_product)
+        others, number = [part for part in x.parts if part is not inner], _number(x)
+        if x.name in ("mul", "div") and number and number > 0 and not x.kwargs.get("rounding_mode"):
+            scale = scale * number if x.name == "mul" else scale / number
+        elif (x.name == "add" or (x.name == "sub" and inner is x.parts[0])) and x.kwargs.get("alpha", 1) == 1:
+            has_mask = True
+        elif x.name in ("masked_fill", "where") and not x.parts[x.name == "masked_fill"].has_product:
+            has_mask, fills = True, [*fills, others[1] if len(others) > 1 else x.args[2]]
+        elif x.name in ("maximum", "clamp_min") or (x.name == "clamp" and x.args[2:] in ((), (None,))):
+            fills.append(math.nan)  # A floor, which leaves hidden keys hidden.
+        elif x.name != "_to_copy" or not x.dtype.is_floating_point:
+            break
+        x = inner
+    return _Masking(x, scale, has_mask, fills)
+
+
+def _is_added(masking: _Masking, mask: FormulaMask) -> bool:
+    """A fill that hides keys is as good as a sum, except for the gradient of a query that sees nothing."""
+    numbers = [each for each in masking.fills if not isinstance(each, Expression)]
+    if len(numbers) < len(masking.fills) or not all(each < hiding_bound(mask.dtype) for each in numbers):
+        return False
+    return all(each == -math.inf for each in numbers) or not table_of(mask).has_hidden_rows
+
+
+def _score(x: Expression, applies_mask: bool) -> Score:
+    """The function holds no leaf's source, nor the product's sides, which would defeat a checkpoint."""
+    stand_in = Leaf((), x.dtype, torch.empty((), device="meta"))
+    x = x.rebuilt(lambda node: stand_in if isinstance(node, Product) else None)
+    learned = [leaf for leaf in x.leaves() if leaf.needs_gradient]
+    tables = [leaf for leaf in learned if isinstance(leaf, Table) or not leaf.values.ndim]
+    biases = [leaf for leaf in learned if leaf not in tables]
+    bare = {leaf: replace(leaf, source=None) for leaf in (*biases, *tables)}
+    x, given = x.rebuilt(lambda node: bare.get(node)), [stand_in, *bare.values()]  # type: ignore[call-overload]
+
+    def function(scores: Tensor, tile: Tile, *tensors: Tensor) -> Tensor:
+        known = dict(zip(given, (scores, *tensors), strict=True))
+        return x.evaluate(lambda leaf: known[leaf] if leaf in known else part_of(leaf, tile)).to(scores.dtype)
+
+    return Score(function, [*map(with_gradient, biases)], [*map(with_gradient, tables)], applies_mask)
+
+
+def with_bias(bias: Expression) -> Score:
+    """The score function that adds a mask which needs a gradient."""
+    product = Product((), bias.dtype)
+    return _score(expressions.step(torch.ops.aten.add.Tensor, bias.dtype, product, bias), applies_mask=True)
+
+
+class Attention(NamedTuple):
+    query: Tensor
+    key: Tensor
+    mask: FormulaMask | None
+    scale: float
+    score: Score | None
+
+
+def attention_of(scores: Expression, shape: Sequence[int], device: torch.device) -> Attention:
+    """Both have four dims."""
+    products = {node.key(): node for node in scores.nodes() if isinstance(node, Product)}
+    is_pointwise = all(isinstance(node, Step | Leaf | Product) for node in scores.nodes())
+    if len(products) != 1 or not is_pointwise or not scores.dtype.is_floating_point:
+        raise Inexpressible
+    ((left, right),) = (cast(tuple[Factor, Factor], each.parts) for each in products.values())
+    masking, mask = _masking(scores), None
+    query, key = with_gradient(left), unrepeated(right).mT
+    is_added = not masking.fills
+    if masking.has_mask:
+        zero = _zero(masking.core.dtype, device)
+        added = scores.rebuilt(lambda node: zero if node is masking.core else None)
+        mask = mask_of(added, shape, device)
+        is_added = not added.needs_gradient and _is_added(masking, mask)
+    if not is_added:
+        return Attention(query, key, mask, 1.0, _score(scores, applies_mask=mask is not None))
+    if isinstance(masking.core, Product):
+        return Attention(query, key, mask, masking.scale, None)
+    scaled = expressions.step(torch.ops.aten.mul.Tensor, masking.core.dtype, masking.core, masking.scale)
+    return Attention(query, key, mask, 1.0, _score(scaled, applies_mask=False))
+
+
+def _zero(dtype: torch.dtype, device: torch.device) -> Leaf:
+    """All zeros have one number, so that each layer's mask has the same key."""
+    return replace(expressions.constant(0, dtype, 4, device), number=-1)
