@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from meshfold import _options, _scope
 from meshfold._options import Options
 from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches, propagation, spellings, stack
+from meshfold._torch.attention import flex
 from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
 from meshfold._torch.saved import hooks
 from meshfold._torch.short import ops
@@ -50,6 +51,7 @@ def _while_enabled() -> Iterator[Patch]:
     yield from (wrapping(*place, noise.sample) for place in spellings.samplers())
     yield hooks.around_hooks(memory.on_shards)
     yield sharded_tensor.chunking()
+    yield flex.intercepting()
 
 
 def _below_autograd() -> Iterator[Patch]:

@@ -1,9 +1,11 @@
 """The fold of attention over its keys."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from meshfold.folds.base import Identity, State, TypedFold
 from meshfold.folds.precision import compute_dtype
@@ -23,13 +25,18 @@ class Attention(TypedFold):
         wide = compute_dtype(self.dtype)
         return (0, wide), (-math.inf, wide), (0, wide)
 
-    def merge(self, left: State, right: State) -> State:
-        peak = torch.maximum(left[1], right[1])
-        weights = [total * torch.exp(own - finite_or_zero(peak)) for _, own, total in (left, right)]
+    def shares(self, left: Sequence[Tensor], right: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """From two pairs of a peak and a total: the share of each in the merged output, and the merged pair."""
+        peak = torch.maximum(left[0], right[0])
+        weights = [total * torch.exp(own - finite_or_zero(peak)) for own, total in (left, right)]
         total = weights[0] + weights[1]
         divisor = total.clamp(min=torch.finfo(total.dtype).tiny)
+        return weights[0] / divisor, weights[1] / divisor, peak, total
+
+    def merge(self, left: State, right: State) -> State:
+        of_left, of_right, peak, total = self.shares(left[1:], right[1:])
         # `lerp` would subtract the outputs, and so turn an infinite one into NaN.
-        return torch.addcmul(left[0] * (weights[0] / divisor), right[0], weights[1] / divisor), peak, total
+        return torch.addcmul(left[0] * of_left, right[0], of_right), peak, total
 
     def merge_by_library(self, stacked: State) -> State:
         outputs, peaks, totals = stacked

@@ -28,7 +28,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import meshfold
-from meshfold._torch import attention as adapter
+from meshfold._torch.attention import cuda as adapter
 from meshfold.ops.sdpa import planning, tiles
 from meshfold.tools.explain import explanation, steps
 from meshfold.tools.meter import Listener

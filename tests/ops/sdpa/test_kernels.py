@@ -11,6 +11,7 @@ from support import INF, NAN, R, S, on
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+import meshfold
 from meshfold.ops.sdpa import planning, tiles
 from meshfold.tools.shards import distribute
 
@@ -21,6 +22,7 @@ BACKENDS = {
     "flash": [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION],
     "efficient": [SDPBackend.EFFICIENT_ATTENTION],
     "cudnn": [SDPBackend.CUDNN_ATTENTION],
+    "hopper": [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION],
 }
 RING, FOLD = (S(2), S(2), S(2), R), (R, S(2), S(2), R)
 
@@ -161,8 +163,38 @@ def test_autocast_narrows_the_mask_too(ranks):
 @with_kernels("cudnn", "efficient")
 def test_a_single_fused_backend_may_be_asked_for(ranks, backends):
     assert_alike(*compare(ranks, backends, qkv(), RING, is_causal=True))
-    kernel = "flash" if backends == BACKENDS["cudnn"] else "efficient"
+    kernel = "cudnn" if backends == BACKENDS["cudnn"] else "efficient"
     assert set(cuda_kernels.calls) == {kernel, f"{kernel} backward"}
+
+
+@with_kernels("cudnn")
+def test_tiles_that_cudnn_refuses_take_another_kernel(ranks, backends):
+    assert_alike(*compare(ranks, backends, qkv(7), RING))  # The last shard has one key.
+    assert {"cudnn backward", "flash backward"} <= set(cuda_kernels.calls)
+    infinite_shard(*(tensors := qkv()))
+    assert_alike(*compare(ranks, backends, tensors, RING))
+
+
+@with_kernels("hopper")
+@pytest.mark.parametrize(
+    ("causal", "window", "size"), [(True, 5, None), (False, 3, None), (True, None, 4), (False, 2, 5)]
+)
+def test_windows_and_documents_need_no_mask_on_flash(ranks, backends, causal, window, size):
+    tensors, places = qkv(40), torch.arange(40)
+    distance, ids = places[:, None] - places, places // (size or 40)
+    mask = (distance.abs() < (window or 40)) & ((distance >= 0) | (not causal)) & (ids[:, None] == ids)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = with_gradients(partial(attend, attn_mask=mask, enable_gqa=True), tensors)
+
+    def job(mesh):
+        call = partial(meshfold.ops.attention, causal=causal, window=window, document_ids=size and ids[None])
+        return [x.full_tensor() for x in with_gradients(call, [distribute(x, mesh, [S(2)]) for x in tensors])]
+
+    with sdpa_kernel(backends):
+        assert_alike(on(ranks, (2,), job)[0], expected)
+    assert ("flash with documents" if size else "flash with a window") in cuda_kernels.calls
+    assert "cudnn" not in cuda_kernels.calls
+    assert "efficient" not in cuda_kernels.calls or not causal
 
 
 def is_linear_in_values(y, value):

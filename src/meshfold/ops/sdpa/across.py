@@ -65,8 +65,11 @@ def _states(fold: Attention, query: Tensor, value: Tensor) -> Results:
         return [query.new_full((*query.shape[:2], length, width), x, dtype=dtype) for width, (x, dtype) in parts]
 
     def absorb(so_far: Tensors, new: Tensors) -> None:
-        for part, merged in zip(so_far, fold.merge(tuple(so_far), tuple(new)), strict=True):
-            part.copy_(merged)
+        (output, peak, total), (more, *statistics) = so_far, new
+        old_share, new_share, *merged = fold.shares((peak, total), statistics)
+        output.mul_(old_share).addcmul_(more, new_share)
+        peak.copy_(merged[0])
+        total.copy_(merged[1])
 
     return Results(blank, absorb)
 
@@ -113,9 +116,7 @@ def _attended(share: Share, inputs: Inputs) -> _Attended:
     ((output, peak, total),) = share.merging.merge([(fold, _own_state(share, inputs))])
     if inputs.sinks is not None:  # A sink is one more key, whose value is zero.
         sink = inputs.sinks.to(peak.dtype).expand_as(peak)
-        factor, peak, total = fold.merge(
-            (total.new_ones(()), peak, total), (total.new_zeros(()), sink, total.new_ones(()))
-        )
+        factor, _, peak, total = fold.shares((peak, total), (sink, total.new_ones(())))
         output = output.mul_(factor)
     # The backward must find no weight in a row of -inf, and only NaN in a row with +inf.
     log_total = (peak + total.log()).nan_to_num(math.nan, math.nan, 0)

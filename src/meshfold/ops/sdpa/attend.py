@@ -93,7 +93,7 @@ def _with_stored_mask(
     """The mask is classed in each call, because a write to it need not show in its version."""
     with without_overrides(), torch.no_grad():
         may_look = may_filter(attn_mask) and not (attn_mask.is_meta or compiling.is_active())
-        table = table_of(Stored(_plain(attn_mask))) if may_look else _banded(*attn_mask.shape[-2:], False, None, True)
+        table = table_of(Stored(plain(attn_mask))) if may_look else _banded(*attn_mask.shape[-2:], False, None, True)
     return _run(Call(table), (query, key, value, None, attn_mask, (), ()), scale, dropout_p)[0]
 
 
@@ -161,7 +161,7 @@ def _on_plain_tensors(form: Form, *given: Any) -> Sequence[Tensor]:
     return PlannedOp("attention", _in_tiles(form, *described), layouts, dtypes, Communicator()).run(tensors)
 
 
-def _plain(x: Tensor) -> Tensor:
+def plain(x: Tensor) -> Tensor:
     return whole(x, x.device_mesh) if isinstance(x, DTensor) else x
 
 
@@ -214,7 +214,7 @@ def attend_with_statistics(
             table = table_of(tiled)
     else:
         table = _banded(*lengths, causal, None, mask is not None)
-    call = Call(table, None if score and score.applies_mask else tiled, score and score.function, seed)
+    call = Call(table, None if score and score.applies_mask else tiled, score.function if score else None, seed)
     leaves = ([*score.biases], [*score.tables]) if score else ((), ())
     return _run(call, (query, key, value, sinks, None if tiled else mask, *leaves), scale, dropout, statistics)
 
@@ -259,7 +259,7 @@ def _in_documents(
     query: Tensor, key: Tensor, value: Tensor, ids: Tensor, causal: bool, window: int, scale: float
 ) -> Tensor:
     with without_overrides():
-        ids = _plain(ids)
+        ids = plain(ids)
         mask = Documents(ids, band(query.shape[2], key.shape[2], causal, window or None))
     # As an operand, the ids are compared among the ranks.
     return _run(Call(table_of(mask), mask), (query, key, value, None, None, (), [ids]), scale)[0]

@@ -90,7 +90,7 @@ def _unless_same(spans: Sequence[range], others: Sequence[range] | None) -> list
 
 def _empty_like(like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     """It lies in memory as `like` does, which is how the caller gets it. So that takes no copy."""
-    order = [*sorted(range(3), key=lambda dim: -like.stride(dim)), 3]
+    order = [*sorted(range(3), key=like.stride().__getitem__, reverse=True), 3]
     return torch.empty_permuted((*like.shape[:3], width), order, dtype=dtype, device=like.device)
 
 

@@ -130,8 +130,13 @@ class AttentionOp(Op):
         if self.runs is Runs.WHEN_SPLIT and self._suits_pytorch(plan, dtypes[0]):
             self.runs = Runs.ON_EMPTY_SHARD
         self.guards = self._saved_by_pytorch(dtypes[0])
-        pending = (each for each in plan.gathers() if sources[each.operand].placements[each.mesh_dim].is_partial())
-        return Choice(plan, [result_layout(plan, dtype, n) for n, dtype in enumerate(dtypes)], tuple(pending))
+        first_table = len(sources) - len(self.given.tables)
+        reported = (
+            each
+            for each in plan.gathers()
+            if sources[each.operand].placements[each.mesh_dim].is_partial() or each.operand >= first_table
+        )
+        return Choice(plan, [result_layout(plan, dtype, n) for n, dtype in enumerate(dtypes)], tuple(reported))
 
     def _saved_by_pytorch(self, dtype: torch.dtype) -> Saves:
         """It saves copies of what it casts. Its plain form saves only the values as they are."""

@@ -27,10 +27,11 @@ RING = Split("query", 1, also=("key",))  # Its ranks may also trade positions fo
 
 BYTES_A_FLOP_TO_HELP = 2  # what a helper is sent for a query, over what it computes for each of its keys
 _FLOPS = 2, 7  # for each pair and each feature of its key and value: forward, and with the backward
-_SLOWER_IN_PIECES = 1.05
-_SLOWER_FOR_MEMORY = 1.1  # what `low_memory` may spend
+_SLOWER_IN_PIECES = 1.05  # on the host. An accelerator is charged for the launches and passes below.
+_LAUNCHES_A_TILE, _PASSES_A_TILE = 40, 24  # to merge its state and add its gradients; passes are over the queries
+_SLOWER_FOR_MEMORY = 1.15  # what `low_memory` may spend on fewer copies
 _MOST_STAGES = 16
-_LEAST_STAGE = 1 << 20, 1 << 25  # bytes of a rank's queries, on the host and on an accelerator
+_LEAST_STAGE = 1 << 20, 1 << 24  # bytes of a rank's queries, on the host and on an accelerator
 
 
 class Load(NamedTuple):
@@ -39,7 +40,7 @@ class Load(NamedTuple):
     share: float  # of all pairs, those in sight
     skew: float  # the pairs of the busiest rank's queries over the mean
     reach: float  # of all keys, the most that one rank needs from others
-    is_band: bool  # A ring balances such work at no cost.
+    is_band: bool  # A ring can balance such work with no more traffic.
 
 
 def _rounded(x: float) -> float:
@@ -161,18 +162,20 @@ class Planner:
 
     def _can_balance(self, way: Way) -> bool:
         """Whether the busy ranks of a ring have enough keys for each query to make it worth sending."""
-        keys = self.load.share * self.load.skew * self.rule.sizes["key"]
+        ring = self._ranks(way.plan, RING) // way.width
+        keys = min(self.load.share * self.load.skew, 1 / ring) * self.rule.sizes["key"]
         return self.queries_may_travel and keys >= BYTES_A_FLOP_TO_HELP * way.plan.prices.flops_a_byte
 
     def _computing_cost(self, way: Way) -> float:
         plan, sizes = way.plan, self.rule.sizes
         fixed, ring = self._ranks(plan, QUERIES) * self._ranks(plan, KEYS), self._ranks(plan, RING) // way.width
-        is_skewed = fixed > 1 or (ring > 1 and not (self.load.is_band or self._can_balance(way)))
+        is_skewed = fixed > 1 or (ring > 1 and not self._can_balance(way))
         pairs = self.load.share * sizes["query"] * sizes["key"] / fixed / ring
         *batch, heads = (1, *plan.output(0, self.dtype).local_shape((0,) * len(plan.roles))[:-2])
         flops = math.prod(batch) * math.ceil(heads / way.width) * pairs * (sizes["feature"] + sizes["value"])
         flops *= _FLOPS[any(self.gradients)] * (min(self.load.skew, fixed * ring) if is_skewed else 1)
-        return flops * (_SLOWER_IN_PIECES if ring * self._ranks(plan, KEYS) > 1 else 1) / plan.prices.flops_a_byte
+        is_slower = ring * self._ranks(plan, KEYS) > 1 and not plan.prices.is_accelerator
+        return flops * (_SLOWER_IN_PIECES if is_slower else 1) / plan.prices.flops_a_byte
 
     def _bytes(self, way: Way) -> tuple[float, float]:
         """Of the queries, and of the keys and values, that a rank works on after any trade."""
@@ -187,7 +190,9 @@ class Planner:
         if not self.load.is_band and self._can_balance(way):
             lent = max(min(self.load.skew, ring) - 1, 0) * (2 * queries + pairs)
         trips = 3 if any(self.gradients) else 1
-        return trips * (way.stages * max(math.ceil(shards), 1) * prices.collective + shards * pairs + lent)
+        tiles = 1 + min(shards, self.load.share * ring)
+        merging = prices.of_work(round(tiles * way.stages * _LAUNCHES_A_TILE), tiles * _PASSES_A_TILE * queries)
+        return merging + trips * (way.stages * max(math.ceil(shards), 1) * prices.collective + shards * pairs + lent)
 
     def _trading_cost(self, way: Way) -> float:
         """The backward fetches all tensors again, and the gradient and the output too."""

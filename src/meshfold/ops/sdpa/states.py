@@ -21,7 +21,10 @@ _NEARLY_INFINITE = -1e30  # a kernel may overflow where our own product does not
 
 def _score_of_one_key(block: Block, places: Tensor | None) -> Tensor:
     """For each query and without the bias: of the key at `places`, or else of one that the query sees."""
-    query, key = widened(block.query).unflatten(1, (block.key.shape[1], -1)), block.key
+    query, key = block.query.unflatten(1, (block.key.shape[1], -1)), block.key
+    if places is None and not block.causal and key.dtype != torch.float16:  # whose product would overflow too soon
+        return (query @ key[:, :, None, :1].mT).flatten(1, 2) * block.scale
+    query = widened(query)
     if places is None:
         picked = (key if block.causal else key[:, :, :1]).unsqueeze(2)
     else:

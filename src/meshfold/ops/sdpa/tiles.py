@@ -135,7 +135,7 @@ class Tiles:
 
     def _read(self, piece: Piece, tile: Tile) -> Tensor | None:
         if self.leaves.mask is None:
-            return self.tiling.mask and self._additive(self.tiling.mask.read(tile))
+            return self._additive(self.tiling.mask.read(tile)) if self.tiling.mask else None
         given = self._additive(self._part(self.leaves.mask, 0, piece))
         if given.ndim > 4 and math.prod(given.shape[:-3]) > 1:
             given = given.expand(*self.tiling.batch_shape, -1, -1, -1)
@@ -185,7 +185,7 @@ class Tiles:
             query, *others = (x[rows] for x in queries.read(region.queries))
             block = self._block(piece, [query, *(x[rows] for x in keys.read(region.keys))], bias)
             fused = self._for_plain if bias is None else self._for_masked
-            kernel = fused or Unfused(tiling.dropout and tiling.dropout.kept(tile), self._steps(piece, tile))
+            kernel = fused or Unfused(tiling.dropout.kept(tile) if tiling.dropout else None, self._steps(piece, tile))
             yield _Work(piece, tile, kernel, block, others)
 
     def forward(self, task: Task, queries: Side, keys: Side) -> None:

@@ -1,6 +1,7 @@
 """Training steps of unchanged transformers models through `shard_input`, against a perfect split of one process's."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from meshfold import ops
 from meshfold._switch import enabled
 from meshfold.model.wrap import shard_input
 from meshfold.tools.bench.race import Contender, Row, peak_bytes, race, require_agreement
@@ -32,9 +34,34 @@ class Job(NamedTuple):
     length: int
     config: dict[str, Any]
     inputs: Callable[[int], dict[str, Tensor]] = lambda length: {}  # besides the tokens
+    skips_masked_work: bool = False  # One process then gets an attention that needs no mask, as its own is no match.
 
 
-JOBS = [Job("Llama", "llama", 4099, {})]
+def _packed(length: int) -> dict[str, Tensor]:
+    """The positions in six uneven documents."""
+    ends = [round(length * share) for share in (0, 0.45, 0.46, 0.52, 0.73, 0.8, 1)]
+    return {"position_ids": torch.cat([torch.arange(stop - start) for start, stop in itertools.pairwise(ends)])[None]}
+
+
+JOBS = [
+    Job("Llama", "llama", 4099, {}),
+    Job("Llama, packed", "llama", 8192, {}, _packed, skips_masked_work=True),
+    Job("Llama with a window of 512", "mistral", 8192, {"sliding_window": 512}, skips_masked_work=True),
+]
+
+
+def _without_mask(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _: None, **given: Any) -> Any:
+    """An attention function for transformers that computes only the pairs in sight."""
+    ids, window = (given["position_ids"] == 0).cumsum(1), given.get("sliding_window")
+    output = ops.attention(query, key, value, causal=True, window=window, document_ids=ids, scale=given["scaling"])
+    return output.transpose(1, 2), None
+
+
+def _skip_masked_work(model: Any) -> None:
+    import transformers
+
+    transformers.AttentionInterface.register("meshfold_without_mask", _without_mask)
+    model.set_attn_implementation("meshfold_without_mask")
 
 
 def _built(job: Job, device: str) -> nn.Module:
@@ -57,6 +84,8 @@ def _row(arena: Arena, job: Job) -> Row:
     ids, single = torch.randint(4096, (1, length)), _built(job, device)
     inputs = {name: x.to(device) for name, x in ({"input_ids": ids, "labels": ids} | job.inputs(length)).items()}
     alone, ours = (partial(_step, each, inputs) for each in (single, shard_input(copy.deepcopy(single), arena.mesh)))
+    if job.skips_masked_work:
+        _skip_masked_work(single)
     require_agreement(job.name, ours(), alone())
     seconds = race({"alone": Contender(alone), "ours": Contender(ours)}, arena.settings.rounds, arena.wait)
     with Meter() as meter:
