@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
-from torch.overrides import TorchFunctionMode
 
 from meshfold._options import Options
-from meshfold._torch import dispatch
+from meshfold.adapters.generation import plain_between_calls
 from meshfold.dtensor import patches
 from meshfold.ops.order.sampling import nucleus
 
@@ -22,24 +21,8 @@ def _plain_if_whole(x: DTensor) -> Tensor:
     return x.full_tensor() if all(each.is_replicate() or each.is_partial() for each in x.placements) else x
 
 
-class _OnlyScoresAreSharded(TorchFunctionMode):
-    """Between a model's calls, tokens and beam indices are plain, as they go on to meet a rank's own cache."""
-
-    is_in_model = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if self.is_in_model or DTensor not in types:
-            return result
-        return dispatch.tree_map_only(DTensor, _plain_if_whole, result)
-
-
 def _generate(model: nn.Module, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with (
-        _OnlyScoresAreSharded() as mode,
-        model.register_forward_pre_hook(lambda *_: setattr(mode, "is_in_model", True)),
-        model.register_forward_hook(lambda *_: setattr(mode, "is_in_model", False)),
-    ):
+    with plain_between_calls(model):
         return generate(*args, **kwargs)
 
 
