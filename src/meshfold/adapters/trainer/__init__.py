@@ -1,0 +1,1 @@
+"""Make transformers' Trainer treat a group of ranks as one process."""
