@@ -6,36 +6,19 @@ Each rank has a seed of its own, and only the first one logs. With 4 ranks or mo
 """
 
 import copy
-from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import transformers
 from common import all_ranks, check, parser, whole
+from smollm import model_and_tokens
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
 
 import meshfold
 
-CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TINY = {"vocab_size": 256, "hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 3}
-
-
-def model_and_tokens(options):
-    """The text is that of Python's built-in help."""
-    text = "\n".join(topics.values())
-    if options.tiny:
-        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY)), torch.tensor(
-            [list(text.encode()[:201])]
-        )
-    model = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
-    tokenize = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
-    return model, tokenize(text, return_tensors="pt", truncation=True, max_length=options.length).input_ids
-
 
 def fine_tune(model, ids, steps):
-    """Nothing here knows whether `ids` is sharded. Gives the last gradients, and on the first rank each loss."""
+    """Nothing here knows of ranks. Gives the last gradients, and on the first rank each loss."""
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.02), {}
     for step in range(steps):
         optimizer.zero_grad()
@@ -54,16 +37,17 @@ def precise_loss(logits, labels, **_):
 
 
 def main(mesh, options):
-    torch.manual_seed(options.seed)  # for the weights of --tiny
+    torch.manual_seed(options.seed)  # for the weights of --tiny, which FSDP2 would take from all ranks
     model, ids = model_and_tokens(options)
     alone = copy.deepcopy(model) if dist.get_rank() == 0 else None
     if mesh.size() >= 4:
         for part in (*model.model.layers, model):
             fully_shard(part, mesh=mesh)
 
+    meshfold.shard_input(model, mesh)  # the one line that this takes
+
     torch.manual_seed(options.seed + dist.get_rank())
-    with meshfold.enabled(strict=True, replicate_plain=True):
-        found = fine_tune(model, distribute_tensor(ids, mesh, [Shard(1)]), options.steps)
+    found = fine_tune(model, ids, options.steps)
     if alone:
         alone.loss_function = precise_loss
         check(found, fine_tune(alone, ids, options.steps), tolerance=5e-4)

@@ -13,7 +13,7 @@ import meshfold
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RANKS = {"train_lm": 2, "generate": 2, "llama_block": 4, "resnet": 2, "table_stats": 3, "long_context": 4}
-RANKS |= {"post_training": 3, "shard_logits": 4}
+RANKS |= {"post_training": 3, "shard_logits": 4, "long_prompt": 3}
 
 
 @pytest.mark.parametrize("name", RANKS)

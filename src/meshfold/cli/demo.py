@@ -17,15 +17,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from meshfold._switch import enabled
 from meshfold.cli.options import positive
 from meshfold.mesh.plan.reports import format_bytes
+from meshfold.model.wrap import shard_input
 from meshfold.tools import launch
 from meshfold.tools.meter import Meter
-from meshfold.tools.shards import distribute
 from meshfold.tools.small_decoder import SmallDecoder
 
 _WORDS = 32_001  # odd, so that the shards are uneven
@@ -94,14 +94,16 @@ def _measured(name: str, step: Callable[[], float], steps: int) -> _Result:
     return _Result(loss, meter.sent, meter.peak_bytes, statistics.median(seconds))
 
 
-def _train_on_sequences(name: str, tokens: Tensor, steps: int, place: Callable[[Tensor], Tensor]) -> _Result:
+def _train_on_sequences(name: str, tokens: Tensor, steps: int, mesh: DeviceMesh | None) -> _Result:
     torch.manual_seed(0)
     model, batch = SmallDecoder(_INPUT_WORDS, _LENGTH), tokens[None, :_LENGTH].clamp(max=_INPUT_WORDS - 1)
+    if mesh:
+        shard_input(model, mesh)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
     def step() -> float:
         optimizer.zero_grad()
-        (loss := model(place(batch))).backward()
+        (loss := model(batch)).backward()
         optimizer.step()
         return float(loss.detach())
 
@@ -115,12 +117,11 @@ def _show(results: dict[str, _Result]) -> None:
 
 
 def _shard_the_input(mesh: DeviceMesh, tokens: Tensor, steps: int) -> None:
-    _say(
-        f"An unchanged transformer learns {_LENGTH:,} tokens of Python's own text, sharded over {mesh.size()} ranks.\n"
-    )
-    alone = _train_on_sequences("one process", tokens, steps, lambda x: x)
-    with enabled(strict=True, replicate_plain=True):
-        own = _train_on_sequences("meshfold", tokens, steps, lambda x: distribute(x, mesh, [Shard(1)]))
+    _say(f"An unchanged transformer learns {_LENGTH:,} tokens of Python's own text, first in one process.")
+    _say(f"Then one line divides them among {mesh.size()} ranks: meshfold.shard_input(model, mesh)\n")
+    alone = _train_on_sequences("one process", tokens, steps, None)
+    with enabled(strict=True):
+        own = _train_on_sequences("meshfold", tokens, steps, mesh)
     everyone: list[Any] = [None] * mesh.size()
     dist.all_gather_object(everyone, own)
     _show({"one process": alone} | {f"rank {rank}": each for rank, each in enumerate(everyone)})
