@@ -43,7 +43,9 @@ def test_what_pytorch_does_not_save_may_be_written_to(ranks, name, place, dim):
     agree(ranks, then_writing(function, place), *placed, mesh=(2,), order=2)
 
 
-@pytest.mark.parametrize(("name", "place"), [("cross_entropy", 1), ("scatter_reduce", -1), ("gather", 0), ("var", 0)])
+@pytest.mark.parametrize(
+    ("name", "place"), [("cross_entropy", 1), ("scatter_reduce", -1), ("gather", 0), ("var", 0), ("masked_select", 0)]
+)
 def test_what_pytorch_saves_may_not(ranks, name, place):
     function, placed = placed_sample(name, 1)
     fail_alike(ranks, RuntimeError, then_writing(function, place), *placed, mesh=(2,))

@@ -42,6 +42,7 @@ class _Rehearsal(NamedTuple):
 
 _DECLINED = Recipe(lambda *args, **kwargs: NotImplemented)
 _answers: BoundedCache[_Call | Recipe] = keys.plan_cache(2048)
+_answers_for_lists: BoundedCache[_Call | Recipe] = keys.plan_cache(64)  # Their lengths seldom recur.
 _rehearsals: BoundedCache[_Rehearsal] = keys.plan_cache(512)
 
 
@@ -123,6 +124,12 @@ def _answer(declaration: Declaration, function: hook.Function, args: Args, kwarg
     return _Call(crossing, out_keywords, packed, is_one_shard)
 
 
+def _stored(key: tuple[Any, ...], answer: _Call | Recipe) -> _Call | Recipe:
+    """Plans for operands with an entry for each pick of a mask must not push the others out."""
+    takes_list = isinstance(answer, _Call) and answer.crossing.planned.plan.rule.takes_list
+    return (_answers_for_lists if takes_list else _answers).store(key, answer)
+
+
 def _write_out(name: str, results: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
     for result, out in zip(results, outs, strict=True):
         if not isinstance(out, DTensor):
@@ -149,9 +156,9 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
         if is_compiling := compiling.is_active():
             compiling.admit(declaration.name, eager=False)
             again = compiling.with_static_sizes(declaration.name, key, (args, kwargs))
-        answer = None if again else _answers.get(key)
+        answer = None if again else _answers.get(key) or _answers_for_lists.get(key)
         if answer is None and not (again := again or arguments.with_numbers(declaration.parameters, args, kwargs)):
-            answer = _answers.store(key, _answer(declaration, function, args, kwargs))
+            answer = _stored(key, _answer(declaration, function, args, kwargs))
         if isinstance(answer, _Call):
             if is_compiling and (answer.crossing.op.may_fail or not answer.crossing.op.traceable):
                 compiling.admit(declaration.name, eager=True)
@@ -166,7 +173,7 @@ def local_outputs(declaration: Declaration, function: hook.Function, args: Args,
     if arguments.with_numbers(declaration.parameters, args, kwargs):
         return None
     key, _ = keys.described(_modes(declaration, function), args, kwargs)
-    answer = _answers.get(key) or _answers.store(key, _answer(declaration, function, args, kwargs))
+    answer = _answers.get(key) or _stored(key, _answer(declaration, function, args, kwargs))
     return answer.crossing.planned.outputs if isinstance(answer, _Call) and answer.crossing.is_plain else None
 
 

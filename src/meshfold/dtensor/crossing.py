@@ -1,6 +1,7 @@
 """Run a planned op on DTensors: bring the operands in, and hand the results out."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ from meshfold.mesh.plan import reports
 from meshfold.mesh.plan.planner import Pending
 
 _CHANNELS_LAST = (0, 2, 3, 1), (0, 2, 3, 4, 1)
+
+
+def _with_layout(exit: Exit, computed: Layout) -> Exit:
+    return replace(exit, computed=computed, returned=computed.for_user())
 
 
 class Crossing:
@@ -107,14 +112,18 @@ class Crossing:
         for n in self._snapshots.inputs:
             inputs[n] = saving.snapshot(inputs[n], inputs[n].is_floating_point() and not self.op.operands[n].sharded)
         given = [dtensor.local_of(x) if isinstance(x, DTensor) else x for x in operands] if planned.validates else None
-        outputs = planned.run(inputs, native, given)
+        if planned.finds_length:
+            outputs, layouts = planned.run_and_measure(inputs, native, given)
+            exits = [*map(_with_layout, self._exits, layouts)]
+        else:
+            outputs, exits = planned.run(inputs, native, given), self._exits
         for n in self.op.writes:
             self._write_back(operands[n], inputs[n], planned.plan.inputs[n])
         if not planned.records:
-            return list(map(Exit.wrap, self._exits, outputs))
+            return list(map(Exit.wrap, exits, outputs))
         outputs = [x if wanted else x.detach() for x, wanted in zip(outputs, self._differentiable, strict=True)]
         outputs = [saving.snapshot(x) if n in self._snapshots.outputs else x for n, x in enumerate(outputs)]
-        return leave(outputs, self._exits, self._watched(operands, len(outputs)))
+        return leave(outputs, exits, self._watched(operands, len(outputs)))
 
     @torch.no_grad()
     def _write_back(self, operand: Tensor, local: Tensor, layout: Layout) -> None:

@@ -88,6 +88,9 @@ class Op(ABC):
     Without a `backward`, autograd follows `forward`, which must then communicate through `context.group()`
     and record the same steps on every rank. With one, the rule may list more outputs than the user gets,
     for `backward` to read. It is written in differentiable ops, and so serves higher orders too.
+
+    If the outputs have a list whose length depends on values, `forward` sets `context.found_length`, and returns this
+    rank's even shard of the list. No plan depends on that length.
     """
 
     operands: tuple[Operand, ...]

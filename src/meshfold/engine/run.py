@@ -45,7 +45,9 @@ class PlannedOp:
         followed = not (self._native or op.has_backward)
         self._needs_tether = self.records and (followed or any(x.has_empty_shard for x in self.plan.inputs))
         is_shared = self.records and any(context.group_lacking(n).mesh_dims for n in range(len(dtypes)))
-        self.is_native_alone = self._native and not (self.validates or op.may_fail or self._needs_tether or is_shared)
+        self.finds_length = self.plan.rule.found is not None
+        needs_context = self.validates or op.may_fail or self.finds_length
+        self.is_native_alone = self._native and not (needs_context or self._needs_tether or is_shared)
 
     def _runs_forward(self) -> bool:
         """Without a mesh, the caller is the op itself."""
@@ -63,7 +65,21 @@ class PlannedOp:
         """`given` has the operands as they were before they were moved, which are the ones to validate."""
         if self.is_native_alone and call:
             return self.op.native(call, inputs)
+        return self._run(self.context(), inputs, call, given)
+
+    def run_and_measure(
+        self, inputs: Tensors, call: Native | None = None, given: Tensors | None = None
+    ) -> tuple[Tensors, list[Layout]]:
+        """`run` for an op that `finds_length`. It also gives the layouts of the outputs, with that length."""
         context = self.context()
+        return self._run(context, inputs, call, given), self._with_length(context.found_length)
+
+    def _with_length(self, length: int | None) -> list[Layout]:
+        assert length is not None, "the forward must set the length of its list"
+        found, pairs = self.plan.rule.found, zip(self.outputs, self.plan.rule.outputs, strict=False)
+        return [layout.resized(own.index(found), length) if found in own else layout for layout, own in pairs]
+
+    def _run(self, context: RankContext, inputs: Tensors, call: Native | None, given: Tensors | None) -> Tensors:
         context.call = call or context.call
         if self.validates:
             both = zip(inputs, self.plan.inputs, given or inputs, self.plan.sources, strict=True)
@@ -84,10 +100,16 @@ class PlannedOp:
             run = partial(self.op.native, context.call)
             watched = self.records and self.plan.splits and backward_may_fail(self.op, context)
             outputs = WatchedNative.apply(run, context, *inputs) if watched else run(inputs)
+            if found := self.plan.rule.found:  # Each rank has the whole list.
+                pairs = zip(outputs, self.plan.rule.outputs, strict=False)
+                context.found_length = next(x.shape[own.index(found)] for x, own in pairs if found in own)
             return [context.group_lacking(n).alike(x) for n, x in enumerate(outputs)]
         if self.records and self.op.has_backward:
             outputs = OwnBackward.apply(self.op, context, *inputs)
         else:
             outputs = self.op.forward(context, *inputs)
         context.raise_faults()
-        return [x.to(dtype).reshape(shape) for x, dtype, shape in zip(outputs, self.dtypes, self._shapes, strict=False)]
+        shapes = self._shapes
+        if self.finds_length:
+            shapes = [layout.local_shape(self.comm.coordinate) for layout in self._with_length(context.found_length)]
+        return [x.to(dtype).reshape(shape) for x, dtype, shape in zip(outputs, self.dtypes, shapes, strict=False)]

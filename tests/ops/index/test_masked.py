@@ -2,10 +2,23 @@
 
 import pytest
 import torch
-from support import P, R, S, agree, collectives, exhaustive_except, fail_alike, leaf, on, placements_of, sent, sweep
+from support import (
+    P,
+    R,
+    S,
+    agree,
+    as_if_large,
+    collectives,
+    exhaustive_except,
+    fail_alike,
+    leaf,
+    on,
+    placements_of,
+    sent,
+    sweep,
+)
 
 from meshfold.dtensor import calls
-from meshfold.ops.index import masked
 from meshfold.tools.shards import distribute
 
 
@@ -80,17 +93,18 @@ def test_only_elements_that_change_hands_are_sent(ranks):
 
 
 @pytest.mark.parametrize("placement", [R, P, S(1)])
+@as_if_large
 def test_a_mask_over_whole_dims_sends_nothing(ranks, placement):
     observed = agree(ranks, lambda x, m: x[m], (leaf(6, 4), placement), (mask_of(6), R))
     assert (collectives(observed), placements_of(observed)) == (0, (placement,))
 
 
-def test_new_lengths_make_no_plans(ranks):
+def test_new_lengths_push_out_no_plans(ranks):
     def job(mesh):
         x, sizes = distribute(torch.arange(20.0), mesh, [S(0)]), set()
         for limit in range(8):
             x[x < limit] = x[x < limit]
-            sizes.add((len(calls._answers), len(masked._plans)) if limit > 1 else None)
+            sizes.add(len(calls._answers) if limit > 1 else None)
         return len(sizes)
 
     assert on(ranks, (2,), job) == [2, 2]

@@ -27,6 +27,7 @@ class RankContext:
         self.dtypes = dtypes  # of the outputs, as PyTorch would give them
         self.call: Callable[[Sequence[Tensor]], Any] = _no_call  # the user's, as a function of the operands
         self.tether: Tether | None = None
+        self.found_length: int | None = None  # of the rule's list. The forward sets it, alike on all ranks
         self._bad_values: BadValues | None = None
 
     def end_forward(self) -> None:
@@ -62,10 +63,16 @@ class RankContext:
         mesh_dims = tuple(m for m, split in self.plan.splits.items() if split == label)
         return Group(self.comm, mesh_dims, self.tether)
 
+    def group_listing(self) -> Group:
+        """The ranks that split the listed dims, and so share out the lists."""
+        mesh_dims = tuple(m for m, label in self.plan.splits.items() if label in self.plan.rule.rule.listed)
+        return Group(self.comm, mesh_dims, self.tether)
+
     def group_lacking(self, output: int) -> Group:
         """The ranks that split the work, and yet have an output alike."""
         rule = self.plan.rule
-        lacking = (m for m, label in self.plan.splits.items() if label not in rule.outputs[output])
+        labels, splits = rule.outputs[output], self.plan.splits.items()
+        lacking = (m for m, label in splits if label not in labels and not rule.rule.lists_of(label, labels))
         return Group(self.comm, () if rule.rule.defers_sum else tuple(lacking), self.tether)
 
     def merge_all(self, folded: Sequence[Folded], labels: Collection[str] | None = None) -> list[State]:

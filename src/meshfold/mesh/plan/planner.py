@@ -85,7 +85,7 @@ class Plan:
     def is_local(self) -> bool:
         """Whether PyTorch's own op, run on each shard, gives the result."""
         rule = self.rule.rule
-        return not (rule.folded | rule.indexed | rule.exchanged) & set(self.splits.values())
+        return not (rule.folded | rule.indexed | rule.exchanged | rule.listed) & set(self.splits.values())
 
     def _layout(
         self,
@@ -100,8 +100,15 @@ class Plan:
             if isinstance(role, Split) and (own := [x for x in (role.label, *role.also) if x in labels]):
                 factor = 1 if own[0] in plain else role.split_factor
                 placements[mesh_dim] = dtensor.make_shard(labels.index(own[0]), factor)
+            elif isinstance(role, Split) and (own := self.rule.rule.lists_of(role.label, labels)):
+                placements[mesh_dim] = dtensor.make_shard(labels.index(own[0]), 1)
         lengths = self.sources[0].lengths
         return Layout(self.mesh_shape, tuple(placements), shape, dtype, self._strided_means_order, lengths)
+
+    def layout(self, labels: Labels, dtype: torch.dtype) -> Layout:
+        """How a tensor with these dims would be split."""
+        shape = tuple(self.rule.sizes[label] if label else 1 for label in labels)
+        return self._layout(labels, shape, dtype, [Replicate()] * len(self.roles))
 
     @cached_property
     def _strided_means_order(self) -> bool:
@@ -156,9 +163,7 @@ class Plan:
         """What one rank contributes to a merge."""
         shown = dict.fromkeys(label for labels in self.rule.inputs for label in labels if label)
         rows = tuple(label for label in shown if label not in self.rule.rule.folded)
-        shape = tuple(self.rule.sizes[label] for label in rows)
-        layout = self._layout(rows, shape, torch.uint8, [Replicate()] * len(self.roles))
-        return layout.largest_shard * self.rule.rule.state_bytes
+        return self.layout(rows, torch.uint8).largest_shard * self.rule.rule.state_bytes
 
     def moves(self) -> Iterator[tuple[int, reshard.Step]]:
         """The steps that communicate, each with its operand."""
@@ -177,10 +182,17 @@ class Plan:
         moving += self.prices.collective * len(self.rule.rule.exchanged.intersection(self.splits.values()))
         return moving + self.merging_cost
 
+    def _loses_much(self, operand: int) -> bool:
+        """Whether a large operand is sharded over fewer mesh dims than it was."""
+        source, target = self.sources[operand], self.inputs[operand]
+        return source.nbytes >= NOTABLE_BYTES and bool(source.sharding_mesh_dims - target.sharding_mesh_dims)
+
     def gathers(self) -> Iterator[Gather]:
         ranks = math.prod(self.mesh_shape)
         sizes = [math.prod(source.shape) for source in self.sources]
         for operand, step in self.moves():
+            if self.rule.rule.listed and not self._loses_much(operand):
+                continue  # A mask or a short list is expected to move.
             sent = step.received * ranks
             if isinstance(step, reshard.Settle):
                 if self.sources[operand].nbytes >= NOTABLE_BYTES:
@@ -190,7 +202,7 @@ class Plan:
                 label, rule = self.rule.inputs[operand][dim], self.rule.rule
                 if label in rule.becomes or (step.made and step.made[0] == dim):
                     continue
-                if label in rule.whole - rule.fetched:
+                if label in (rule.whole - rule.fetched) | rule.lists:
                     yield Gather(operand, cuts[-1].mesh_dim, sent, f"dim {dim} whole")
                 elif sizes[operand] == max(sizes):  # moving labels or weights to the data is no gather
                     why = ", to be sharded like its other operands" if sizes[1:] else ""
@@ -221,6 +233,8 @@ def _roles(rule: BoundRule, sources: Sequence[Layout], mesh_dim: int, prices: Pr
     sharded: list[Labels] = []
     for operand, (labels, source) in enumerate(zip(rule.inputs, sources, strict=True)):
         placement = source.placements[mesh_dim]
+        if (operand and rule.rule.keeps_first) or rule.rule.lists.intersection(labels):
+            continue  # It goes wherever the others are.
         if sharding := dtensor.sharding(placement):
             sharded.append(labels)
             if (label := labels[sharding[0]]) and label not in rule.rule.whole:

@@ -18,6 +18,9 @@ class Rule:
     Dims with one name are split alike. `1` is a dim of size 1, and `...` is any number of free dims
     (`...1` is the last of them). Named dims and `...` broadcast as in PyTorch. A name that is in none
     of the sets below is free: shards pass through it.
+
+    A *list* is a dim with an entry for some places of the `listed` dims, such as those that a mask picks. If only
+    outputs have it, its length depends on values: it counts as 0 here, and the op's forward finds the real one.
     """
 
     inputs: Sequence[Term]
@@ -29,6 +32,9 @@ class Rule:
     ordered: frozenset[str] = frozenset()  # each rank must hold one run of it, in rank order
     becomes: Mapping[str, str] = field(default_factory=dict)  # a small operand's shards split this output dim instead
     follows: Mapping[str, str] = field(default_factory=dict)  # split with a dim of another length: elements move
+    listed: frozenset[str] = frozenset()  # a mesh dim that splits one of these shards each of `lists` evenly
+    lists: frozenset[str] = frozenset()
+    keeps_first: bool = False  # the result is written to the first operand, so the others move to that
     additive: bool = False  # a pending sum may pass through if all operands have it
     linear: frozenset[int] = frozenset()  # operands whose pending sum may pass through to the outputs
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the names that only outputs have
@@ -58,6 +64,8 @@ class Rule:
                 elif size != 1 and not (label and size == sizes[label]):
                     raise RuleError(f"in {self}, {label or 1} cannot have size {size}")
         results = tuple(_labels(tuple(words), max(extra)) for words in self.outputs)
+        found = next(iter(self.lists - sizes.keys()), None)
+        sizes |= {found: 0} if found else {}
         named = {label for labels in results for label in labels if label} | self.folded | self.indexed | self.whole
         if unknown := named - sizes.keys():
             raise RuleError(f"{self} gives no size to {', '.join(sorted(unknown))}")
@@ -66,12 +74,16 @@ class Rule:
             for labels, shape in zip(labelled, shapes, strict=True)
         )
         shapes = [tuple(sizes[label] if label else 1 for label in labels) for labels in results]
-        return BoundRule(self, self._leaders(operands), self._leaders(results), sizes, tuple(shapes))
+        return BoundRule(self, self._leaders(operands), self._leaders(results), sizes, tuple(shapes), found)
 
     def _leaders(self, terms: Sequence[Labels]) -> tuple[Labels, ...]:
         if not self.follows:
             return tuple(terms)
         return tuple(tuple(label and self.follows.get(label, label) for label in labels) for labels in terms)
+
+    def lists_of(self, label: str, labels: Labels) -> list[str]:
+        """Those among `labels` that are sharded wherever `label` is split."""
+        return [each for each in labels if each in self.lists] if label in self.listed else []
 
     @property
     def exchanged(self) -> frozenset[str]:
@@ -109,6 +121,11 @@ class BoundRule:
     outputs: tuple[Labels, ...]
     sizes: Mapping[str, int]
     output_shapes: tuple[tuple[int, ...], ...]
+    found: str | None = None  # the list whose length depends on values
+
+    @property
+    def takes_list(self) -> bool:
+        return any(self.rule.lists.intersection(labels) for labels in self.inputs)
 
 
 def dim_name(dim: int) -> str:

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor
 
 from meshfold import _options
 from meshfold._options import NOTABLE_BYTES
 from meshfold._torch import dispatch, dtensor, hook, stack
 from meshfold.dtensor import boundary
-from meshfold.dtensor.boundary import Entry, Exit, enter, is_here, layout_of, leave, on_mesh, relayout
+from meshfold.dtensor.boundary import is_here, layout_of, on_mesh, relayout
 from meshfold.dtensor.deferred import lookup
 from meshfold.dtensor.deferred.base import STARTS, at_once
 from meshfold.dtensor.deferred.packing import Packing, is_cut_by_rows
@@ -23,7 +23,7 @@ from meshfold.engine.arguments import Args, Kwargs, canonical, replaced, tensors
 from meshfold.mesh.layout import Layout
 from meshfold.ops.index import row_pieces
 from meshfold.ops.index.rowwise import RowWise, declaration_of, row_wise
-from meshfold.ops.linalg.grouped_mm import aligned_product
+from meshfold.ops.linalg.grouped_mm import of_stored_rows
 
 _ROW_BYTES_FOR_EACH_RANK = 32  # every rank gets the whole index, which must cost much less than its share of the rows
 _MUCH = 4  # An operand that is this many times smaller than the rows is sent to them.
@@ -147,16 +147,8 @@ def _grouped(x: Tensor, matrices: Tensor, offs: Tensor | None = None, **others: 
     fits = (len(offs), x.shape[1], x.dtype, offs.dtype) == (*matrices.shape[:2], matrices.dtype, torch.int32)
     if not fits or weights != weights.replicated() or source.has_empty_shard:
         return NotImplemented
-    mesh, data = shuffle.mesh, shuffle.sharded(shuffle.stored(x))
-    source, places = layout_of(data), shuffle.own_places()
-    summed = weights.placed([Replicate() if each.is_replicate() else Partial() for each in source.placements])
-    product = aligned_product(
-        enter(data, Entry(source, Exit(mesh, source, source))),
-        enter(on_mesh(matrices, mesh), Entry(weights, Exit(mesh, summed, summed))),
-        torch.searchsorted(places, boundary.whole(offs, mesh).contiguous(), out_int32=True),
-    )
-    result = source.resized(1, matrices.shape[2])
-    return shuffle.restored(leave([product], [Exit(mesh, result, result)])[0])
+    rows, places = shuffle.sharded(shuffle.stored(x)), shuffle.sharded(shuffle.places)
+    return shuffle.restored(of_stored_rows(rows, on_mesh(matrices, shuffle.mesh), offs, places))
 
 
 def _along_rows(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:

@@ -1,14 +1,16 @@
 """grouped_mm: a product for each group of rows, of columns or of the inner dim."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from meshfold.dtensor import calls
 from meshfold.engine.dry_run import on_miniatures
-from meshfold.engine.op import Operand, Runs, Tensors
+from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
 from meshfold.engine.registry import op
 from meshfold.mesh.algorithms.gradients import with_gradient
 from meshfold.mesh.algorithms.owned import with_spare
@@ -17,6 +19,7 @@ from meshfold.mesh.plan.rule import Rule, parse
 from meshfold.ops.linalg.matmul import Contraction
 
 _ALIGNMENT_BYTES = 16
+_BY_PLACES = "grouped_mm of stored rows"
 # By the factors' numbers of dims: the pattern, and the operand and dim that the offsets cut into groups.
 _FORMS = {
     (2, 3): ("row inner, group inner column, end -> row column", 0, 0),
@@ -92,3 +95,26 @@ class GroupedContraction(Contraction):
         if right.ndim == 3:
             return [_of_own_groups(left, right, ends, context.held(0, 1).run)]
         return [_of_own_groups(right.mT, left.mT, ends, context.held(0).run).mT]
+
+
+def _by_places(rows: Tensor, matrices: Tensor, ends: Tensor, places: Tensor) -> Tensor:
+    return aligned_product(rows, matrices, torch.searchsorted(places, ends.contiguous(), out_int32=True))
+
+
+@op(_BY_PLACES)
+class GroupedByPlaces(Op):
+    """Each rank has some of the rows, in ascending order. `places` tells which, and so to which groups they belong."""
+
+    traceable = False
+    guards = Saves(inputs=(1,))
+
+    def __init__(self, rows: Operand, matrices: Operand, ends: Operand, places: Operand) -> None:
+        self.operands = rows, matrices, ends, places
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        return Rule(*parse("row inner, group inner column, group, row -> row column"), keeps_first=True)
+
+
+def of_stored_rows(rows: DTensor, matrices: Tensor, ends: Tensor, places: DTensor) -> DTensor:
+    """`grouped_mm` of rows that are sharded in another order than that of their groups."""
+    return cast(DTensor, calls.by_name(_BY_PLACES, _by_places, rows, matrices, ends, places))

@@ -1,15 +1,17 @@
 """unique and unique_consecutive. Each rank first drops its own repeats, so few distinct values send little."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from itertools import compress
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dtensor, hook
-from meshfold.dtensor.boundary import Exit, communicator, layout_of
+from meshfold._torch import compiling, hook
+from meshfold.dtensor import boundary, calls
+from meshfold.engine.op import Op, Operand, Tensors
 from meshfold.engine.registry import Recipe, op
 from meshfold.folds import integer_holding
 from meshfold.local.sort import as_bits, keys_of
@@ -17,10 +19,10 @@ from meshfold.mesh.algorithms.compaction import Compaction, Stretches
 from meshfold.mesh.algorithms.route import Route
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.communicator import mechanism
-from meshfold.mesh.comm.reshard import move
-from meshfold.mesh.layout import Layout
-from meshfold.ops.index.masked import outside_graph
+from meshfold.mesh.plan.context import RankContext
+from meshfold.mesh.plan.rule import Rule, term
 
+_NAME = "unique with chosen results"
 _SAMPLES_PER_RANK = 2  # of the group, from each rank: then none gets over one and a half shares
 
 
@@ -88,59 +90,64 @@ def _consecutive(group: Group, items: Tensor, total: int, wants_inverse: bool, w
     return values[dropped:], inverse + starts[group.rank] - dropped, counts, sizes
 
 
+def _on_one_rank(x: Tensor, dim: int | None, is_consecutive: bool, wanted: Sequence[bool]) -> Tensors:
+    function = torch.unique_consecutive if is_consecutive else torch.unique
+    found = function(x, return_inverse=wanted[0], return_counts=wanted[1], dim=dim)
+    return cast(Tensors, found if any(wanted) else (found,))
+
+
+@op(_NAME)
+class Unique(Op):
+    """It gives the values, and then the inverse and the counts if they are `wanted`."""
+
+    traceable = False
+
+    def __init__(self, input: Operand, dim: int | None, is_consecutive: bool, wanted: Sequence[bool]) -> None:
+        self.operands, self.input, self.wanted = (input,), input, wanted
+        self.merge = _consecutive if is_consecutive else _sorted
+        self.dim = 0 if is_consecutive and input.ndim == 1 else None if dim is None else input.dim(dim)
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        names, lists = term(self.input.ndim), frozenset({"distinct"})
+        if self.dim is None:
+            outputs = [["distinct"], *compress([names, ["distinct"]], self.wanted)]
+            return Rule([names], outputs, listed=frozenset(names), lists=lists)
+        along = names[self.dim]
+        outputs = [term(len(names), {self.dim: "distinct"}), *compress([[along], ["distinct"]], self.wanted)]
+        becomes = {name: along for name in names if name != along}  # A rank must have whole rows to compare them.
+        return Rule([names], outputs, ordered=frozenset(names), becomes=becomes, listed=frozenset({along}), lists=lists)
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        (x,), group, total = inputs, context.group_listing(), math.prod(self.input.shape)
+        items = x.flatten() if self.dim is None else x.movedim(self.dim, 0)
+        values, inverse, counts, sizes = self.merge(group, items, total, *self.wanted)
+        context.found_length = length = int(sizes.sum())
+        tallies = [counts.to(integer_holding(total))] if self.wanted[1] else []
+        values, *tallies = Compaction(Stretches.in_rank_order(group, sizes), length).deal(values, *tallies)
+        return [values.movedim(0, self.dim or 0), *([inverse] if self.wanted[0] else []), *tallies]
+
+
 def _unique(
-    merge: Callable[[Group, Tensor, int, bool, bool], Found],
-    native: Callable[[Tensor], Sequence[Tensor]],
-    x: Tensor,
-    dim: int | None,
+    is_consecutive: bool, native: Callable[[Tensor], Sequence[Tensor]], x: Tensor, dim: int | None
 ) -> tuple[Tensor, ...]:
     """`native` is the call on a plain tensor. Its results are values, inverse and perhaps counts."""
-    outside_graph("unique")
+    if compiling.is_active():
+        compiling.admit("unique", eager=True)
     mesh, shape = cast(DTensor, x).device_mesh, x.shape
-    comm, source = communicator(mesh), layout_of(x)
-
-    def wrapped(local: Tensor, layout: Layout, shape: Sequence[int]) -> Tensor:
-        layout = replace(layout, shape=tuple(shape), dtype=local.dtype)
-        return Exit(mesh, layout, layout).wrap(local)
-
-    def local_part(layout: Layout) -> Tensor:
-        return move(dtensor.local_of(cast(DTensor, x)).detach(), source, layout, comm)
-
-    if not source.sharding_mesh_dims or 0 in shape:
-        whole = source.replicated()
-        return tuple(wrapped(each, whole, each.shape) for each in native(local_part(whole)))
-
-    tried = native(torch.zeros([1] * len(shape), dtype=x.dtype, device=x.device))  # what is not asked for is empty
-    wants_inverse, wants_counts = (len(tried) > n and tried[n].numel() > 0 for n in (1, 2))
-    if flattens := dim is None and merge is _consecutive and len(shape) > 1:
-        with torch.no_grad():
-            source = layout_of(x := x.reshape(-1))
     with hook.unhooked():
-        group = Group(comm, tuple(sorted(source.sharding_mesh_dims)))
-
-        def listed(along: int) -> Layout:
-            return source.placed([Shard(along) if m in group.mesh_dims else Replicate() for m in range(mesh.ndim)])
-
-        along = (dim or 0) % len(shape)
-        if dim is None and merge is _sorted:
-            local = local_part(layout := source.settled())
-            items, inverse_shapes = local.flatten(), (local.shape, source.shape)
-        else:
-            items, layout = local_part(listed(along)).movedim(along, 0), listed(0)
-            inverse_shapes = items.shape[:1], source.shape[along : along + 1]
-        values, inverse, counts, sizes = merge(group, items, shape.numel(), wants_inverse, wants_counts)
-        length = int(sizes.sum())
-        tallies = [counts.to(integer_holding(shape.numel()))] * wants_counts
-        values, *tallies = Compaction(Stretches.in_rank_order(group, sizes), length).deal(values, *tallies)
-        values_shape = [length] if dim is None else source.resized(along, length).shape
-        results = [wrapped(values.movedim(0, along), listed(along), values_shape)]
-        results += [wrapped(each, source.replicated(), each.shape) for each in tried[1:]]
-        if wants_inverse:
-            results[1] = wrapped(inverse.view(inverse_shapes[0]), layout, inverse_shapes[1])
-        if wants_counts:
-            results[2] = wrapped(tallies[0].long(), listed(0), [length])
-    if flattens and wants_inverse:
-        results[1] = results[1].reshape(shape).clone()
+        # Which results PyTorch leaves empty depends on the device. So do their shapes, for an empty input.
+        tried = native(
+            torch.zeros([min(size, 1) if x.numel() else size for size in shape], dtype=x.dtype, device=x.device)
+        )
+        results: list[Tensor] = [boundary.replicated(each, mesh) for each in tried]
+    if 0 in shape:
+        return tuple(results)
+    wanted = [len(tried) > n and tried[n].numel() > 0 for n in (1, 2)]
+    flattens = is_consecutive and dim is None and len(shape) > 1
+    with torch.no_grad():
+        found = calls.by_name(_NAME, _on_one_rank, x.reshape(-1) if flattens else x, dim, is_consecutive, wanted)
+    for place, result in zip([0, *compress([1, 2], wanted)], found, strict=True):
+        results[place] = result.reshape(shape).clone() if flattens and place == 1 else result
     return tuple(results)
 
 
@@ -151,13 +158,13 @@ def _overload(name: str, *args: Any) -> Callable[[Tensor], Sequence[Tensor]]:
 @op("_unique")
 @Recipe
 def _without_counts(input: Tensor, sorted: bool = True, return_inverse: bool = False) -> Any:
-    return _unique(_sorted, _overload("_unique", sorted, return_inverse), input, None)
+    return _unique(False, _overload("_unique", sorted, return_inverse), input, None)
 
 
 @op("_unique2")
 @Recipe
 def _flat(input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
-    return _unique(_sorted, _overload("_unique2", sorted, return_inverse, return_counts), input, None)
+    return _unique(False, _overload("_unique2", sorted, return_inverse, return_counts), input, None)
 
 
 @op("unique_dim")
@@ -165,13 +172,13 @@ def _flat(input: Tensor, sorted: bool = True, return_inverse: bool = False, retu
 def _along(
     input: Tensor, dim: int, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
-    return _unique(_sorted, _overload("unique_dim", dim, sorted, return_inverse, return_counts), input, dim)
+    return _unique(False, _overload("unique_dim", dim, sorted, return_inverse, return_counts), input, dim)
 
 
 @op("unique_consecutive")
 @Recipe
 def _runs(input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None) -> Any:
-    return _unique(_consecutive, _overload("unique_consecutive", return_inverse, return_counts, dim), input, dim)
+    return _unique(True, _overload("unique_consecutive", return_inverse, return_counts, dim), input, dim)
 
 
 @op("unique_dim_consecutive")
