@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from support import S, on
+from support import S, exhaustive_except, on
 from torch.distributed.tensor import DTensor
 
 import meshfold
@@ -67,7 +67,7 @@ def test_training(gloo, checkpoint):
 
 
 @pytest.mark.parametrize("checkpoint", ["untied"], indirect=True)
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", exhaustive_except(WAYS, "greedy", "penalties", "bans", "biases", "beams", "sampling"))
 def test_generating(gloo, checkpoint, way):
     options = WAYS[way] | {"max_new_tokens": 4, "output_scores": True, "return_dict_in_generate": True}
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import R, S, Strided, fail_alike, leaf, may_gather, on
+from support import R, S, Strided, exhaustive_except, fail_alike, leaf, may_gather, on
 from torch.utils.checkpoint import checkpoint
 
 import meshfold
@@ -138,11 +138,6 @@ MAIN_USES = {"row by row", "picked back", "added back", "copied back", "grouped"
 MAIN_USES |= {"order matters", "written in place", "written through views", "computed after a checkpoint"}
 
 
-def chosen(cases, main):
-    assert main <= cases.keys()
-    return [pytest.param(name, marks=[] if name in main else [pytest.mark.exhaustive]) for name in cases]
-
-
 LAYOUTS = {
     "uneven": ((3,), [[S(0)], [S(0)], None]),
     "strided": ((4,), [[Strided(0, 2)], [Strided(0, 2)], None]),
@@ -152,8 +147,8 @@ LAYOUTS = {
 
 
 @may_gather
-@pytest.mark.parametrize("layout", chosen(LAYOUTS, {"uneven", "strided"}))
-@pytest.mark.parametrize("use", chosen(USES, MAIN_USES))
+@pytest.mark.parametrize("layout", exhaustive_except(LAYOUTS, "uneven", "strided"))
+@pytest.mark.parametrize("use", exhaustive_except(USES, *MAIN_USES))
 def test_any_use_sees_the_rows_in_their_places(ranks, use, layout):
     def function(x, index, w):
         rows = x[index]
@@ -166,7 +161,7 @@ def test_any_use_sees_the_rows_in_their_places(ranks, use, layout):
 
 
 @may_gather
-@pytest.mark.parametrize("use", chosen(USES, {"each expert by itself", "written through views"}))
+@pytest.mark.parametrize("use", exhaustive_except(USES, "each expert by itself", "written through views"))
 def test_any_use_in_inference_mode(ranks, use):
     @torch.inference_mode()
     def function(x, index, w):
@@ -214,7 +209,7 @@ MAIN_ROW_WISE |= {"a bias for each row", "split and cat"}
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("name", chosen(ROW_WISE, MAIN_ROW_WISE))
+@pytest.mark.parametrize("name", exhaustive_except(ROW_WISE, *MAIN_ROW_WISE))
 def test_rows_stay_on_their_rank_through_row_wise_calls(_threads, name, count):
     def function(t, i, inverse, w, expert):
         rows = ROW_WISE[name](t, i, w, expert)
@@ -375,7 +370,7 @@ def test_a_compiled_function_gets_the_rows_in_their_places(gloo):
     torch.testing.assert_close(on(gloo, (2,), job), [[x[index] * 2] * 2] * 2)
 
 
-@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("batch", exhaustive_except([1, 2], 2))
 @pytest.mark.parametrize("way", ["grouped_mm", "eager"])
 def test_tokens_stay_on_their_rank_when_the_experts_are_replicated(ranks, way, batch):
     sizes = {"hidden_size": 256, "intermediate_size": 4, "num_attention_heads": 1, "num_key_value_heads": 1}

@@ -3,7 +3,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, NAN
+from support import INF, NAN, exhaustive_except
 
 import meshfold
 
@@ -114,7 +114,7 @@ def test_binary_ops(launches):
     check(launches, lambda x, y: (x % y, x // y, x.fmod(y)), torch.randn(99) * 9, torch.randn(99))
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int64])
+@pytest.mark.parametrize("dtype", exhaustive_except([torch.uint8, torch.int8, torch.int64], torch.int8))
 def test_integers_wrap_and_divide_as_in_pytorch(launches, dtype):
     def integer(x, y):
         return (x * x + y) > 3, x // y, x % y, ~x & y, x**2, x ** y.abs(), x / y, x.sum(-1), x.amin(-1)

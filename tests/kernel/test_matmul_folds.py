@@ -84,7 +84,22 @@ def with_gradients(function, args, order=1):
     return found
 
 
-@pytest.mark.parametrize("name", BLOCKED | HELD)
+@pytest.mark.parametrize(
+    "name",
+    exhaustive_except(
+        BLOCKED | HELD,
+        "policy",
+        "contrastive",
+        "causal",
+        "nearest",
+        "labelled",
+        "sliced first",
+        "centred",
+        "two layers",
+        "upper",
+        *HELD,
+    ),
+)
 def test_a_function_of_a_product(name, small_blocks, launches):
     function, args = (BLOCKED | HELD)[name], inputs()
     fused = meshfold.fuse(function)
@@ -93,7 +108,7 @@ def test_a_function_of_a_product(name, small_blocks, launches):
     assert ("held whole" in fused.passes(*args)["blocks"]) == (name in HELD)
 
 
-@pytest.mark.parametrize("name", ["policy", "nearest"])
+@pytest.mark.parametrize("name", exhaustive_except(["policy", "nearest"], "nearest"))
 def test_second_derivatives(name, small_blocks):
     args = inputs()
     torch.testing.assert_close(*(with_gradients(f, args, 2) for f in (meshfold.fuse(BLOCKED[name]), BLOCKED[name])))
@@ -197,7 +212,10 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(
+    "name",
+    exhaustive_except(LOSSES, "gather", "topk", "triangles", "smoothed", "soft", "distances", "smooth", "binary"),
+)
 def test_what_losses_are_made_of(name, launches):
     args = leaf(4, 5), torch.rand(4, 5, dtype=torch.float64, requires_grad=True), torch.tensor([4, 1, 0, 3])
     torch.testing.assert_close(with_gradients(meshfold.fuse(LOSSES[name]), args), with_gradients(LOSSES[name], args))

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from support import exhaustive_except
 
 import meshfold
 from meshfold.kernel import ScheduleError
@@ -63,12 +64,10 @@ def shape_randomly(s, chance, on_gpu):
 
 
 # 91 finishes a fold inside the very branch that computes it; 92 and 110 start a variance from a kept vector.
-QUICK = [*range(6), 91, 92, 110]
+QUICK = [0, 1, 91, 92, 110]
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=() if n in QUICK else pytest.mark.exhaustive) for n in range(200)]
-)
+@pytest.mark.parametrize("seed", exhaustive_except(range(200), *QUICK))
 def test_any_legal_schedule_gives_the_same_result(seed):
     chance = random.Random(seed)
     fusion, args = random_fusion(chance), (torch.randn(7, 11, 13).permute(chance.sample(range(3), 3)), torch.randn(1))

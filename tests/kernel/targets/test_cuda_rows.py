@@ -3,6 +3,7 @@
 import pytest
 import torch
 from sass import count, disassembled
+from support import exhaustive_except
 
 import meshfold
 from meshfold.folds import LogSumExp
@@ -42,7 +43,7 @@ def assert_wide_and_unspilled(code):
     assert not count(code.instructions, r"\b(LDG|STG)\.E\.(U16|64)")
 
 
-@pytest.mark.parametrize("length", [4096, 12288, 16384])
+@pytest.mark.parametrize("length", exhaustive_except([4096, 12288, 16384], 12288))
 @pytest.mark.parametrize("function", [softmax, rms_norm, loss_forward, loss_backward])
 def test_a_row_in_registers_is_read_once_with_few_instructions(function, length):
     """There is no loop, so this counts the whole kernel, with its addresses and its merge."""
@@ -54,7 +55,7 @@ def test_a_row_in_registers_is_read_once_with_few_instructions(function, length)
     assert not code.loops and len(code.instructions) <= MOST_INSTRUCTIONS * 8 * vectors
 
 
-@pytest.mark.parametrize("function", [softmax, rms_norm, loss_forward])
+@pytest.mark.parametrize("function", exhaustive_except([softmax, rms_norm, loss_forward], softmax))
 def test_the_loops_over_a_long_row_have_few_instructions_and_test_no_bounds(function):
     code = machine_code(function, 131072)
     assert_wide_and_unspilled(code)
@@ -77,12 +78,20 @@ def everything(x, other):
     return x.softmax(1), x.var(1), x.argmax(1), (x * other).sum(1), x.amin(0), x.exp() * other[:, :1]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "length"),
-    [(BFLOAT, n) for n in (1024, 1000, 18_440, 18_441, 50_008)] + [(torch.float16, 1034), (torch.float32, 9004)],
-    ids=str,
-)
-def test_each_form_in_the_emulator(dtype, length):
+ROWS = {
+    "registers": (BFLOAT, 1024),
+    "registers, ragged": (BFLOAT, 1000),
+    "shared memory": (BFLOAT, 18_440),
+    "odd length": (BFLOAT, 18_441),
+    "loops": (BFLOAT, 50_008),
+    "float16": (torch.float16, 1034),
+    "float32": (torch.float32, 9004),
+}
+
+
+@pytest.mark.parametrize("name", exhaustive_except(ROWS, "registers, ragged", "shared memory", "loops"))
+def test_each_form_in_the_emulator(name):
+    dtype, length = ROWS[name]
     x, other = torch.randn(2, 3, length).to(dtype)
     x[1, : length // 2] = -torch.inf
     got = meshfold.fuse(everything, target="cuda-emulator")(x, other)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import R, S, agree, leaf
+from support import R, S, agree, exhaustive_except, leaf
 
 import meshfold
 from meshfold.kernel.targets.cpu import launch
@@ -27,7 +27,7 @@ WORK = {  # variance and layer norm are not here: they widen each element on pur
 }
 
 
-@pytest.mark.parametrize("name", WORK)
+@pytest.mark.parametrize("name", exhaustive_except(WORK, "cross entropy", "smoothed", "softmax", "logsumexp", "max"))
 def test_kernels_on_a_shard_fill_their_vectors(ranks, monkeypatch, name):
     lanes, load = [], launch.CpuLaunch.__init__
 
