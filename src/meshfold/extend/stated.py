@@ -135,11 +135,10 @@ class StatedOp(Op):
         for labels, source in zip(rule.inputs, sources, strict=True):
             for label, cuts in zip(labels, source.cuts, strict=True):
                 if label and label in exchange and rule.sizes.get(exchange[label], 0) > 1:
+                    others = tuple(each for each in exchange if exchange[each] == exchange[label])
                     for cut in cuts:
-                        there[cut.mesh_dim], back[cut.mesh_dim] = (
-                            Split(exchange[label], 1),
-                            Split(label, cut.split_factor),
-                        )
+                        there[cut.mesh_dim] = Split(exchange[label], 1)
+                        back[cut.mesh_dim] = Split(label, cut.split_factor, also=others)
         if there == back:
             return choice
         plan, as_before = (replace(choice.plan, roles=tuple(roles)) for roles in (there, back))
@@ -214,7 +213,8 @@ class StatedOp(Op):
                 results = group.sum(
                     *(x if share else x.masked_fill(x.new_ones((), dtype=torch.bool), 0) for x in parts)
                 )
-            merged.update((n, x.to(outputs[n].dtype)) for n, x in zip(members, results, strict=True))
+            for n, x in zip(members, results, strict=True):
+                merged[n] = (x if outputs[n].requires_grad else x.detach()).to(outputs[n].dtype)
         return list(merged.values())
 
     def merged_by_fold(self, context: RankContext, fold: Fold, state: Any) -> Any:

@@ -44,14 +44,14 @@ def _matmul_8bit(
 
 def take_scales_from_first_rank(model: nn.Module, mesh: DeviceMesh, low_memory: bool) -> None:
     """The weights are the first rank's. Their scales are neither parameters nor buffers, and must follow them."""
-    scales = nn.Module()
-    for n, layer in enumerate(each for each in model.modules() if type(each).__module__.startswith("bitsandbytes.")):
-        state = getattr(weight := getattr(layer, "weight", None), "quant_state", None)
-        for k, owner in enumerate((weight, getattr(layer, "state", None), state, getattr(state, "state2", None))):
-            for name in ("SCB", "absmax", "offset"):
-                if isinstance(x := getattr(owner, name, None), Tensor):
-                    scales.register_buffer(f"{name}_{k}_of_quantized_layer_{n}", x)
-    if any(True for _ in scales.buffers()):
+    scales: list[tuple[str, Tensor]] = []
+    for place, layer in model.named_modules():
+        if type(layer).__module__.startswith("bitsandbytes."):
+            state = getattr(weight := getattr(layer, "weight", None), "quant_state", None)
+            owners = weight, getattr(layer, "state", None), state, getattr(state, "state2", None)
+            found = ((name, getattr(owner, name, None)) for owner in owners for name in ("SCB", "absmax", "offset"))
+            scales += [(f"{name} of {place}", x) for name, x in found if isinstance(x, Tensor)]
+    if scales:
         replicas.take_from_first_rank(scales, mesh)
 
 
