@@ -1,30 +1,40 @@
-"""Shard the input of each of transformers' architectures, and compare a training step with one process's.
+"""Run each of transformers' architectures through `shard_input`, and compare a training step with one process's.
 
-    python tests/programs/architectures.py [TYPE ...]
+    python tests/programs/architectures.py [--text | --others] [TYPE ...]
 
-Each is built from its default config, made small. The ranks are three threads. All of them take over an hour.
+Each is built from its default config, made small, and runs in training mode with its dropout set to 0. The ranks are
+threads. A text model gets a padded batch, and then one that is three times as long, to see how its memory grows.
 """
 
+import argparse
 import contextlib
 import copy
 import inspect
-import sys
+import re
+import time
 import traceback
 import warnings
+import weakref
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 from transformers.models.auto import modeling_auto as auto
 
 import meshfold
-from meshfold.tools.meter import Meter
-from meshfold.tools.shards import distribute
-from meshfold.tools.simulation import simulated_ranks
+from meshfold.mesh.plan import reports
+from meshfold.ops.sdpa import tiles
+from meshfold.ops.sdpa.masks import survey
+from meshfold.tools.meter import Listener
+from meshfold.tools.simulation import HangError, simulated_ranks
 
-RANKS, LENGTH, WORDS, MOST_WEIGHTS = 3, 200, 101, 3e7
+RANKS, LENGTH, LONGER, WORDS, MOST_WEIGHTS = 2, 320, 3, 101, 3e7
+MOST_GROWTH = 1.1 * LONGER  # of the peak, and of the largest tensor
+MOST_SECONDS = 20  # of the processor, for one step of all ranks
 MEL_BINS = ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "feature_size")
 SMALL = {
     **dict.fromkeys(("hidden_size", "d_model", "n_embd", "embed_dim", "emb_dim", "dim", "embedding_size"), 32),
@@ -38,7 +48,7 @@ SMALL = {
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 4),
     **dict.fromkeys(("head_dim", "d_kv", "d_head", "v_head_dim", "qk_rope_head_dim", "qk_nope_head_dim"), 8),
     **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "rotary_dim"), 8),
-    **dict.fromkeys(("max_position_embeddings", "n_positions"), 256),
+    **dict.fromkeys(("max_position_embeddings", "n_positions", "max_seq_len"), 1024),
     **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace", "bos_token_id"), 1),
     "vocab_size": WORDS,
     "pad_token_id": 0,
@@ -72,10 +82,12 @@ def shrunk(config, sizes, narrowing):
     """The arguments that make `config` small, and the configs inside it too."""
     default = config.to_dict()
     changed = {key: new for key, new in sizes.items() if key in default and not isinstance(default[key], list)}
+    changed |= {key: 0.0 for key, value in default.items() if type(value) is float and re.search("drop|jitter", key)}
     if "conv_dim" in default:
         changed["conv_dim"] = (16,) * len(default["conv_dim"])
     if isinstance(default.get("depths"), list):  # stages of a vision model, whose widths go with its heads
-        changed = {"depths": [1 if narrowing > 1 else 2] * len(default["depths"])}
+        changed = {key: value for key, value in changed.items() if key not in sizes}
+        changed |= {"depths": [1 if narrowing > 1 else 2] * len(default["depths"])}
         for key in {"hidden_sizes", "embed_dims"} & default.keys():
             changed[key] = [size // narrowing for size in default[key]]
     for key in config.sub_configs:
@@ -97,9 +109,9 @@ def small_configs(name):
             )
 
 
-def candidate_inputs(model, head):
+def candidate_inputs(model, head, length=LENGTH):
     """Each input with its dim to shard."""
-    config, tokens = model.config, torch.randint(3, WORDS, (2, LENGTH))
+    config, tokens = model.config, torch.randint(3, WORDS, (2, length))
     size = getattr(getattr(config, "vision_config", config), "image_size", None) or 128
     size = [min(size, 256)] * 2 if isinstance(size, int) else size
     configs = config, getattr(config, "encoder_config", None)
@@ -117,6 +129,8 @@ def candidate_inputs(model, head):
     if head == "AutoModel" and "decoder_input_ids" in taken:
         targets = {"decoder_input_ids": (tokens[:, :7].clone(), None)}
     text = {"input_ids": (tokens, 1)} | (targets or ({"labels": (tokens.clone(), 1)} if head.endswith("LM") else {}))
+    if "attention_mask" in taken:
+        text["attention_mask"] = (torch.arange(length) < torch.tensor([[length], [length * 3 // 4]])).long(), None
     others = [{key: (torch.randn(shape), dim)} for key in shapes if key in taken for shape, dim in shapes[key]]
     if head.endswith("LM") or (head == "AutoModel" and "input_ids" in taken):
         yield text
@@ -133,7 +147,7 @@ def built(name):
             with torch.device("meta"):
                 if sum(x.numel() for x in getattr(transformers, head).from_config(config).parameters()) > MOST_WEIGHTS:
                     raise ValueError("it stays large")
-            model = getattr(transformers, head).from_config(config).float().eval()
+            model = getattr(transformers, head).from_config(config).float().train()
         except Exception as error:
             why = repr(error)
             continue
@@ -148,9 +162,34 @@ def built(name):
     raise LookupError(why)
 
 
-def step(model, inputs):
-    """The results by name, and the most memory that the step took."""
-    with Meter() as meter:
+class Memory(Listener):
+    """The most that a rank's tensors take at once, and the largest of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak = self.largest = self._held = 0
+        self._live, self._deadline = set(), time.process_time() + MOST_SECONDS
+
+    def run(self, func, args, kwargs):
+        if time.process_time() > self._deadline:
+            raise TimeoutError
+        result = func(*args, **kwargs)
+        for x in () if func.is_view or func._schema.is_mutable else result if type(result) is tuple else [result]:
+            if type(x) is torch.Tensor and not (x.is_meta or x.is_sparse) and id(own := x.untyped_storage()) not in self._live:
+                self._live.add(id(own))
+                self._held += own.nbytes()
+                self.peak, self.largest = max(self.peak, self._held), max(self.largest, own.nbytes())
+                weakref.finalize(own, self._free, id(own), own.nbytes())
+        return result
+
+    def _free(self, key, size):
+        self._live.discard(key)
+        self._held -= size
+
+
+def step(model, inputs, is_measured=True):
+    """The results by name, and the memory that the step took."""
+    with Memory() if is_measured else contextlib.nullcontext() as memory:
         output = model(**inputs)
         result = next(x for key, x in output.items() if key != "loss" and getattr(x, "requires_grad", False))
         loss = output.loss if "labels" in inputs else (result + 0.5).sin().mean()
@@ -159,43 +198,103 @@ def step(model, inputs):
     found = {name: x for name, x in found.items() if x is not None and x.numel()}
     whole = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in found.items()}
     assert all(type(x.grad) is torch.Tensor for x in model.parameters() if x.grad is not None), "a gradient is sharded"
-    return {name: x.detach() for name, x in whole.items()}, meter.peak_bytes
+    return {name: x.detach() for name, x in whole.items()}, memory
 
 
-def verdict(ranks, name):
+class Failure(Exception):
+    """Its arguments are a kind of verdict and a detail."""
+
+
+def place_in_model(frames):
+    frames = [each for each in frames if "/transformers/" in each.filename]
+    return f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "backward"
+
+
+def sharded_step(ranks, count, model, inputs):
+    """What `step` gives on each rank, and the first call that needed the values of a deferred tensor."""
+    copies, misses = [copy.deepcopy(model) for _ in range(count)], []
+    dims = {key: dim for key, (_, dim) in inputs.items() if dim is not None}
+
+    def job(mesh):
+        own = meshfold.shard_input(copies[mesh.get_local_rank()], mesh, dims)
+        return step(own, {key: x.clone() for key, (x, _) in inputs.items()}, is_measured=mesh.get_local_rank() == 0)
+
+    def report(description, advice=""):
+        if " on each rank" in description:
+            misses.append(f"{description.partition(' needs')[0]} at {place_in_model(traceback.extract_stack())}")
+
+    # With their usual size, attention's tiles would still grow at these lengths.
+    small = [mock.patch.object(module, "_ELEMENTS", (1 << n, 1 << n)) for module, n in ((survey, 15), (tiles, 17))]
+    with meshfold.enabled(), mock.patch.object(reports, "report", report), small[0], small[1]:
+        outcomes = ranks.run((count,), job)
+    errors = [each for each in outcomes if isinstance(each, BaseException)]
+    if any(isinstance(each, TimeoutError) for each in errors):
+        raise Failure("slow", "")
+    if error := min(errors, key=lambda each: isinstance(each, HangError), default=None):
+        raise Failure("raises", f"{place_in_model(traceback.extract_tb(error.__traceback__))} {error!r}"[:200])
+    return outcomes, next(iter(misses), "")
+
+
+class Verdict(NamedTuple):
+    kind: str
+    detail: str
+    growth: str = ""  # for a text model that is right
+
+
+def growth(ranks, count, model, head, short):
+    try:
+        outcomes, miss = sharded_step(ranks, count, model, next(candidate_inputs(model, head, LONGER * LENGTH)))
+    except Failure as failure:
+        return "unmeasured: " + " ".join(failure.args)
+    peak, largest = outcomes[0][1].peak / short.peak, outcomes[0][1].largest / short.largest
+    is_linear = max(peak, largest) <= MOST_GROWTH and not miss
+    return f"{'linear' if is_linear else 'faster'}: peak x{peak:.1f}, largest x{largest:.1f} {miss}"
+
+
+def verdict(ranks, name, count=RANKS):
     torch.manual_seed(0)
     try:
         model, inputs, wanted, alone, draws = built(name)
+        outcomes, _ = sharded_step(ranks, count, model, inputs)
     except LookupError as why:
-        return "unbuilt", " ".join(str(why).split())[:120]
-    copies = [copy.deepcopy(model) for _ in range(RANKS)]
-
-    def job(mesh):
-        placed = {key: x if dim is None else distribute(x, mesh, [Shard(dim)]) for key, (x, dim) in inputs.items()}
-        return step(copies[mesh.get_local_rank()], placed)
-
-    with meshfold.enabled(replicate_plain=True):
-        outcomes = ranks.run((RANKS,), job)
-    if error := next((each for each in outcomes if isinstance(each, BaseException)), None):
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if "/transformers/" in each.filename]
-        place = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "backward"
-        return "raises", f"{place} {error!r}"[:200]
+        return Verdict("unbuilt", " ".join(str(why).split())[:120])
+    except Failure as failure:
+        return Verdict(*failure.args)
     floor = 1e-5 * max(x.abs().max() for key, x in wanted.items() if key not in ("result", "loss"))
     for found, _ in outcomes:
         for key, x in wanted.items():
             if not (found.get(key, torch.zeros(())) - x).abs().max() <= 2e-3 * x.abs().max() + floor:
-                return "random" if draws else "wrong", key
-    return "right", f"{max(peak for _, peak in outcomes) / alone:.2f} of the memory"
+                return Verdict("random" if draws else "wrong", key)
+    memory, is_text = outcomes[0][1], all(key.endswith(("ids", "labels", "mask")) for key in inputs)
+    grown = growth(ranks, count, model, HEADS[name], memory) if is_text else ""
+    return Verdict("right", f"{memory.peak / alone.peak:.2f} of the memory", grown)
+
+
+def takes_text(name):
+    if HEADS[name] != "AutoModel":
+        return HEADS[name].endswith("LM")
+    classes = KINDS["AutoModel"][name]
+    with contextlib.suppress(Exception):
+        model = getattr(transformers, classes if isinstance(classes, str) else classes[0])
+        return [*inspect.signature(model.forward).parameters][1] == "input_ids" and not model.config_class.sub_configs
+    return False
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=sorted(HEADS))
+    parser.add_argument("--text", action="store_true", help="only language models")
+    parser.add_argument("--others", action="store_true", help="all but those")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(50)
     torch.set_num_threads(1)
     tally = Counter()
     with simulated_ranks([(RANKS,)]) as threads:
-        for each in sys.argv[1:] or sorted(HEADS):
-            kind, detail = verdict(threads, each)
-            tally[kind] += 1
-            print(f"{each:28} {kind:8} {detail}", flush=True)
+        for each in options.types:
+            if (options.text or options.others) and takes_text(each) != options.text:
+                continue
+            began, found = time.process_time(), verdict(threads, each)
+            tally.update(filter(None, [found.kind, found.growth.partition(":")[0]]))
+            print(f"{each:28} {found.kind:8} {time.process_time() - began:4.1f} s  {found.detail}  {found.growth}", flush=True)
     print(dict(tally))

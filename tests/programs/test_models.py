@@ -18,8 +18,8 @@ ROWWISE = ("o_proj", "down_proj")
 
 @pytest.mark.parametrize("name", ["mistral", "qwen3_moe", "roberta", "t5"])
 def test_an_architecture_takes_a_share_of_the_memory(_threads, name):
-    kind, detail = architectures.verdict(_threads, name)
-    assert kind == "right" and float(detail.split()[0]) < 0.6, detail
+    found = architectures.verdict(_threads, name, 3)
+    assert found.kind == "right" and float(found.detail.split()[0]) < 0.6 and found.growth.startswith("linear"), found
 
 
 def llama():
