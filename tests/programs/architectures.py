@@ -26,6 +26,8 @@ from torch.distributed.tensor import DTensor
 from transformers.models.auto import modeling_auto as auto
 
 import meshfold
+from meshfold._torch import dispatch
+from meshfold.engine.arguments import tensors_in
 from meshfold.mesh.plan import reports
 from meshfold.ops.sdpa import tiles
 from meshfold.ops.sdpa.masks import survey
@@ -174,13 +176,18 @@ class Memory(Listener):
         if time.process_time() > self._deadline:
             raise TimeoutError
         result = func(*args, **kwargs)
-        for x in () if func.is_view or func._schema.is_mutable else result if type(result) is tuple else [result]:
-            if type(x) is torch.Tensor and not (x.is_meta or x.is_sparse) and id(own := x.untyped_storage()) not in self._live:
-                self._live.add(id(own))
-                self._held += own.nbytes()
-                self.peak, self.largest = max(self.peak, self._held), max(self.largest, own.nbytes())
-                weakref.finalize(own, self._free, id(own), own.nbytes())
+        is_new = not (func.is_view or dispatch.mutates(func))
+        for x in tensors_in(result) if is_new else ():
+            if type(x) is torch.Tensor and not (x.is_meta or x.is_sparse):
+                self._hold(x.untyped_storage())
         return result
+
+    def _hold(self, storage):
+        if id(storage) not in self._live:
+            self._live.add(id(storage))
+            self._held += storage.nbytes()
+            self.peak, self.largest = max(self.peak, self._held), max(self.largest, storage.nbytes())
+            weakref.finalize(storage, self._free, id(storage), storage.nbytes())
 
     def _free(self, key, size):
         self._live.discard(key)
@@ -296,5 +303,8 @@ if __name__ == "__main__":
                 continue
             began, found = time.process_time(), verdict(threads, each)
             tally.update(filter(None, [found.kind, found.growth.partition(":")[0]]))
-            print(f"{each:28} {found.kind:8} {time.process_time() - began:4.1f} s  {found.detail}  {found.growth}", flush=True)
+            print(
+                f"{each:28} {found.kind:8} {time.process_time() - began:4.1f} s  {found.detail}  {found.growth}",
+                flush=True,
+            )
     print(dict(tally))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, hook, propagation, spellings
+from meshfold.dtensor import memory
 from meshfold.dtensor.boundary import layout_on
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.deferred.formulas.expressions import Factor
@@ -24,14 +25,17 @@ def spelled(*names: str) -> frozenset[hook.Function]:
     return frozenset({*methods, *(function for name in names for function in spellings.spellings(name))})
 
 
-_VIEWS = spelled("__getitem__", "flatten", "unflatten", "reshape", "narrow", "chunk", "tensor_split")
+_VIEWS = spelled("__getitem__", "flatten", "unflatten", "reshape", "narrow", "chunk") | spelled(
+    *("split", "split_with_sizes", "unbind", "tensor_split", "hsplit", "vsplit", "dsplit")
+)
 _RECORDED = spelled(
     *("__setitem__", "where", "tril", "triu", "tril_", "triu_", "flip", "pad", "constant_pad_nd", "embedding", "index"),
     *("cat", "concat", "concatenate", "softmax", "_softmax", "max", "min", "amax", "amin", "argmax", "argmin"),
     *("all", "any", "sum", "mean", "count_nonzero", "logsumexp", "new_empty_strided"),
 )
 _EQUAL = spelled("equal")
-_WATCH_THE_GRADIENT = (Tensor.register_hook, Tensor.retain_grad)
+# These need the tensor's own memory, or want to see its gradient.
+_MAKE_ORDINARY = {*memory.HANDLERS, *spelled("numpy", "__array__"), Tensor.register_hook, Tensor.retain_grad}
 
 
 class _Values(dispatch.AutogradFunction):
@@ -72,7 +76,7 @@ def _on_widest_mesh(given: list[Tensor]) -> list[Tensor]:
 
 
 def use(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    if function in _WATCH_THE_GRADIENT:
+    if function in _MAKE_ORDINARY:
         deferred.compute(args[:1])
         return NotImplemented
     given, written = tensors_in(*args, *kwargs.values()), tensors_in(*spellings.written(function, args, kwargs))

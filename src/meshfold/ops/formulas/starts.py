@@ -23,7 +23,7 @@ from meshfold.dtensor.deferred.formulas.views import has_two_long_dims, is_large
 from meshfold.dtensor.deferred.placeholders.base import Placeholder
 from meshfold.dtensor.plain import equality
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
-from meshfold.ops.formulas import operands, recording
+from meshfold.ops.formulas import recording
 from meshfold.ops.formulas.calls import spelled
 
 _OPERATORS = ("add", "sub", "mul", "and", "or", "xor")
@@ -57,9 +57,9 @@ def _makes_a_large_tensor(op: dispatch.Overload, args: Args, given: Sequence[Ten
             return False
     if not has_two_long_dims(shape := sorted(_result_shape(op, args, given))):
         return False
-    # A weight for each token times a vector of features is an activation, which is about to be used as a whole.
-    is_activation = any(x.requires_grad or (operands.is_sharded(x) and x.is_floating_point()) for x in given)
-    return not is_activation or shape[-1] == shape[-2]
+    # Positions times frequencies, or a weight for each token times features, grow only with the length.
+    is_product = sum(x.ndim > 0 for x in given) > 1 and any(x.ndim and x.is_floating_point() for x in given)
+    return shape[-1] == shape[-2] or not (is_product or any(x.requires_grad for x in given))
 
 
 class _Starting(dispatch.EagerMode):

@@ -167,7 +167,8 @@ class Leaf(Expression):
             return self.follow(self.snapshot)
 
     def _own_key(self) -> Hashable:
-        return self.number, self.views
+        is_number = type(self) is Leaf and not self.snapshot.ndim and self.snapshot.is_cpu and self.source is None
+        return (self.dtype, repr(self.snapshot.item())) if is_number else (self.number, self.views)
 
     def through(self, view: Rearrangement) -> "Leaf":
         if not self.snapshot.ndim:

@@ -126,7 +126,7 @@ class Formula(Deferred):
     def compute(self) -> None:
         memory = self.memory
         memory.base = storing.stored(memory.expression, memory.mesh, memory.layout, memory.device)
-        for leaf in memory.expression.leaves():
+        for leaf in () if isinstance(memory.expression, Factor) else memory.expression.leaves():
             leaf.is_watched.set()
 
     def before_read(self, x: Any) -> None:
