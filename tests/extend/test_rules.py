@@ -180,7 +180,7 @@ def test_a_rule_that_the_op_contradicts_raises_on_every_rank(ranks):
         ("got 'median'", doubled, "a ->", {"folded": "a", "by": "median"}),
         ("no dim is folded", doubled, "a -> a", {"by": "max"}),
         ("linear names 'y'", doubled, "a -> a", {"linear": "y"}),
-        ("pending sum cannot pass", doubled, "a ->", {"folded": "a", "by": "max", "linear": "x"}),
+        ("Partial operand cannot pass", doubled, "a ->", {"folded": "a", "by": "max", "linear": "x"}),
         ("writes to out, which lacks 'b'", unruly, "a b, a -> a b", {}),
         ("its own rule", torch.ops.aten.cumsum.default, "a -> a", {}),
         ("no list or view", torch.ops.aten.t.default, "a b -> b a", {}),

@@ -113,7 +113,7 @@ def wrap_sharing_version(x: Tensor, spec: Spec) -> DTensor:
 
 
 def reduce_partial(placement: Partial, local: Tensor, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
-    """Carry out a pending reduction the way that its placement defines."""
+    """Reduce a `Partial` tensor the way that its placement defines."""
     reduced = placement._reduce_value(local, mesh, mesh_dim)
     return reduced.wait() if isinstance(reduced, _functional_collectives.AsyncCollectiveTensor) else reduced
 

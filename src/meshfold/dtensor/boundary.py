@@ -98,7 +98,7 @@ class Exit:
     computed: Layout
     returned: Layout
     order: Dims | None = None  # of the dims in memory; row-major by default
-    passed_through: frozenset[int] = frozenset()  # mesh dims on which a pending sum came in with an operand
+    passed_through: frozenset[int] = frozenset()  # mesh dims on which an operand came in as `Partial`
     copies: bool = False  # autograd cannot see that two DTensors share a local tensor, and would add to both
 
     @cached_property
@@ -202,7 +202,7 @@ def leave(locals_: Sequence[Tensor], exits: Sequence[Exit], watched: Sequence[Te
 
 
 def relayout(x: DTensor, layout: Layout) -> DTensor:
-    """Like `redistribute`, but exact for low precision and NaN. `layout` may not add a pending reduction."""
+    """Like `redistribute`, but exact for low precision and NaN. `layout` may not add a `Partial` placement."""
     mesh = x.device_mesh
     back = Exit(mesh, layout.settled(), layout_of(x, mesh).settled())
     return leave([enter(x, Entry(layout, back))], [Exit(mesh, layout, layout)])[0]

@@ -39,13 +39,13 @@ def is_pending(x: object) -> bool:
 
 
 def settled(x: DTensor) -> DTensor:
-    """`x` with its pending reductions carried out. All ranks that share them must take part."""
+    """`x` with its `Partial` shares reduced. All ranks that share them must take part."""
     with hook.unhooked():
         return relayout(x, layout_of(x).settled()) if is_pending(x) else x
 
 
 class _FirstRankOnly(dispatch.AutogradFunction):
-    """Spread a value as a pending sum, exactly. Every term of a sum has the whole gradient."""
+    """Spread a value as a `Partial` sum, exactly. Every term of a sum has the whole gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, first: bool) -> Tensor:

@@ -145,5 +145,5 @@ class Op(ABC):
 
 
 def linear_in_first(rule: Rule, operands: Sequence[Operand], dtype: torch.dtype) -> Rule:
-    """Let a pending sum pass, unless the op casts it: a cast of each rank's share is not that of their sum."""
+    """Let a `Partial` sum pass, unless the op casts it: a cast of each rank's share is not that of their sum."""
     return replace(rule, linear=frozenset({0} if dtype == operands[0].dtype else ()))

@@ -79,7 +79,7 @@ def _check_options(statement: Statement) -> None:
             widths(each)
     if statement.linear and (statement.mutated or by not in ("sum", "mean")):
         raise RuleError(
-            "a pending sum cannot pass through an op that writes to an argument, or folds by other than a sum"
+            "a Partial operand cannot pass through an op that writes to an argument, or folds by other than a sum"
         )
 
 

@@ -142,7 +142,7 @@ class Layout:
         return replace(self, shape=(*self.shape[:dim], length, *self.shape[dim + 1 :]))
 
     def settled(self) -> "Layout":
-        """This layout once its pending reductions are carried out."""
+        """This layout once its `Partial` shares are reduced."""
         return self.placed([Replicate() if placement.is_partial() else placement for placement in self.placements])
 
     @property

@@ -34,7 +34,7 @@ MOST_RANKS = 2**17  # planning looks at the shard of every rank
 MOST_ELEMENTS = 2**56  # so that the bytes of a widened copy can be counted in 64 bits
 
 _FOOTNOTE = (
-    "Bytes are those that this rank sends. Stock DTensor may leave a sum pending, and its values are not checked."
+    "Bytes are those that this rank sends. Stock DTensor may leave a result Partial, and its values are not checked."
 )
 
 

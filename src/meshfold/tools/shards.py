@@ -21,7 +21,7 @@ class Mismatch(AssertionError):
 
 
 def _term(x: Tensor, rank: int, ranks: int, cancelling: bool) -> Tensor:
-    """One rank's term of a pending sum. Terms are `2x`, `-x` and zeros: unlike `x`, yet adding up to it exactly."""
+    """One rank's term of a `Partial` sum. Terms are `2x`, `-x` and zeros: unlike `x`, yet adding up to it exactly."""
     turn = (torch.arange(x.numel(), device=x.device).view(x.shape) + rank) % ranks
     safe = (4 * x).isfinite() & (cancelling and ranks > 1)
     return torch.where(turn == 0, torch.where(safe, 2 * x, x), torch.where(safe & (turn == 1), -x, 0))

@@ -79,7 +79,7 @@ def _copy(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _add(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
-    """To a pending sum, which stays so."""
+    """A write to a `Partial` tensor, which stays so."""
     target, term = args[:2]
     if not isinstance(term, Tensor):
         term = torch.full((), term, dtype=torch.result_type(target, term), device=target.device)

@@ -32,7 +32,7 @@ class Split(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """A mesh dim carries the pending sum of these operands through."""
+    """A mesh dim carries the `Partial` sum of these operands through."""
 
     operands: tuple[int, ...]
 
@@ -196,7 +196,7 @@ class Plan:
             sent = step.received * ranks
             if isinstance(step, reshard.Settle):
                 if self.sources[operand].nbytes >= NOTABLE_BYTES:
-                    yield Gather(operand, step.mesh_dim, sent, "its pending reduction carried out")
+                    yield Gather(operand, step.mesh_dim, sent, "the sum of its Partial shares")
             elif step.undone:
                 dim, cuts = step.undone
                 label, rule = self.rule.inputs[operand][dim], self.rule.rule

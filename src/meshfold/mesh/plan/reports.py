@@ -77,7 +77,7 @@ def report_move(op: str, source: Layout, target: Layout, comm: Communicator) -> 
 
 
 def check_implicit(op: str, source: Layout, target: Layout, names: Sequence[str] | None) -> None:
-    """Called before one of DTensor's own ops redistributes an operand. Finishing a pending sum is no gather."""
+    """Called before one of DTensor's own ops redistributes an operand. Finishing a `Partial` sum is no gather."""
     if (
         _options.current.strict
         and source.nbytes > _options.current.gather_limit

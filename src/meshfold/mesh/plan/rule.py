@@ -35,8 +35,8 @@ class Rule:
     listed: frozenset[str] = frozenset()  # a mesh dim that splits one of these shards each of `lists` evenly
     lists: frozenset[str] = frozenset()
     keeps_first: bool = False  # the result is written to the first operand, so the others move to that
-    additive: bool = False  # a pending sum may pass through if all operands have it
-    linear: frozenset[int] = frozenset()  # operands whose pending sum may pass through to the outputs
+    additive: bool = False  # a `Partial` sum may pass through if all operands have it
+    linear: frozenset[int] = frozenset()  # operands whose `Partial` sum may pass through to the outputs
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the names that only outputs have
     state_bytes: int = 0  # for each element of the dims that are not folded
     defers_sum: bool = False  # the outputs may stay Partial instead of being merged

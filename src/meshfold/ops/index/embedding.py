@@ -142,7 +142,7 @@ def _embedding(
         return Embedding(weight, indices, padding_idx, scale_grad_by_freq)
 
     def by_mesh_dims(weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """On the same mesh dims, a pending sum would be as large as the whole result on every rank."""
+        """On the same mesh dims, a `Partial` sum would be as large as the whole result on every rank."""
         with hook.unhooked():
             same = {cut.mesh_dim for cut in layout_of(weight).cuts[0]} == layout_of(indices).sharding_mesh_dims
         routes = same and not compiling.is_active()

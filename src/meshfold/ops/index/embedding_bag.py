@@ -158,7 +158,7 @@ class EmbeddingBag(Lookup):
         entries = context.output_layout(1).held(0, context.coordinate).indices(ids.device)
         others = [torch.searchsorted(all_bounds, entries, right=True) - 1, bounds.diff()]
         others.append(winners if self.mode == _MAX else bounds.diff())
-        # If the bags are a pending sum, so are these.
+        # If the bags are a `Partial` sum, so are these.
         return [bags, *(map(vocabulary.once, others) if context.plan.rule.rule.defers_sum else others)]
 
 

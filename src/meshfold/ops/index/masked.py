@@ -25,7 +25,7 @@ from meshfold.ops.index.picking import PICKED, ByMask, Picks
 Indices = Sequence[Tensor | None]  # as ATen takes them: a mask stands for all of its dims
 
 _READ, _WRITE, _SCATTER = "x[mask]", "x[mask] = values", "masked_scatter of a vector"
-_ALONG = "a count for each stretch of a sharded mask, and the elements that change hands. The list is sharded"
+_ALONG = "counts of a sharded mask's picks, and the elements that even out the shards of the result"
 
 
 def _check_one_mesh(name: str, tensors: Sequence[Tensor | None]) -> None:

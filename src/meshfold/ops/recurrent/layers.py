@@ -69,7 +69,7 @@ for _name, _rows in {"lstm": 8, "gru": 6, "rnn_tanh": 2, "rnn_relu": 2}.items():
     _weights = ", ".join(f"torch.eye({_rows}, {n}, dtype=image.dtype, device=image.device)" for n in (5, 2))
     op(
         _name,
-        sends="a sharded batch costs nothing; sharded steps are traded for the batch, or gathered",
+        sends="a sharded batch costs nothing; sharded steps take an all-to-all to shard the batch, or are gathered",
         sample=f"torch.OP(image, {_hidden}, [{_weights}], False, 1, 0.0, True, False, False)",
         dry_run=at_real_size(partial(_one_step, getattr(torch, _name))),
         when=_is_padded,

@@ -100,7 +100,7 @@ def _with_stored_mask(
 @op(
     "scaled_dot_product_attention",
     when=lambda *args, **kwargs: not is_context_parallel(),
-    sends="[by cost](attention.md): nothing for batch and heads; else a trade for heads, a ring of keys, or the states",
+    sends="[by cost](attention.md): nothing for batch and heads; else an all-to-all, a ring of keys, or the states",
     sample="F.OP(picture, picture.cos(), picture.sin(), is_causal=True)",
     dry_run=DryRun(shapes=_shortened, stand_in=_rehearse),
 )

@@ -17,7 +17,7 @@ from meshfold.ops.window.edges import Seams
 from meshfold.ops.window.halo import Axis, Reach, Sizes, Sliding, Windowed, empty_batch, per_axis
 
 _ALONG = (
-    "a halo. Batch, output channels and whole groups cost nothing; split input channels give a pending sum, "
+    "a halo. Batch, output channels and whole groups cost nothing; split input channels give a Partial sum, "
     "as a product does"
 )
 

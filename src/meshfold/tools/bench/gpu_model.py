@@ -93,7 +93,7 @@ def _jobs(mesh: DeviceMesh) -> Iterator[tuple[str, Callable[..., Any], list[Any]
     yield "softmax + backward", lambda x: x.softmax(1), [logits().requires_grad_()]
     yield "var + backward", lambda x: x.var(1), [logits().requires_grad_()]
     yield "layer norm + backward", lambda x: F.layer_norm(x, x.shape[1:]), [logits().requires_grad_()]
-    yield "layer norm of a pending sum", lambda x: F.layer_norm(x, (ROWS,)), [without_data(mesh, Partial(), ROWS, ROWS)]
+    yield "layer norm of a Partial sum", lambda x: F.layer_norm(x, (ROWS,)), [without_data(mesh, Partial(), ROWS, ROWS)]
     yield "topk", lambda x: x.topk(50, 1), [logits()]
     for name in ("argmax", "mean", "amax"):
         yield name, lambda x, name=name: getattr(x, name)(1), [logits()]

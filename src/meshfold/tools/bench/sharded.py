@@ -29,7 +29,7 @@ def _loss_step(x: Tensor, labels: Tensor) -> Any:
 
 
 def _finished(work: Work, *args: Tensor) -> list[Tensor]:
-    """Pending sums and collectives in flight count too."""
+    """`Partial` sums and collectives in flight count too."""
     results = tensors_of(work(*args))
     for n, x in enumerate(results):
         if isinstance(x, DTensor):

@@ -55,7 +55,7 @@ def _along_each_dim(tensors: Sequence[Tensor], mesh: MeshShape) -> Iterator[Case
 
 
 def _swept(tensors: Sequence[Tensor]) -> Iterator[Case]:
-    """These meshes give empty shards, and the placements include strided shards and pending sums."""
+    """These meshes give empty shards, and the placements include strided shards and `Partial` sums."""
     chance = random.Random(0)
     for mesh in SIMULATED_MESHES[1:]:
         layouts = list(choices(tensors, len(mesh), 64, chance))
