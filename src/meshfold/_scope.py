@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -15,6 +15,7 @@ class Scope:
     mesh: DeviceMesh
     low_memory: bool
     listening: Callable[[], AbstractContextManager[object]]  # Inside, meshfold also sees calls on plain tensors.
+    checked: dict[int, tuple[object, int]] = field(default_factory=dict)  # weights and their versions, by their ids
 
     @contextmanager
     def entered(self) -> Iterator[None]:

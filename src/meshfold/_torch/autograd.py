@@ -45,6 +45,20 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def will_run(node: Node) -> bool:
+    """Whether the running backward needs a gradient for this node, which is no leaf's."""
+    return not is_in_backward() or bool(torch._C._will_engine_execute_node(node))
+
+
+def unrecorded(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """A call under `no_grad`, for a caller in grad mode. That context takes as long as a small op."""
+    torch._C._set_grad_enabled(False)
+    try:
+        return function(*args)
+    finally:
+        torch._C._set_grad_enabled(True)
+
+
 def is_on_engine_thread() -> bool:
     """Autograd runs each accelerator's nodes on a thread that Python did not start."""
     return isinstance(threading.current_thread(), threading._DummyThread)

@@ -23,6 +23,8 @@ Subclass = TypeVar("Subclass", bound="StoragelessTensor")
 
 LinAlgError: type[Exception] = torch.linalg.LinAlgError
 
+_NOTHING = nullcontext()
+
 without_dispatch_modes = _disable_current_modes
 without_autocast: Callable[[], AbstractContextManager[None]] = torch._C._DisableAutocast
 
@@ -227,7 +229,7 @@ def has_dispatch_modes() -> bool:
 
 def unobserved() -> AbstractContextManager[Any]:
     """`without_dispatch_modes`, at no cost where there are none."""
-    return without_dispatch_modes() if has_dispatch_modes() else nullcontext()
+    return without_dispatch_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
 
 
 def is_capturing(device_type: str) -> bool:

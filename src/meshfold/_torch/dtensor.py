@@ -49,7 +49,7 @@ def is_ordinary(x: DTensor) -> bool:
     spec = x._spec
     if type(x._local_tensor).__name__ == "LocalTensor" or spec.mesh.get_coordinate() is None:
         return False
-    return not spec.shard_order or spec.is_default_device_order(spec.shard_order)
+    return len(spec.placements) == 1 or not spec.shard_order or spec.is_default_device_order(spec.shard_order)
 
 
 def strided_means_order(x: DTensor) -> bool:
@@ -100,6 +100,11 @@ def make_spec(
 
 def wrap(local: Tensor, spec: Spec) -> DTensor:
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)  # `__init__` only costs time
+
+
+def fill_in(x: DTensor, local: Tensor) -> None:
+    """Give a DTensor that has just been made its data."""
+    x._local_tensor = local
 
 
 def wrap_sharing_version(x: Tensor, spec: Spec) -> DTensor:
@@ -181,7 +186,7 @@ def is_view(x: Tensor) -> bool:
 def version(x: Tensor) -> int:
     """How often `x` or a view of it was written to, as far as autograd knows."""
     with torch._C.DisableTorchFunctionSubclass():
-        return 0 if x.is_inference() else int(x._version)
+        return 0 if x.is_inference() else x._version
 
 
 def stand_in(x: Tensor) -> Tensor:
@@ -229,7 +234,10 @@ def is_whole_along(x: object, dim: int) -> bool:
 def is_replicated(x: DTensor) -> bool:
     """Whether every rank has all of `x`."""
     spec = x._spec
-    return all(each.is_replicate() or spec.mesh.size(m) == 1 for m, each in enumerate(spec.placements))
+    for mesh_dim, each in enumerate(spec.placements):
+        if type(each) is not Replicate and spec.mesh.size(mesh_dim) > 1:
+            return False
+    return True
 
 
 def restore_state(x: DTensor, state: Any) -> None:

@@ -32,6 +32,13 @@ def is_heard() -> bool:
     return torch._C._is_torch_function_enabled()
 
 
+def is_next() -> bool:
+    """In a `TorchFunctionMode`: whether the hook would be the next to see a call that has DTensors."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return torch._C._is_torch_function_enabled() and not torch._C._len_torch_function_stack()
+
+
 def is_made_of_calls(func: Function) -> bool:
     """Whether the hook should stay on inside `func`, which may call our ops, as `F.softmin` or a backward does.
 

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FrameType
@@ -35,12 +35,24 @@ _SUBSCRIPTS = {"__getitem__": "x[...]", "__setitem__": "x[...] = value"}
 _SHOWN_BY_VALUE = (bool, int, float, str, slice, torch.dtype, type(None), type(...))
 
 Entrance = TypeVar("Entrance", bound=Callable[..., Any])
-_entrances: set[CodeType] = set()
+_entrances: dict[int, CodeType] = {}  # by their ids, since the hash of code is slow
+
+
+class _Owners(dict[str, int]):
+    """Whose code each file is. Every collective and every weight walks the stack, so this is kept for each file."""
+
+    def __missing__(self, path: str) -> int:
+        is_installed = path.startswith((*PACKAGES, *STANDARD))
+        return self.setdefault(path, _OURS if path.startswith(LIBRARIES) else _INSTALLED if is_installed else _USERS)
+
+
+_OURS, _INSTALLED, _USERS = range(3)  # PyTorch counts as ours.
+_owners = _Owners()
 
 
 def entrance(function: Entrance) -> Entrance:
     """Mark a function through which calls enter meshfold. Its variables `func`, `args` and `kwargs` hold the call."""
-    _entrances.add(function.__code__)
+    _entrances[id(function.__code__)] = function.__code__
     return function
 
 
@@ -79,7 +91,7 @@ def outermost_op(frames: Sequence[FrameType]) -> str | None:
         code = frame.f_code
         if code.co_name in _MOVES:
             return code.co_name
-        if code in _entrances:
+        if id(code) in _entrances:
             return function_name(frame.f_locals["func"])
         if "op_call" in code.co_varnames:
             return function_name(frame.f_locals["op_call"])
@@ -101,9 +113,12 @@ def is_called_by_pytorch() -> bool:
 
 def is_called_by_engine() -> bool:
     """Whether one of PyTorch's own derivatives has made the op that is now in DTensor's dispatcher."""
-    frames = takewhile(lambda each: not runs_engine(each), outward(sys._getframe()))
-    codes = (each.f_code for each in frames)
-    return all(code.co_filename.startswith(LIBRARIES) and code.co_name not in _ABOVE_AUTOGRAD for code in codes)
+    frame: FrameType | None = sys._getframe()
+    while frame and (code := frame.f_code).co_name != _ENGINE:
+        if _owners[code.co_filename] != _OURS or code.co_name in _ABOVE_AUTOGRAD:
+            return False
+        frame = frame.f_back
+    return True
 
 
 def is_called_by_formula() -> bool:
@@ -111,21 +126,17 @@ def is_called_by_formula() -> bool:
     return _callers_file().startswith(_FORMULAS)
 
 
-@cache
-def _is_installed(path: str) -> bool:
-    return path.startswith((*LIBRARIES, *PACKAGES, *STANDARD))
-
-
 def user_line() -> str:
     """The innermost line outside PyTorch and meshfold. If that is in another library, the user's own follows."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(LIBRARIES):
+    while frame and _owners[frame.f_code.co_filename] == _OURS:
         frame = frame.f_back
-    caller = frame
-    while frame and _is_installed(frame.f_code.co_filename):
+    if (caller := frame) is None:
+        return ""
+    while frame and _owners[frame.f_code.co_filename] != _USERS:
         frame = frame.f_back
-    lines = (f"{each.f_code.co_filename}:{each.f_lineno}" for each in (caller, frame) if each)
-    return ", called from ".join(dict.fromkeys(lines))
+    line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+    return f"{line}, called from {frame.f_code.co_filename}:{frame.f_lineno}" if frame and frame is not caller else line
 
 
 class Call(NamedTuple):
@@ -145,7 +156,8 @@ class Call(NamedTuple):
         return self.name + f"({self.arguments})" * bool(self.arguments) + f" at {self.line}" * bool(self.line)
 
 
-def tensor_text(dtype: torch.dtype, shape: Sequence[int]) -> str:
+@lru_cache(maxsize=1024)
+def tensor_text(dtype: torch.dtype, shape: torch.Size) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
@@ -178,11 +190,15 @@ def described(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
 
 def running_call() -> Call:
     """The user's call, or in a backward the autograd node, that has led here."""
-    frame = next((each for each in library_frames(outward(sys._getframe()))[::-1] if each.f_code in _entrances), None)
-    if frame is None:
+    frame: FrameType | None = sys._getframe()
+    outermost = None
+    while frame and _owners[(code := frame.f_code).co_filename] == _OURS and code.co_name != _ENGINE:
+        outermost = frame if id(code) in _entrances else outermost
+        frame = frame.f_back
+    if outermost is None:
         node = running_node()
         return Call(f"the backward of {node_name(node)}" if node else "a collective", line=user_line())
-    found = frame.f_locals
+    found = outermost.f_locals
     return described(function_name(found["func"]), found["args"], found["kwargs"] or {})
 
 

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from meshfold.kernel.ir.strides import dense_strides
 from meshfold.kernel.targets import memory
 from meshfold.mesh.comm.communicator import Communicator, Coordinate
 from meshfold.mesh.comm.prices import ACCELERATORS_ON_A_HOST
-from meshfold.mesh.comm.reshard import move, resized
+from meshfold.mesh.comm.reshard import mover, resized
 from meshfold.mesh.layout import Layout
 
 
@@ -87,7 +87,9 @@ def in_order(local: Tensor, order: Dims | None) -> Tensor:
     """DTensor decides whether a view is possible from the global strides, so the local ones must agree."""
     if not order:
         return memory.contiguous(local)
-    return local.permute(order).contiguous().permute(sorted(range(local.ndim), key=order.__getitem__))
+    if (permuted := local.permute(order)).is_contiguous():
+        return local
+    return permuted.contiguous().permute(sorted(range(local.ndim), key=order.__getitem__))
 
 
 @dataclass(frozen=True)
@@ -112,8 +114,19 @@ class Exit:
     def wrap(self, local: Tensor) -> DTensor:
         local = local.clone() if self.copies else local
         if self.computed is not self.returned:
-            local = move(local, self.computed, self.returned, communicator(self.mesh))
+            local = self._move(local)
         return dtensor.wrap(in_order(local, self.order), self.spec)
+
+    @cached_property
+    def _move(self) -> Callable[[Tensor], Tensor]:
+        return mover(self.computed, self.returned, communicator(self.mesh))
+
+    @cached_property
+    def sharers(self) -> int | None:
+        """Among how many ranks what is computed is a sum. None unless each has a term of the whole tensor's shape."""
+        pairs = [*zip(self.mesh.shape, self.computed.placements, strict=True)]
+        is_sum = all(each == Partial() or each.is_replicate() for _, each in pairs)
+        return math.prod(n for n, each in pairs if each.is_partial()) if is_sum and not self.copies else None
 
     @cached_property
     def unfinished(self) -> "Exit":
@@ -137,11 +150,22 @@ class Entry:
     fills_in: bool = True  # A missing gradient counts as zeros, since some ops give none for an empty shard.
 
     def unwrap(self, x: Tensor) -> Tensor:
-        local = dtensor.local_of(x) if isinstance(x, DTensor) else x
+        local, placements = (dtensor.local_of(x), x.placements) if isinstance(x, DTensor) else (x, None)
         local = local.detach() if local.requires_grad else local
-        if isinstance(x, DTensor) and x.placements == self.layout.placements:
+        if placements == self.layout.placements or (placements is None and self._is_whole):
             return local
-        return move(local, layout_of(x, self.reverse.mesh), self.layout, communicator(self.reverse.mesh))
+        if not (found := self._moves.get(key := (placements, local.dtype))):
+            mesh = self.reverse.mesh
+            found = self._moves[key] = mover(layout_of(x, mesh), self.layout, communicator(mesh))
+        return found(local)
+
+    @cached_property
+    def _is_whole(self) -> bool:
+        return all(each.is_replicate() for each in self.layout.placements)
+
+    @cached_property
+    def _moves(self) -> dict[object, Callable[[Tensor], Tensor]]:
+        return {}
 
 
 class _Enter(dispatch.AutogradFunction):
@@ -156,6 +180,26 @@ class _Enter(dispatch.AutogradFunction):
         with hook.unhooked():
             exit = ctx.exit.unfinished if ctx.keeps_share else ctx.exit
             return gradient if gradient is None else leave([gradient], [exit])[0], None
+
+
+class _EnterPlain(dispatch.AutogradFunction):
+    """`_Replicated` and `_Enter` in one node, which spares a weight the DTensor in between."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, entry: Entry) -> Tensor:
+        ctx.exit, ctx.label = entry.reverse, "Enter"
+        _mark_as_entrance(ctx, x, entry.reverse.mesh)
+        ctx.set_materialize_grads(entry.fills_in)
+        return entry.unwrap(x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        if gradient is None:
+            return None, None
+        if ctx.keeps_share and (ranks := ctx.exit.sharers) and gradient.layout == torch.strided:
+            return gradient if ranks == ctx.divisor else gradient * (ranks / ctx.divisor), None
+        with hook.unhooked():
+            return _made_plain(ctx, leave([gradient], [ctx.exit.unfinished if ctx.keeps_share else ctx.exit])[0]), None
 
 
 class _Leave(dispatch.AutogradFunction):
@@ -187,9 +231,10 @@ class _Leave(dispatch.AutogradFunction):
 def enter(x: Tensor, entry: Entry) -> Tensor:
     if not (x.requires_grad and torch.is_grad_enabled()):
         return entry.unwrap(x)
-    if not isinstance(x, DTensor):
-        x = on_mesh(x, entry.reverse.mesh)
-    local: Tensor = _Enter.apply_directly(x, entry)
+    if isinstance(x, DTensor):
+        local: Tensor = _Enter.apply_directly(x, entry)
+    else:
+        local = _EnterPlain.apply_directly(_on_device(x, entry.reverse.mesh), entry)
     return local
 
 
@@ -214,8 +259,21 @@ def empty(mesh: DeviceMesh, layout: Layout, device: torch.device | str, order: D
     return Exit(mesh, layout, layout, order).wrap(local)
 
 
+_replicated_specs: "BoundedCache[dtensor.Spec]" = plan_cache(1024)
+
+
 def _replicated_spec(x: Tensor, mesh: DeviceMesh) -> dtensor.Spec:
-    return dtensor.make_spec(mesh, (Replicate(),) * mesh.ndim, x.shape, x.stride(), x.dtype, False)
+    """The same object each time, by which the short path finds its steps."""
+    key = id(mesh), x.shape, x.stride(), x.dtype
+    is_kept = type(x) in (Tensor, torch.nn.Parameter)  # A tracer's sizes may be symbols.
+    if is_kept and (found := _replicated_specs.get(key)):
+        return found
+    spec = dtensor.make_spec(mesh, (Replicate(),) * mesh.ndim, *key[1:], False)
+    return _replicated_specs.store(key, spec) if is_kept else spec
+
+
+def _on_device(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    return x if x.device.type in (mesh.device_type, "meta") else x.to(mesh.device_type)
 
 
 def replicated(x: Tensor, mesh: DeviceMesh) -> DTensor:
@@ -244,27 +302,34 @@ def scaled_share(gradient: Tensor, mesh: DeviceMesh, divisor: int) -> Tensor:
     return local
 
 
+def _mark_as_entrance(ctx: Any, x: Tensor, mesh: DeviceMesh) -> None:
+    """For a node through which the plain tensor `x` comes onto the mesh."""
+    ctx.mesh, ctx.plain, ctx.gives_plain_gradient = mesh, weakref.ref(x), True
+    ctx.keeps_share, ctx.divisor = False, 1  # `plain.averages` decides these for each backward.
+
+
+def _made_plain(ctx: Any, gradient: Tensor) -> Tensor:
+    return scaled_share(gradient, ctx.mesh, ctx.divisor) if ctx.keeps_share else whole(gradient, ctx.mesh)
+
+
 class _Replicated(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: DeviceMesh) -> Tensor:
-        ctx.mesh, ctx.plain, ctx.gives_plain_gradient = mesh, weakref.ref(x), True
-        ctx.keeps_share, ctx.divisor = False, 1  # `plain.averages` decides these for each backward.
+        _mark_as_entrance(ctx, x, mesh)
         ctx.set_materialize_grads(False)
         return dtensor.wrap_sharing_version(x.detach(), _replicated_spec(x, mesh))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         with hook.unhooked():
-            if gradient is not None and ctx.keeps_share:
-                return scaled_share(gradient, ctx.mesh, ctx.divisor), None
-            return gradient if gradient is None else whole(gradient, ctx.mesh), None
+            return gradient if gradient is None else _made_plain(ctx, gradient), None
 
 
 def on_mesh(x: Tensor, mesh: DeviceMesh) -> DTensor:
     """A plain tensor counts as replicated, and its gradient comes back whole."""
     if isinstance(x, DTensor):
         return x
-    x = x if x.device.type in (mesh.device_type, "meta") else x.to(mesh.device_type)
+    x = _on_device(x, mesh)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return dtensor.wrap_sharing_version(x.detach(), _replicated_spec(x, mesh))
     wrapped: DTensor = _Replicated.apply_directly(x, mesh)

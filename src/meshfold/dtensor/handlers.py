@@ -10,6 +10,8 @@ from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 
 HANDLERS: dict[hook.Function, hook.Handler] = dict(memory.HANDLERS)  # Each may give NotImplemented.
 READERS: set[hook.Function] = set(memory.HANDLERS)  # Their results have no derivative.
+# For calls in which plain tensors meet sharded ones. These get them as they are, and may also give NotImplemented.
+TAKE_PLAIN: dict[hook.Function, hook.Handler] = {}
 
 
 @cache

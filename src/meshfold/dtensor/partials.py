@@ -120,7 +120,7 @@ def assign(op: str, target: DTensor, value: Tensor) -> None:
         replace(target, value)
 
 
-def _is_finding_share() -> bool:
+def is_finding_share() -> bool:
     """A hook or a recomputation may run as a part of such a node, and its results are the user's."""
     return bool(finding_shares) and stack.running_node() in finding_shares and stack.is_called_by_engine()
 
@@ -137,18 +137,23 @@ def _summed_dims(x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = F
     return [dim for dim in range(x.ndim) if not dims or dim in dims or dim - x.ndim in dims]
 
 
-def sum_as_share(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
-    if not _is_finding_share():
-        return NotImplemented
-    x, dims = args[0], _summed_dims(*args)
-    local = op(dtensor.local_of(x), *args[1:], **kwargs)
-    kept = [dim for dim in range(x.ndim) if local.ndim == x.ndim or dim not in dims]
+def exit_of_share(args: Args, kwargs: Kwargs) -> Exit:
+    """For the result of such a sum, if each rank keeps its share."""
+    x, dims, keeps_dims = args[0], _summed_dims(*args), any(args[2:])
+    kept = [dim for dim in range(x.ndim) if keeps_dims or dim not in dims]
     placements = [
         each if not own else Partial() if own[0] in dims else dtensor.make_shard(kept.index(own[0]), own[1])
         for each, own in zip(x.placements, map(dtensor.sharding, x.placements), strict=True)
     ]
-    layout = layout_of(x).beside(placements, [1 if dim in dims else x.shape[dim] for dim in kept], local.dtype)
-    return Exit(x.device_mesh, layout, layout).wrap(local)
+    shape = [1 if dim in dims else x.shape[dim] for dim in kept]
+    layout = layout_of(x).beside(placements, shape, kwargs.get("dtype") or x.dtype)
+    return Exit(x.device_mesh, layout, layout)
+
+
+def sum_as_share(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+    if not is_finding_share():
+        return NotImplemented
+    return exit_of_share(args, kwargs).wrap(op(dtensor.local_of(args[0]), *args[1:], **kwargs))
 
 
 def fitted_to(target: Tensor, value: Any) -> Any:
@@ -168,7 +173,7 @@ def for_user(result: Any) -> Any:
     """The result of an op, with its small `Partial` tensors finished."""
     if isinstance(result, list | tuple):
         return type(result)(map(for_user, result)) if any(map(is_pending, result)) else result
-    if not (is_pending(result) and layout_of(result).is_small_partial) or _is_finding_share():
+    if not (is_pending(result) and layout_of(result).is_small_partial) or is_finding_share():
         return result
     layout, mesh = layout_of(result), result.device_mesh
     finished = Exit(mesh, layout, layout.settled(), memory_order(result))

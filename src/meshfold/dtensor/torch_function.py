@@ -29,7 +29,7 @@ from meshfold._torch.stack import HISTORY
 from meshfold.dtensor import history
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.dispatch.writes import each_by_itself
-from meshfold.dtensor.handlers import HANDLERS, READERS
+from meshfold.dtensor.handlers import HANDLERS, READERS, TAKE_PLAIN
 from meshfold.dtensor.history import doubted
 from meshfold.dtensor.plain import equality, operands
 from meshfold.dtensor.views import bases, chains
@@ -98,8 +98,10 @@ def torch_function(cls: type, func: Function, types: Any, args: Args = (), kwarg
     keeps_history = _options.current.replicate_plain
     if not plain:
         result = _run(func, args, kwargs)
-    elif reads_all and keeps_history and (wrapped := operands.beside_shards(name, plain, spread)) is not None:
-        result = _run(func, *arguments.exchanged(args, kwargs, wrapped))
+    elif reads_all and keeps_history and operands.are_beside_shards(spread):
+        equality.note(name, plain, mesh := spread[0].device_mesh)
+        if (result := _as_they_are(func, args, kwargs)) is NotImplemented:
+            result = _run(func, *arguments.exchanged(args, kwargs, operands.wrapped(plain, mesh)))
     else:
         return _with_care(func, types, args, kwargs)
     if keeps_history and not compiling.is_active():
@@ -136,6 +138,12 @@ def _run(func: Function, args: Args, kwargs: Kwargs, allows_plain: bool = True) 
                 [*tensors_in(result), *map(dtensor.base_of, tensors_in(*spellings.written(func, args, kwargs)))]
             )
     return result
+
+
+def _as_they_are(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Make a call whose plain tensors count as replicated, if its op needs no DTensors around them."""
+    handler = TAKE_PLAIN.get(func)
+    return handler(func, args, kwargs) if handler else NotImplemented
 
 
 def _with_advice(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -176,6 +184,11 @@ def _with_plain(func: Function, args: Args, kwargs: Kwargs, given: Sequence[Tens
         results = each_by_itself(func, args, kwargs)
         return results and tuple(results)
     if is_allowed:
+        is_on_one_mesh = all(x.device_mesh is spread[0].device_mesh for x in spread)
+        if 0 < len(spread) < len(given) and is_on_one_mesh and operands.are_beside_shards(spread):
+            result = _as_they_are(func, args, kwargs)
+            if result is not NotImplemented:
+                return result
         # A DTensor around a transformed tensor would lose its tangent, or its level.
         return _run(func, args, kwargs) if is_transforming() else operands.on_one_mesh(func, args, kwargs, given, _run)
     if stack.is_called_by_formula():

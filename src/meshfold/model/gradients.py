@@ -81,6 +81,7 @@ class _WithFsdp(Averager):
         super().__init__(mesh)
         self._group, self._mesh_dims, self._lease = ref(group), mesh_dims, list[Lease]()
         self.earlier: Callable[[Tensor], None] | None = None
+        self.gathers_weights = not mesh_dims and group.mesh.ndim == 1
         self.install(group)
 
     def install(self, group: FsdpGroup) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from meshfold._torch import hook
@@ -15,6 +16,8 @@ for _functions, _handler in formulas.STARTS:
     for _function in _functions:
         CALLS.setdefault(_function, []).append(_handler)
 
+_ONLY_DTENSORS = (DTensor,)
+
 
 class Listening(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -22,4 +25,6 @@ class Listening(TorchFunctionMode):
         for handler in CALLS.get(func, ()):
             if (result := handler(func, args, kwargs)) is not NotImplemented:
                 return result
+        if types == _ONLY_DTENSORS and hook.is_next():  # PyTorch would parse the arguments again to find that out.
+            return DTensor.__torch_function__(func, types, args, kwargs)
         return func(*args, **kwargs)

@@ -12,7 +12,15 @@ from torch import Tensor
 def _start(name: str, *args: object) -> Callable[[], Tensor]:
     """Gives a function that waits for the result."""
     functional = torch.ops._c10d_functional
-    return partial(functional.wait_tensor, getattr(functional, name).default(*args))
+    return partial(_unrecorded, functional.wait_tensor.default, _unrecorded(getattr(functional, name).default, *args))
+
+
+def _unrecorded(op: Callable[..., Tensor], data: Any, *args: object) -> Tensor:
+    """The derivatives of these ops are written in Python, and cost more than the op even where none is wanted."""
+    if data.requires_grad:
+        return op(data, *args)
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(data, *args)
 
 
 def all_reduce(data: Tensor, reduction: str, group: str) -> Tensor:

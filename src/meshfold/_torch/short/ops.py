@@ -35,6 +35,10 @@ Ask = Callable[[dispatch.Overload, Args, Kwargs], Any]
 _HOLD_DATA = frozenset({Tensor, torch.nn.Parameter, AsyncCollectiveTensor})  # A tracer's tensors are none of these.
 _NUMBERS = frozenset({int, float, bool, complex})
 _CONSTANTS = frozenset({type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
+_LIKE_METHODS = frozenset(
+    {f"{name}.default" for name in ("clone", "detach", "expand", "mm", "neg", "rsqrt", "t", "unsqueeze", "view")}
+    | {"transpose.int", "mean.dim", "sum.dim_IntList", "pow.Tensor_Scalar", "mul.Tensor", "add.Tensor"}
+)
 
 _new, _share_storage, _is_inferring = DTensor.__new__, torch._functionalize_unsafe_set, torch.is_inference_mode_enabled
 
@@ -46,6 +50,7 @@ class Step:
     results: Any  # a spec, or one for each result; None if the op gives back the tensor that it writes to
     cuts: Sequence[tuple[int, int, int, int]] = ()  # an argument's position, and how to `narrow` it
     changes: Sequence[tuple[int, Any]] = ()  # a position, and the argument that this rank gives there
+    only_if: Callable[[], bool] | None = None  # for a step that does not depend on the call alone
 
 
 steps: BoundedCache[Step] = BoundedCache(4096)  # by the values of the specs
@@ -115,9 +120,16 @@ def as_view(base: DTensor, result: Any) -> Any:
         return dtensor.wrap_as_view(base, result._local_tensor, result._spec)
 
 
+def _quickest_spelling(op: dispatch.Overload) -> Callable[..., Any]:
+    """A method parses its arguments faster than `torch.ops`, but may take those of other overloads differently."""
+    is_alike = op.namespace == "aten" and op.__name__ in _LIKE_METHODS
+    found: Callable[..., Any] = getattr(torch._C.TensorBase, dispatch.op_name(op)) if is_alike else op._op
+    return found
+
+
 def _handler(op: dispatch.Overload, ask: Ask) -> Ask:
-    function, head, is_view, counts = op._op, id(op), op.is_view, not ignores_numbers(op)
-    recall, wrap_all = known.get, DTensor._op_dispatcher.wrap
+    function, head, is_view, counts = _quickest_spelling(op), id(op), op.is_view, not ignores_numbers(op)
+    general, recall, wrap_all = op._op, known.get, DTensor._op_dispatcher.wrap
 
     def find(key: Hashable, args: Args, kwargs: Kwargs) -> tuple[Step, list[Spec]] | None:
         step = steps.get(_key_by_value(op, args, kwargs))
@@ -133,11 +145,16 @@ def _handler(op: dispatch.Overload, ask: Ask) -> Ask:
         if shards is None or not (found := recall(tuple(key)) or find(tuple(key), args, kwargs)):
             return ask(op, args, kwargs)
         step = found[0]
+        if step.only_if and not step.only_if():
+            return ask(op, args, kwargs)
         for position, dim, start, length in step.cuts:
             shards[position] = shards[position].narrow(dim, start, length)
         for position, value in step.changes:
             shards[position] = value
-        local = function(*shards, **dict(zip(kwargs, named, strict=True))) if kwargs else function(*shards)
+        if kwargs or type(shards[0]) is not Tensor:
+            local = general(*shards, **dict(zip(kwargs, named, strict=True))) if kwargs else general(*shards)
+        else:
+            local = function(*shards)
         if (specs := step.results) is None:
             return args[0]
         if type(specs) is tuple:

@@ -289,6 +289,18 @@ def of_irregular_reshape(call: Proposal) -> Sharding | None:
     return _reshape(call, operands, allows_irregular=True) if operands else None
 
 
+def of_slice_gradient(call: Proposal) -> Sharding | None:
+    """For the derivative of a slice of a dim that is whole. Where the gradient is replicated, its base may not be."""
+    if call.op is not torch.ops.aten.slice_backward.default or not (operands := _operands(call)):
+        return None
+    (gradient,), shape, dim = operands, tuple(call.args[1]), call.args[2]
+    shardings = [*map(dtensor.sharding, gradient.placements)]
+    if not all(own and own[0] != dim % len(shape) for own in shardings):
+        return None
+    strides = dense_strides(shape, tuple(range(len(shape))))
+    return _resized(call, Placed(gradient.placements, shape, strides, gradient.dtype))
+
+
 def _if_row_major(call: Proposal, operands: Sequence[_Miniature]) -> _Decision:
     """In any other order, a kernel may choose that of its results by the sizes or the device."""
     results, largest = _rehearse(call, operands), max((3, *(size for x in operands for size in x.shape)))

@@ -3,6 +3,8 @@
 `_torch/short/ops.py` runs the steps.
 """
 
+from dataclasses import replace
+
 import torch
 from torch.distributed.tensor import Replicate, Shard
 
@@ -48,3 +50,14 @@ def step_for(call: Proposal) -> ops.Step | None:
             return None
         cuts += own
     return None if cuts and call.op.is_view else ops.Step(results, cuts, changes)
+
+
+def step_for_share(call: Proposal, is_stock: bool) -> ops.Step | None:
+    """For a call whose small `Partial` result is left unfinished only on its way to a weight's gradient."""
+    if is_stock:
+        step = step_for(call)
+    else:  # A sum keeps the order in memory of its operand's dims, but a share is row-major.
+        exit = partials.exit_of_share(call.args, call.kwargs)
+        is_row_major = call.args[0].is_contiguous() or sum(size > 1 for size in exit.computed.shape) < 2
+        step = ops.Step(exit.spec) if is_row_major else None
+    return step and replace(step, only_if=partials.is_finding_share)

@@ -162,6 +162,7 @@ WAYS = (
     Row("the gradient of a split", views.may_be_gradient_of_split, _just(views.joined_like_base)),
     Row("finishing a Partial operand first", partials.is_at_risk, _just(partials.finishing_if_needed), True),
     Row("a share of a weight's gradient", partials.sums_across_ranks, _just(partials.sum_as_share), True),
+    Row("the gradient of a slice, on each shard", lambda call: call.adopt(local.of_slice_gradient(call)), _just(STOCK)),
     Row(DECLARED, _declaration, _declared),
     Row("a composite op", lambda call: dispatch.is_composite(call.op), _just(dispatch.decomposed)),
     Row("noise for each shard", lambda call: noise.is_elementwise(call.op), _just(noise.run)),
@@ -207,7 +208,11 @@ def _choice(call: Proposal, row: int, is_watched: bool = False) -> _Choice:
     way, may_fail = WAYS[row].way(call), failures.may_fail(call) and not _has_copies(call)
     is_watched = is_watched or WAYS[row].sees_every_call
     needs_nothing = way is STOCK and not (is_watched or may_fail or stock.leaves_small_partial(call))
-    step = short.step_for(call) if needs_nothing and not _has_copies(call) else None
+    step = None
+    if needs_nothing and not _has_copies(call):
+        step = short.step_for(call)
+    elif way is partials.sum_as_share or (way is STOCK and not (is_watched or may_fail or _has_copies(call))):
+        step = short.step_for_share(call, way is STOCK)
     return _Choice(row, way, needs_nothing, may_fail, call.found if way is STOCK else None, step)
 
 
@@ -224,18 +229,22 @@ def _announce(call: Proposal, choice: _Choice) -> None:
     call.adopt(choice.sharding)
 
 
-def _accept(call: Proposal, step: ops.Step | None) -> Any:
-    """DTensor's own way. If that sends nothing, this call and later ones like it take the short path."""
-    if step and (handler := ops.take_over(call.op, _ask)) and ops.learn(call.op, call.args, call.kwargs, step):
+def _by_step(call: Proposal, step: ops.Step | None) -> Any:
+    """Send this call, and later ones like it, down the short path. NotImplemented if it cannot go there."""
+    if not step or (step.only_if and not step.only_if()):
+        return NotImplemented
+    if (handler := ops.take_over(call.op, _ask)) and ops.learn(call.op, call.args, call.kwargs, step):
         return handler(call.op, call.args, call.kwargs)
-    return call.accept()
+    return NotImplemented
 
 
 def _run(call: Proposal, key: tuple[Any, ...], choice: _Choice) -> Any:
     while True:
         _announce(call, choice)
+        if (result := _by_step(call, choice.step)) is not NotImplemented:
+            return result
         if choice.is_cached_by_stock:
-            return _accept(call, choice.step)
+            return call.accept()
         work = partial(choice.way, call.op, call.args, call.kwargs) if choice.way else call.run
         if (result := failures.together(call, work) if choice.may_fail else work()) is not NotImplemented:
             return result if dispatch.is_view(call.op) or dispatch.mutates(call.op) else partials.for_user(result)
@@ -284,9 +293,8 @@ def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs)
     choice = _choices.get((key, 0)) if has_numbers else None
     if has_numbers and not choice and WAYS[0].test(call):
         # Most calls at a new length end here. Only the short path needs to remember them.
-        if (choice := _choice(call, 0)).step:
-            _announce(call, choice)
-            return _accept(call, choice.step)
+        if (choice := _choice(call, 0)).step and choice.is_cached_by_stock:
+            return _run(call, key, choice)
         _choices.store((key, 0), choice)
     if dispatch.is_composite(func) and dispatch.op_name(func) not in REGISTRY and hook.is_installed():
         propagation.always_decompose(func)

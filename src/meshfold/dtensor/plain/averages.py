@@ -29,6 +29,7 @@ class Averager:
 
     watches_weights = False  # whether it wants to hear of each one
     may_divide = False
+    gathers_weights = False  # from all ranks of the mesh, so that they cannot differ
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh, self.divisor = mesh, 1

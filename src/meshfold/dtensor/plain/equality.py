@@ -6,11 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.nn import Parameter
 
-from meshfold import _options
+from meshfold import _options, _scope
 from meshfold._torch import compiling, dispatch, dtensor, hook, spellings, stack
 from meshfold.dtensor import history
 from meshfold.dtensor.boundary import communicator, is_here
+from meshfold.dtensor.plain.averages import averagers
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.folds import is_accelerator
 from meshfold.mesh.comm.agreement.sketch import sketch_of
@@ -68,11 +70,27 @@ def enter(notes: Sequence[Note], meshes: Sequence[DeviceMesh]) -> None:
             comm.compare()
 
 
+def _unchecked(read: Sequence[Tensor], mesh: DeviceMesh) -> Sequence[Tensor]:
+    """For a call that all ranks make. A model's weight is compared at its first use in each forward."""
+    if (scope := _scope.running.get()) is None or scope.mesh is not mesh or _options.current.check_plain:
+        return read
+    found = []
+    for x in read:
+        if type(x) is not Parameter:
+            found.append(x)
+        elif (known := scope.checked.get(id(x))) is None or known[1] != dtensor.version(x):
+            scope.checked[id(x)] = x, dtensor.version(x)
+            is_gathered = known is None and (own := averagers.get(x)) and own.gathers_weights and own.mesh is mesh
+            found += [] if is_gathered else [x]
+    return found
+
+
 def note(op: str, plain: Sequence[Tensor], mesh: DeviceMesh) -> None:
-    """For a call that all ranks make, and whose plain operands pass the hook by."""
-    plain = [x for x in plain if x.numel() and not x.is_meta]
-    if plain and not dispatch.is_capturing(mesh.device_type):
-        enter(notes_of(op, plain, mesh), [mesh])
+    """`before_call`, for a call that all ranks make, and that reads all of these."""
+    if dispatch.is_capturing(mesh.device_type):
+        return
+    if read := _unchecked([x for x in plain if x.numel() and not x.is_meta], mesh):
+        enter(notes_of(op, read, mesh), [mesh])
 
 
 def _note_inputs_of_graph(op: str, mesh: DeviceMesh) -> None:
@@ -99,8 +117,10 @@ def before_call(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence
             if read and compiling.is_in_frame():
                 _note_inputs_of_graph(stack.function_name(func), spread[0].device_mesh)
             return ()
-        notes = notes_of(stack.function_name(func), read, spread[0].device_mesh) if read else []
-        if (notes and _options.current.check_plain) or not all(map(dtensor.is_replicated, spread)):
+        is_everywhere = not all(map(dtensor.is_replicated, spread))
+        due = _unchecked(read, spread[0].device_mesh) if is_everywhere else read
+        notes = notes_of(stack.function_name(func), due, spread[0].device_mesh) if due else []
+        if (notes and _options.current.check_plain) or is_everywhere:
             if notes or doubts:
                 enter([*doubts, *notes], [*{id(x.device_mesh): x.device_mesh for x in spread}.values()])
             return ()

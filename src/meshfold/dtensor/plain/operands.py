@@ -86,18 +86,15 @@ def on_one_mesh(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence
     return dispatch.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
 
 
-def beside_shards(name: str, plain: Sequence[Tensor], spread: Sequence[DTensor]) -> dict[int, Tensor] | None:
-    """The commonest case of `equality.before_call` and `on_one_mesh`: a call that reads weights and sharded data.
-
-    Gives the DTensor for each plain tensor, by its id. None if the call is of another kind.
-    """
-    mesh = spread[0].device_mesh
+def are_beside_shards(spread: Sequence[DTensor]) -> bool:
+    """Whether a call's plain tensors meet sharded data at once, which is the commonest case."""
     if all(map(dtensor.is_replicated, spread)) or not all(map(dtensor.is_ordinary, spread)):
-        return None
-    if dispatch.is_capturing(mesh.device_type) or dispatch.is_transforming():
-        return None
-    if read := [x for x in plain if x.numel() and not x.is_meta]:
-        equality.enter(equality.notes_of(name, read, mesh), [mesh])
+        return False
+    return not (dispatch.is_capturing(spread[0].device_mesh.device_type) or dispatch.is_transforming())
+
+
+def wrapped(plain: Sequence[Tensor], mesh: DeviceMesh) -> dict[int, Tensor]:
+    """The DTensor for each plain tensor that a call only reads, by its id."""
     return {id(x): on_mesh(x, mesh) for x in plain if not _stays_plain(x, mesh, False)}
 
 

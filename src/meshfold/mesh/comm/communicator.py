@@ -29,14 +29,17 @@ running_mechanism = ContextVar[str | None]("running_mechanism", default=None)
 def mechanism(label: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Tell `explain` what a function's collectives are for. The outermost label counts."""
 
-    def labelled(function: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        before = running_mechanism.set(running_mechanism.get() or label)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            running_mechanism.reset(before)
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        def labelled(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            before = running_mechanism.set(running_mechanism.get() or label)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                running_mechanism.reset(before)
 
-    return lambda function: lambda *args, **kwargs: labelled(function, *args, **kwargs)
+        return labelled
+
+    return decorate
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,9 @@
 """Change a tensor's layout. The steps are plain data, so the planner prices what later runs."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.distributed.tensor import Partial
 
 from meshfold.folds import Extreme, compute_dtype
 from meshfold.mesh.comm import wire
+from meshfold.mesh.comm.bytewise import as_bytes, from_bytes
 from meshfold.mesh.comm.communicator import Communicator, mechanism
 from meshfold.mesh.comm.merge import merge_across
 from meshfold.mesh.index_set import IndexSet
@@ -149,6 +151,65 @@ def _recut(local: Tensor, step: Recut, shape: tuple[int, ...], comm: Communicato
     return _joined(
         [piece.narrow(dim, 0, share.size) for piece, share in zip(stacked, shares, strict=True)], shares, dim, cut
     )
+
+
+class _Swap:
+    """One all-to-all that moves a plain cut from one dim to another. All but the data is worked out beforehand.
+
+    The pieces of one of the two dims must be equal. If those of the other are not, that dim travels outermost, so
+    that one copy packs or unpacks all pieces, however many ranks there are.
+    """
+
+    def __init__(self, source: Layout, target: Layout, step: Recut, comm: Communicator) -> None:
+        assert step.undone and step.made
+        (joined, (cut,)), (split, new) = step.undone, step.made
+        before, after = source.local_shape(comm.coordinate), target.local_shape(comm.coordinate)
+        self._comm, self._mesh_dim, self._dtype = comm, cut.mesh_dim, source.dtype
+        self._after, dims, ranks = after, range(len(before)), range(cut.ranks)
+        coming = [cut.share(after[joined], rank).size for rank in ranks]
+        leaving = [new.share(before[split], rank).size for rank in ranks]
+        row = math.prod(size for dim, size in enumerate(before) if dim not in (joined, split)) * source.dtype.itemsize
+        self._received, self._sent = (
+            [n * after[split] * row for n in coming],
+            [n * before[joined] * row for n in leaving],
+        )
+        outer = [split] if len(set(leaving)) > 1 else [joined] if len(set(coming)) > 1 else []
+        order = [*outer, *(dim for dim in dims if dim not in outer)]  # of the dims of a piece
+        places = [order.index(dim) for dim in dims]
+        if outer == [split]:
+            self._piles, self._packing = before, order
+        else:  # A dim for the ranks goes in front of `split`, and then outermost.
+            self._piles = (*before[:split], cut.ranks, after[split], *before[split + 1 :])
+            self._packing = [split, *(dim + (dim >= split) for dim in order)]
+        if outer == [joined]:
+            self._arrived, self._unpacking = [after[dim] for dim in order], places
+        else:
+            self._arrived = [cut.ranks, *(before[dim] if dim == joined else after[dim] for dim in order)]
+            self._unpacking = [*(n + 1 for n in places[:joined]), 0, *(n + 1 for n in places[joined:])]
+
+    @staticmethod
+    def suits(source: Layout, step: Step) -> bool:
+        if not (isinstance(step, Recut) and step.undone and step.made and len(step.undone[1]) == 1):
+            return False
+        (joined, (cut,)), (split, new) = step.undone, step.made
+        if joined == split or source.cuts[split] or cut.split_factor > 1 or new.split_factor > 1:
+            return False
+        uneven = [dim for dim, each in ((joined, cut), (split, new)) if not _divides(each, source.shape[dim])]
+        return len(uneven) < 2 and len(source.shape) - 1 not in uneven  # A copy that transposes is slow.
+
+    @mechanism("reshard")
+    def __call__(self, local: Tensor) -> Tensor:
+        data = as_bytes(local.to(self._dtype).reshape(self._piles).permute(self._packing))
+        arrived = self._comm.all_to_all(data, self._received, self._sent, self._mesh_dim)
+        return from_bytes(arrived, self._arrived, self._dtype).permute(self._unpacking).reshape(self._after)
+
+
+def mover(source: Layout, target: Layout, comm: Communicator) -> Callable[[Tensor], Tensor]:
+    """`move`, for one that is made again and again."""
+    found = steps(source, target) if source.placements != target.placements else ()
+    if len(found) == 1 and isinstance(found[0], Recut) and _Swap.suits(source, found[0]):
+        return _Swap(source, target, found[0], comm)
+    return partial(move, source=source, target=target, comm=comm)
 
 
 @mechanism("reshard")

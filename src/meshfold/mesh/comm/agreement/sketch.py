@@ -19,10 +19,11 @@ from meshfold.folds import is_accelerator
 
 _WIDTHS = (1021, 4093, 16381, 65521, 262139, 1048573)
 _MOST_ROWS = 256
-_MOST_KEPT_WHOLE = _WIDEST_ON_ACCELERATOR = 4093  # There sketches travel, and on the CPU only their checksums do.
+_MOST_KEPT_WHOLE, _WIDEST_ON_ACCELERATOR = 16381, 4093  # There sketches travel, and on the CPU only their checksums do.
 _FEWEST_BYTES_TO_CACHE = 1 << 18  # On the CPU. A fresh sketch also shows writes through `.data` and NumPy.
 _FEWEST_BYTES_IN_MEMORY_ORDER = 1 << 20
 _ELEMENTS_AT_ONCE = 1 << 22
+_SIMPLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # The rounding that is let pass, relative to the typical size of a sum, by the bytes of an element. On an accelerator
@@ -30,7 +31,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ON_CPU, _ON_ACCELERATOR = {2: 2**-5, 4: 2**-15, 8: 2**-40}, {2: 2**-3, 4: 2**-5, 8: 2**-5}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Sketch:
     values: Tensor
     rows: int  # that were added up
@@ -78,10 +79,13 @@ def _column_sums(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
 
 
 def _made(x: Tensor, may_be_mask: bool) -> Sketch:
-    x, on_accelerator = _elements(x), is_accelerator(x.device.type)
+    on_accelerator = is_accelerator(x.device.type)
+    most_kept_whole = _WIDEST_ON_ACCELERATOR if on_accelerator else _MOST_KEPT_WHOLE
+    is_simple = type(x) is Tensor and x.dtype in _SIMPLE and x.layout == torch.strided and not x.is_nested
+    x = x.view(-1) if is_simple and x.is_contiguous() and not x.is_neg() else _elements(x)
     dtype = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
     tolerance = (_ON_ACCELERATOR if on_accelerator else _ON_CPU).get(x.itemsize, 0)
-    if len(x) <= _MOST_KEPT_WHOLE:
+    if x.numel() <= most_kept_whole:
         return Sketch(x.to(dtype, copy=True), 1, tolerance)
     width = next((each for each in _WIDTHS if len(x) <= each * _MOST_ROWS), _WIDTHS[-1])
     width = min(width, _WIDEST_ON_ACCELERATOR) if on_accelerator else width
@@ -99,8 +103,8 @@ _cached: "WeakKeyDictionary[UntypedStorage, tuple[object, Sketch]]" = WeakKeyDic
 def sketch_of(x: Tensor) -> Sketch:
     """It is made on the tensor's device, without a wait. A large tensor is read once for each of its versions."""
     is_weight = isinstance(x, torch.nn.Parameter) or (x.is_leaf and x.requires_grad)
-    is_cached = x.layout == torch.strided and (is_weight or not x.is_inference())
-    if is_cached := is_cached and (not x.is_cpu or x.nbytes >= _FEWEST_BYTES_TO_CACHE):
+    is_large = x.layout == torch.strided and (not x.is_cpu or x.nbytes >= _FEWEST_BYTES_TO_CACHE)
+    if is_cached := is_large and (is_weight or not x.is_inference()):
         state = dtensor.version(x), x.storage_offset(), x.shape, x.stride(), x.dtype
         if (found := _cached.get(x.untyped_storage())) and found[0] == state:
             return found[1]
