@@ -197,6 +197,12 @@ def test_only_the_ops_that_the_docs_list_make_the_host_wait(flags):
     assert "nonzero" in waiting
 
 
+def test_experts_wait_for_the_host_twice_a_layer():
+    """The script also compares the layer's results and gradients with one process's."""
+    found = json.loads(output_of(Path(__file__).with_name("expert_waits.py")))
+    assert [len(waits) for waits in found.values()] == [2, 2, 2], found
+
+
 def test_a_backward_on_the_devices_own_thread():
     script = Path(__file__).with_name("device_threads.py")
     output_of("-c", f"import sys; from meshfold.tools.launch import launch; sys.exit(launch(2, [{str(script)!r}]))")

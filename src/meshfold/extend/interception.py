@@ -7,7 +7,7 @@ global, and all `autograd.Function`s pass through one replaced `apply`. Calls wi
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import lru_cache, update_wrapper
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -122,13 +122,11 @@ def _rebind(name: str, function: Function, value: Function) -> bool:
     return bool(holders)
 
 
-@contextmanager
-def _replacing(name: str, function: Function) -> Iterator[None]:
+def _replacing(name: str, function: Function) -> Patch:
+    """It is no generator, since Python would finish one at exit, when the modules are gone."""
     _rebind(name, function, _replacements[function])
-    try:
-        yield
-    finally:
-        _rebind(name, function, function)
+    (undo := ExitStack()).callback(_rebind, name, function, function)
+    return undo
 
 
 def intercept(op: Any, handler: Handler, name: str | None = None) -> Function:

@@ -36,9 +36,11 @@ class Grouping:
         if self._runs:
             labels = torch.tensor(self._runs.labels)
             self.sizes.index_add_(0, labels, torch.tensor(self._runs.lengths))
-        elif not labels.is_meta:
+        elif labels.is_cpu:
             self.sizes = torch.bincount(labels, minlength=count)
-        self._order = labels.argsort(stable=True)  # of the runs, or else of the elements
+        ascending, self._order = labels.sort(stable=True)  # of the runs, or else of the elements
+        if not labels.is_cpu:  # bincount would make the host wait
+            self.sizes = torch.searchsorted(ascending.long(), torch.arange(count + 1, device=labels.device)).diff()
 
     def apply(self, x: Tensor) -> Tensor:
         if not self._runs:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from meshfold.mesh.algorithms.route import Route
 from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.constants import constant
 from meshfold.mesh.index_set import IndexSet
 
 
@@ -21,14 +22,14 @@ class Delivery:
     def __init__(self, group: Group, shards: Sequence[IndexSet], index: Tensor, by_element: bool) -> None:
         self._by_element, width = by_element, math.prod(index.shape[1:]) if by_element else 1
         holders = [rank for rank, held in enumerate(shards) if held.size]
-        starts = torch.tensor([shards[rank].run.start for rank in holders], dtype=torch.int64, device=index.device)
+        starts = constant((shards[rank].run.start for rank in holders), index.device)
         holder = torch.searchsorted(starts, index.long().contiguous(), right=True) - 1
         place = index - starts[holder]
         if by_element:
             place = place * width + torch.arange(width, device=index.device).view(index.shape[1:])
         narrow = max(held.size for held in shards) * width < 2**31
         self._sent = place.flatten().to(torch.int32 if narrow else torch.int64)
-        self._route = Route(group, starts.new_tensor(holders)[holder].flatten())
+        self._route = Route(group, constant(holders, index.device)[holder].flatten())
 
     def table(self, x: Tensor) -> Tensor:
         """`x`, whose first dim is the indexed one, as a list of what one index stands for."""

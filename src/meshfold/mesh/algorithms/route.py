@@ -11,6 +11,13 @@ from meshfold.mesh.comm import wire
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.communicator import mechanism
 
+_LONGEST_SHORT_LIST = 1 << 23
+
+
+def is_short_list(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether it is so few integers that on an accelerator, bringing them together costs less than a route's wait."""
+    return len(shape) == 1 and shape[0] <= _LONGEST_SHORT_LIST and dtype in (torch.int32, torch.int64)
+
 
 def rank_dtype(group: Group) -> torch.dtype:
     return torch.uint8 if group.size < 256 else torch.int32
@@ -44,7 +51,8 @@ class Route:
         if sent.is_meta:
             even = [(total + rank) // len(sent) for rank in range(len(sent))]
             return even, even
-        return sent.tolist(), received.tolist()
+        both = torch.stack([sent, received]).tolist()  # The host waits once.
+        return both[0], both[1]
 
     def _cross(self, hop: _Hop, columns: Sequence[Tensor], back: bool) -> list[Tensor]:
         if not back:

@@ -137,16 +137,25 @@ class RoutedPick(Indexed):
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         (x, index), (dim,) = inputs, self.dims
         must_repeat = self.shape[0] > self.input.shape[dim]
-        distinct, places = without_repeats(index) if must_repeat else (index, None)
+        distinct, places = without_repeats(index, context.held(dim).run) if must_repeat else (index, None)
         rows = self.delivery(context, distinct).read(x.movedim(dim, 0))
         rows = rows if places is None else rows.index_select(0, places)
         return [rows.movedim(0, dim).reshape(resized(x, dim, len(index)))]
 
 
-def without_repeats(index: Tensor) -> tuple[Tensor, Tensor]:
-    """A list of the distinct entries, and the place of each entry in it. Without data, all count as distinct."""
+def without_repeats(index: Tensor, own: range = range(0)) -> tuple[Tensor, Tensor]:
+    """A list of the distinct entries, and the place of each entry in it. Without data, all count as distinct.
+
+    To learn their number, the host would wait for a device. There the list keeps its length if this rank has rows of
+    its `own`, which cost nothing to fetch, and stand where the repeats were.
+    """
     if index.is_meta:
         return index.flatten(), torch.empty_like(index, dtype=torch.int64)
+    if own and not index.is_cpu:
+        (ascending, order), steps = index.sort(), torch.arange(len(index), device=index.device)
+        firsts = torch.searchsorted(ascending, ascending)
+        distinct = torch.where(firsts == steps, ascending, own.start + steps % len(own))
+        return distinct, torch.empty_like(order).scatter_(0, order, firsts)
     distinct, places = index.unique(return_inverse=True)
     return distinct, places
 

@@ -34,8 +34,16 @@ def _is_list(index: Any) -> bool:
 
 
 def _is_within(index: Tensor, start: int, stop: int) -> bool:
-    """If not, the usual way raises the error."""
-    return bool(((index >= start) & (index < stop)).all())
+    """If not, the usual way raises the error. A device asserts it instead, so that the host need not wait."""
+    holds = ((index >= start) & (index < stop)).all()
+    if not index.is_cpu:
+        dispatch.assert_on_device(holds, "meshfold: an index is out of bounds")
+    return not index.is_cpu or bool(holds)
+
+
+def _has_ordered_repeats(index: Tensor) -> bool:
+    """Whether the last of several writes to a place must win. By default, an accelerator does not promise that."""
+    return (index.is_cpu or torch.are_deterministic_algorithms_enabled()) and len(index.unique()) < len(index)
 
 
 def _indexed(input: Any, indices: Any) -> tuple[Any, Any]:
@@ -119,8 +127,8 @@ def _scattered(name: str, target: Any, dim: Any, index: Any, source: Any, **opti
     if not (is_cut_by_rows(target) and target.device_mesh == shuffle.mesh) or "out" in options:
         return NotImplemented
     whole = boundary.whole(lookup.narrowed(on_mesh(index, shuffle.mesh), len(target)), shuffle.mesh).long()
-    if not _is_within(whole, 0, len(target)) or ("copy" in name and len(whole.unique()) < len(whole)):
-        return NotImplemented  # the last write to a place wins
+    if not _is_within(whole, 0, len(target)) or ("copy" in name and _has_ordered_repeats(whole)):
+        return NotImplemented
     packing = Packing(shuffle.mesh, layout_of(target))
     index, rows = shuffle.sharded(packing.renumbered(whole[shuffle.places]).to(index.dtype)), shuffle.stored(source)
     if (packed := packing.packed(target)) is target:

@@ -13,6 +13,7 @@ from meshfold.engine.op import Op, Operand, Saves, Tensors
 from meshfold.engine.registry import Recipe, op
 from meshfold.folds import is_low_precision
 from meshfold.mesh.algorithms.owned import with_spare
+from meshfold.mesh.algorithms.route import is_short_list
 from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, Term, dim_name, dim_names, term
@@ -43,6 +44,9 @@ class Put(Indexed):
             adds and spread and self.dim not in input.sharded and input.shape[self.dim] <= index.shape[along or 0]
         )
         self.routes = not self.folds and (spread or (along is not None and self._has_many_sharded_updates()))
+        self.routes &= not (
+            input.on_accelerator and is_short_list(input.shape, input.dtype) and index.shape == input.shape
+        )
         self.traceable = not self.routes
 
     def _has_many_sharded_updates(self) -> bool:

@@ -14,7 +14,7 @@ from meshfold.kernel.fused import local_kernel
 from meshfold.kernel.targets.memory import filled
 from meshfold.local.grouping import Grouping
 from meshfold.local.sort import key_bits, sort_keys, sorted_rows
-from meshfold.mesh.algorithms.route import Route, rank_dtype
+from meshfold.mesh.algorithms.route import Route, is_short_list, rank_dtype
 from meshfold.mesh.algorithms.select import cheapest_rounds, select
 from meshfold.mesh.algorithms.whole_rows import WholeRows
 from meshfold.mesh.constants import constant
@@ -62,6 +62,7 @@ class Sort(Op):
         returned = [_holding(length), *[dtype] * (not self.indices_only)]
         by_whole_rows = whole.cost(dtype) + sum(whole.cost(each, back=True) for each in returned)
         self.reshards = rows >= group.size and by_whole_rows < by_splitters
+        self.reshards |= self.input.on_accelerator and is_short_list(self.input.shape, dtype)
 
     def _cuts(self, context: RankContext, keys: Tensor) -> Tensor:
         """Where this rank's sorted rows divide among the ranks. Equal keys divide by index, which keeps the balance."""
