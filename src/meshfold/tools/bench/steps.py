@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ from torch import Tensor, nn
 
 from meshfold import ops
 from meshfold._switch import enabled
+from meshfold._torch.patches import wrapping
+from meshfold.adapters.kernels import hybrids
 from meshfold.model.wrap import shard_input
 from meshfold.tools.bench.race import Contender, Row, peak_bytes, race, require_agreement
 from meshfold.tools.bench.sharded import Arena
@@ -35,6 +39,7 @@ class Job(NamedTuple):
     config: dict[str, Any]
     inputs: Callable[[int], dict[str, Tensor]] = lambda length: {}  # besides the tokens
     skips_masked_work: bool = False  # One process then gets an attention that needs no mask, as its own is no match.
+    scan: str | None = None  # transformers' function for a recurrence, in whose place one process too gets meshfold's
 
 
 def _packed(length: int) -> dict[str, Tensor]:
@@ -43,10 +48,15 @@ def _packed(length: int) -> dict[str, Tensor]:
     return {"position_ids": torch.cat([torch.arange(stop - start) for start, stop in itertools.pairwise(ends)])[None]}
 
 
+_WIDER = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 2}
+_DELTA_NET = {"layer_types": ["linear_attention"] * 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_MAMBA2 = {"num_heads": 16, "head_dim": 64, "state_size": 128, "n_groups": 1}
 JOBS = [
     Job("Llama", "llama", 4099, {}),
     Job("Llama, packed", "llama", 8192, {}, _packed, skips_masked_work=True),
     Job("Llama with a window of 512", "mistral", 8192, {"sliding_window": 512}, skips_masked_work=True),
+    Job("gated delta net", "qwen3_5_text", 4099, _WIDER | _DELTA_NET, scan="torch_chunk_gated_delta_rule"),
+    Job("Mamba-2", "mamba2", 4099, _WIDER | _MAMBA2, scan="mamba2_chunk_scan"),
 ]
 
 
@@ -62,6 +72,13 @@ def _skip_masked_work(model: Any) -> None:
 
     transformers.AttentionInterface.register("meshfold_without_mask", _without_mask)
     model.set_attn_implementation("meshfold_without_mask")
+
+
+def _with_our_scan(job: Job, model: nn.Module) -> AbstractContextManager[object]:
+    """transformers' own PyTorch code is slower, and would flatter the split."""
+    if job.scan is None:
+        return nullcontext()
+    return wrapping(sys.modules[type(model).__module__], job.scan, hybrids.FUNCTIONS[job.scan])
 
 
 def _built(job: Job, device: str) -> nn.Module:
@@ -87,7 +104,11 @@ def _row(arena: Arena, job: Job) -> Row:
     if job.skips_masked_work:
         _skip_masked_work(single)
     require_agreement(job.name, ours(), alone())
-    seconds = race({"alone": Contender(alone), "ours": Contender(ours)}, arena.settings.rounds, arena.wait)
+    seconds = race(
+        {"alone": Contender(alone, partial(_with_our_scan, job, single)), "ours": Contender(ours)},
+        arena.settings.rounds,
+        arena.wait,
+    )
     with Meter() as meter:
         ours()
     return {

@@ -1,4 +1,4 @@
-"""Compare a model's training step on a sharded, padded batch with one process: gradients, peak memory and time."""
+"""Compare a model's training step through `shard_input` with one process: gradients, peak memory and time."""
 
 import copy
 import math
@@ -12,13 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
 
 import meshfold
 from meshfold.tools.bench.race import peak_bytes
 from meshfold.tools.device_check.checks import relative_error
 from meshfold.tools.device_check.workers import Record
-from meshfold.tools.shards import distribute
 
 Loss = Callable[[nn.Module, Tensor], Tensor]  # of a model and its tokens
 
@@ -43,7 +41,7 @@ def _results(model: nn.Module, loss_of: Loss, tokens: Tensor) -> dict[str, Tenso
     model.zero_grad()
     (loss := loss_of(model, tokens)).backward()
     gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
-    return {"loss": (loss.full_tensor() if isinstance(loss, DTensor) else loss).detach(), **gradients}
+    return {"loss": loss.detach(), **gradients}
 
 
 def _measured(model: nn.Module, loss_of: Loss, tokens: Tensor) -> _Step:
@@ -71,11 +69,13 @@ def _distance_from_first_rank(x: Tensor, mesh: DeviceMesh) -> float:
     return relative_error(x, first) if x.isfinite().all() else math.inf
 
 
-def compare(mesh: DeviceMesh, model: nn.Module, loss_of: Loss, tokens: Tensor, dtype: torch.dtype) -> Record:
-    """Every rank brings the same model and tokens. The tokens are sharded by position, and all else stays plain."""
+def compare(
+    mesh: DeviceMesh, model: nn.Module, loss_of: Loss, tokens: Tensor, dtype: torch.dtype, low_memory: bool = False
+) -> Record:
+    """Every rank brings the same model and tokens. `shard_input` shards the tokens by position."""
     model = model.to(dtype)
-    with meshfold.enabled(replicate_plain=True):
-        ours = _measured(model, loss_of, distribute(tokens, mesh, [Shard(1)]))
+    with meshfold.enabled():  # Afterwards meshfold is off again.
+        ours = _measured(meshfold.shard_input(copy.deepcopy(model), mesh, low_memory=low_memory), loss_of, tokens)
     drift = max(_distance_from_first_rank(x, mesh) for x in ours.results.values())
     largest = torch.tensor([ours.peak_bytes, drift], dtype=torch.float64, device=mesh.device_type)
     dist.all_reduce(largest, dist.ReduceOp.MAX, mesh.get_group())

@@ -30,7 +30,22 @@ def _t5(transformers: Any, is_large: bool) -> tuple[Any, int]:
     return transformers.T5ForConditionalGeneration(config), 2046 if is_large else 70
 
 
-def _train(mesh: DeviceMesh, build: Any, is_reentrant: bool, dtype: torch.dtype) -> Record:
+def _hybrid(kind: str, transformers: Any, is_large: bool) -> tuple[Any, int]:
+    """A recurrent layer, and then one of attention. On a GPU it uses fla or mamba_ssm where those are installed."""
+    head, words = (128, 16384) if is_large else (8, 50)
+    sizes = {"vocab_size": words, "hidden_size": 4 * head, "intermediate_size": 8 * head, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    own: dict[str, Any]
+    if kind == "bamba":
+        own = {"attn_layer_indices": [1], "mamba_n_heads": 16, "mamba_d_head": head // 2, "mamba_d_state": head}
+    else:
+        own = {"layer_types": ["linear_attention", "full_attention"], "head_dim": head, "linear_num_key_heads": 3}
+        own |= {"linear_num_value_heads": 6, "linear_key_head_dim": head, "linear_value_head_dim": head}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **own)
+    return transformers.AutoModelForCausalLM.from_config(config), 4094 if is_large else 70
+
+
+def _train(mesh: DeviceMesh, build: Any, is_reentrant: bool, dtype: torch.dtype, low_memory: bool = False) -> Record:
     if not importlib.util.find_spec("transformers"):
         return {"verdict": "skipped", "message": "transformers is not installed"}
     with torch.device(mesh.device_type):
@@ -44,9 +59,12 @@ def _train(mesh: DeviceMesh, build: Any, is_reentrant: bool, dtype: torch.dtype)
         loss: Tensor = model(tokens, attention_mask=is_real.long(), labels=labels, use_cache=False).loss
         return loss
 
-    return training.compare(mesh, model, loss_of, tokens, dtype)
+    return training.compare(mesh, model, loss_of, tokens, dtype, low_memory)
 
 
 check_llama = partial(_train, build=_llama, is_reentrant=False, dtype=torch.bfloat16)
 check_llama_reentrant = partial(_train, build=_llama, is_reentrant=True, dtype=torch.float32)
+check_llama_low_memory = partial(_train, build=_llama, is_reentrant=False, dtype=torch.float32, low_memory=True)
+check_qwen3_5 = partial(_train, build=partial(_hybrid, "qwen3_5_text"), is_reentrant=False, dtype=torch.bfloat16)
+check_bamba = partial(_train, build=partial(_hybrid, "bamba"), is_reentrant=False, dtype=torch.bfloat16)
 check_t5 = partial(_train, build=_t5, is_reentrant=False, dtype=torch.float32)
