@@ -243,7 +243,7 @@ def attend(
         # PyTorch's own kernel may then run on the shards.
         is_whole = region and not region.is_mixed and region[:2] == (range(query.shape[2]), range(key.shape[2]))
         if region and is_whole and hook.is_installed() and (region.is_rectangle or region.is_causal_square):
-            options = {"is_causal": not region.is_rectangle, "enable_gqa": query.shape[1] != key.shape[1]}
+            options = {"is_causal": not region.is_rectangle, "enable_gqa": len({x.shape[1] for x in (query, key, value)}) > 1}
             return F.scaled_dot_product_attention(query, key, value, scale=scale, **options)  # type: ignore[arg-type]
     given = {"score": score, "sinks": sinks, "dropout": dropout, "seed": seed, "causal": causal}
     return attend_with_statistics(query, key, value, mask, scale=scale, statistics=False, **given)[0]  # type: ignore[arg-type]
