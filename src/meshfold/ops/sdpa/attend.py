@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,16 +12,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling, dispatch, hook
-from meshfold._torch.attention import allowing, is_context_parallel, without_overrides
+from meshfold._torch.attention import is_context_parallel, without_overrides
 from meshfold._torch.saved import selective
 from meshfold.dtensor import calls
 from meshfold.dtensor.boundary import layout_of, whole
 from meshfold.engine import arguments
-from meshfold.engine.dry_run import DryRun, small_sizes
 from meshfold.engine.op import Op, Operand
 from meshfold.engine.registry import Recipe, op
 from meshfold.engine.run import PlannedOp
-from meshfold.folds import compute_dtype
 from meshfold.local.sort import may_filter
 from meshfold.mesh.comm.communicator import Communicator
 from meshfold.mesh.layout import Layout
@@ -29,47 +27,14 @@ from meshfold.ops.fused.checks import require, require_tensors
 from meshfold.ops.sdpa.masks.base import Mask, Score
 from meshfold.ops.sdpa.masks.given import Documents, Stored
 from meshfold.ops.sdpa.masks.survey import side_for, table_of
-from meshfold.ops.sdpa.masks.table import Table, band
+from meshfold.ops.sdpa.masks.table import Region, Table, band
 from meshfold.ops.sdpa.op import AttentionOp, Call, Form, Operands, running_call
 from meshfold.ops.sdpa.planning import load_of, ranks_along_positions
+from meshfold.ops.sdpa.rehearsal import AS_PYTORCH, IN_TILES, rehearse_in_tiles
 
 
 def _scale_or_default(scale: float | None, features: int) -> float:
     return 1 / math.sqrt(max(features, 1)) if scale is None else scale
-
-
-def _shortened(shapes: Sequence[Sequence[int]]) -> list[list[int]]:
-    """Numbers of queries, keys and features are only compared with each other, so a few of each show as much."""
-    small = small_sizes(shape[-2:] for shape in shapes)
-    return [[*shape[:-2], *(small[size] for size in shape[-2:])] for shape in shapes]
-
-
-def _rehearse(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Tensor:
-    """PyTorch's plain form checks the shapes, which its fused kernels do not. Single elements show all else."""
-    tensors = query, key, value, attn_mask
-    if not 0 <= dropout_p <= 1:
-        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {dropout_p}")
-
-    def attend(make: Callable[[Tensor], Tensor], causal: bool) -> Tensor:
-        stand_ins: list[Any] = [x if x is None else make(x) for x in tensors]
-        return F.scaled_dot_product_attention(*stand_ins, 0.0, causal, **options)  # type: ignore[call-arg]
-
-    # No fused CUDA kernel takes single elements, and only the fused kernels take a mask beside `is_causal`.
-    with allowing("math"):
-        causal = is_causal and query.is_cpu
-        result = attend(lambda x: x.new_zeros([1] * x.ndim, requires_grad=x.requires_grad), causal)
-        attend(lambda x: torch.empty(x.shape, dtype=x.dtype if x.dtype == torch.bool else None, device="meta"), False)
-    if key.shape[-2] != value.shape[-2]:
-        raise RuntimeError(f"attention needs as many values as keys, got {value.shape[-2]} and {key.shape[-2]}")
-    return result
 
 
 def _is_worth_a_table(query: Operand, key: Operand, value: Operand, mask: Operand) -> bool:
@@ -102,7 +67,7 @@ def _with_stored_mask(
     when=lambda *args, **kwargs: not is_context_parallel(),
     sends="[by cost](attention.md): nothing for batch and heads; else an all-to-all, a ring of keys, or the states",
     sample="F.OP(picture, picture.cos(), picture.sin(), is_causal=True)",
-    dry_run=DryRun(shapes=_shortened, stand_in=_rehearse),
+    dry_run=AS_PYTORCH,
 )
 def _scaled_dot_product_attention(
     query: Operand,
@@ -123,20 +88,11 @@ def _scaled_dot_product_attention(
     return AttentionOp(Operands(query, key, value, mask=attn_mask), form, Call(table))
 
 
-def _rehearse_in_tiles(form: Form, *tensors: Any) -> Sequence[Tensor]:
-    query, key, value, sinks, mask, biases, tables = tensors
-    result = _rehearse(query, key, value, mask, form.dropout, enable_gqa=True)
-    if any(x.requires_grad for x in arguments.tensors_in(sinks, biases, tables)) and torch.is_grad_enabled():
-        result = result.detach().requires_grad_()
-    log_total = result.to(compute_dtype(result.dtype))
-    return (result, log_total, log_total.detach()) if form.statistics else (result,)
-
-
 @op(
     "ops.attention",
     sends="as scaled_dot_product_attention, without the keys that no query of a rank sees",
     sample="meshfold.OP(picture, picture.cos(), picture.sin(), window=2)",
-    dry_run=DryRun(shapes=_shortened, stand_in=_rehearse_in_tiles),
+    dry_run=IN_TILES,
 )
 def _in_tiles(
     form: Form,
@@ -155,13 +111,14 @@ def _in_tiles(
 def _on_plain_tensors(form: Form, *given: Any) -> Sequence[Tensor]:
     tensors = arguments.tensors_in(*given)
     with dispatch.without_dispatch_modes(), dispatch.without_saved_tensor_hooks():
-        dtypes = [x.dtype for x in _rehearse_in_tiles(form, *given)]
+        dtypes = [x.dtype for x in rehearse_in_tiles(form, *given)]
     described, _ = arguments.replaced(given, {}, [calls.operand(n, x) for n, x in enumerate(tensors)])
     layouts = [Layout.alone(x.shape, x.dtype) for x in tensors]
     return PlannedOp("attention", _in_tiles(form, *described), layouts, dtypes, Communicator()).run(tensors)
 
 
 def plain(x: Tensor) -> Tensor:
+    """All values of a tensor, on each rank."""
     return whole(x, x.device_mesh) if isinstance(x, DTensor) else x
 
 
@@ -237,16 +194,24 @@ def attend(
     sinks: logits that broadcast to `[batch, heads, queries, 1]`. They take part in the softmax, and have no value.
     seed: the same on all ranks. With one, dropout keeps just the weights that `dropout.kept` says.
     """
-    if isinstance(mask, Mask) and not (score or sinks is not None or dropout or causal):
-        with without_overrides():
-            region = table_of(mask).only_region
+    is_ordinary = not (score or sinks is not None or dropout or causal) and hook.is_installed()
+    if is_ordinary and isinstance(mask, Mask) and (region := _as_pytorch_has_it(mask, query, key)):
         # PyTorch's own kernel may then run on the shards.
-        is_whole = region and not region.is_mixed and region[:2] == (range(query.shape[2]), range(key.shape[2]))
-        if region and is_whole and hook.is_installed() and (region.is_rectangle or region.is_causal_square):
-            options = {"is_causal": not region.is_rectangle, "enable_gqa": len({x.shape[1] for x in (query, key, value)}) > 1}
-            return F.scaled_dot_product_attention(query, key, value, scale=scale, **options)  # type: ignore[arg-type]
-    given = {"score": score, "sinks": sinks, "dropout": dropout, "seed": seed, "causal": causal}
-    return attend_with_statistics(query, key, value, mask, scale=scale, statistics=False, **given)[0]  # type: ignore[arg-type]
+        is_causal, is_grouped = not region.is_rectangle, len({x.shape[1] for x in (query, key, value)}) > 1
+        return F.scaled_dot_product_attention(
+            query, key, value, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped
+        )
+    options: dict[str, Any] = {"score": score, "sinks": sinks, "dropout": dropout, "seed": seed, "causal": causal}
+    return attend_with_statistics(query, key, value, mask, scale=scale, statistics=False, **options)[0]
+
+
+def _as_pytorch_has_it(mask: Mask, query: Tensor, key: Tensor) -> Region | None:
+    """The mask's one region, if that hides nothing, or just what `is_causal` does."""
+    with without_overrides():
+        region = table_of(mask).only_region
+    if not region or region.is_mixed or region[:2] != (range(query.shape[2]), range(key.shape[2])):
+        return None
+    return region if region.is_rectangle or region.is_causal_square else None
 
 
 def _in_window(query: Tensor, key: Tensor, value: Tensor, causal: bool, window: int, scale: float) -> Tensor:

@@ -174,7 +174,7 @@ class Planner:
         *batch, heads = (1, *plan.output(0, self.dtype).local_shape((0,) * len(plan.roles))[:-2])
         flops = math.prod(batch) * math.ceil(heads / way.width) * pairs * (sizes["feature"] + sizes["value"])
         flops *= _FLOPS[any(self.gradients)] * (min(self.load.skew, fixed * ring) if is_skewed else 1)
-        is_slower = ring * self._ranks(plan, KEYS) > 1 and not plan.prices.is_accelerator
+        is_slower = self._ranks(plan, RING) * self._ranks(plan, KEYS) > 1 and not plan.prices.is_accelerator
         return flops * (_SLOWER_IN_PIECES if is_slower else 1) / plan.prices.flops_a_byte
 
     def _bytes(self, way: Way) -> tuple[float, float]:

@@ -49,7 +49,7 @@ def _cut(row: int | None, region: Region, limits: Limits) -> Iterator[Piece]:
     elif is_exact and is_unbounded and not region.is_cut_behind:
         square = range(queries.start + region.ahead, keys.stop)
         parts = [(queries[: len(square)], square), (queries, keys[: -len(square)]), (queries[len(square) :], square)]
-    elif len(queries) > limits.queries and not (region.is_rectangle and area <= limits.masked_pairs):
+    elif len(queries) > limits.queries:
         middle = -(-len(queries) // (2 * limits.queries)) * limits.queries
         parts = [(queries[:middle], keys), (queries[middle:], keys)]
     elif (is_exact or limits.masks_keys_alone) and len(inner := region.seen_by_all) >= 4 * limits.queries:
