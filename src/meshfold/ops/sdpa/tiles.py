@@ -22,7 +22,8 @@ from meshfold.ops.sdpa.states import state_of
 from meshfold.ops.sdpa.unfused import Steps, Unfused
 
 # For the host and for an accelerator: the queries of a masked tile, and the elements of its mask or scores.
-_QUERIES, _ELEMENTS = (128, 2048), (1 << 21, 1 << 26)
+_QUERIES, _ELEMENTS = (128, 2048), (1 << 18, 1 << 26)
+_FEWEST_KEYS = 128  # However many heads and rows there are, thinner tiles would only be slow.
 
 
 class Kernels(NamedTuple):
@@ -104,7 +105,8 @@ class Tiles:
         layers = rows * query.shape[1]
         if self._for_masked and not of_bias:
             layers = min(math.prod(layers_of_mask[:-1]), rows) * min(layers_of_mask[-1], query.shape[1])
-        masked, plain = (max(elements // max(each, 1), queries) for each in (layers, rows * query.shape[1]))
+        fewest = queries * min(queries, _FEWEST_KEYS)
+        masked, plain = (max(elements // max(each, 1), fewest) for each in (layers, rows * query.shape[1]))
         if not self._for_plain:
             return Limits(queries, masked, plain)
         # A mask that all queries share is one row, however many of them a tile has.
