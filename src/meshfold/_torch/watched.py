@@ -32,9 +32,8 @@ class WatchedSpec(DTensorSpec):
 
     def _check_equals(self, other: object, skip_shapes: bool = False) -> bool:
         # A compiled graph's guard, the last thing to run before the graph reads the data.
-        if skip_shapes and self.watcher and (x := self.tensor()) is not None:
-            self.watcher.before_read(x)
-            cast(DTensor, x)._spec = self  # the guard may be asked again, so no `release` yet
+        if skip_shapes and self.watcher and (x := self.tensor()) is not None and watcher(x):
+            read_for_graph(cast(DTensor, x))
         return type(other) is WatchedSpec and super()._check_equals(other, skip_shapes)
 
     def __eq__(self, other: object, /) -> bool:
@@ -55,6 +54,13 @@ def watch(x: DTensor, watcher: Watcher) -> DTensor:
     # PyTorch 2.11 leaks the spec of a view's input, which must then keep no data alive.
     spec.tensor = weakref.ref(x, lambda _: vars(spec).update(watcher=None, local=None))
     return x
+
+
+def read_for_graph(x: DTensor) -> None:
+    """A graph's guard may be asked again, so `x` keeps its kind of spec."""
+    spec = x._spec
+    watcher(x).before_read(x)
+    x._spec = spec
 
 
 def release(x: Any) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from meshfold._torch import compiling, dtensor, hook, stack, watched
+from meshfold._torch import compiling, dispatch, dtensor, hook, stack, watched
 from meshfold._torch.saved import selective
 from meshfold.dtensor import history
 from meshfold.dtensor.boundary import communicator, is_here, layout_of, relayout
@@ -107,6 +108,14 @@ def set_state(x: DTensor, state: Any) -> None:
         )
     if tuple(saved_at) != here:
         dtensor.move_to_this_rank(x)
+
+
+def flatten(stock: Method, x: DTensor) -> Any:
+    """Dynamo calls this when it first sees `x`, and then goes by the strides of a shard that a formula lacks."""
+    if getattr(watched.watcher(x), "holds_no_data", False) and compiling.is_in_frame():
+        with deferred.needed_by(torch.compile), dispatch.without_dispatch_modes():
+            watched.read_for_graph(x)
+    return stock(x)
 
 
 def _entering(own: Method) -> Method:

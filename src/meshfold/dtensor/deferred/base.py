@@ -13,7 +13,7 @@ A kind subclasses `Deferred`, watches its tensors (`watched.watch`), and adds th
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar, Self
 
@@ -120,6 +120,11 @@ def _set(variable: ContextVar[Any], value: object) -> Iterator[None]:
         yield
     finally:
         variable.reset(before)
+
+
+def needed_by(function: hook.Function) -> AbstractContextManager[None]:
+    """Inside, a report names `function` as the call that needs the values."""
+    return _set(_running_call, function)
 
 
 def at_once(function: hook.Function, *args: Any) -> Any:

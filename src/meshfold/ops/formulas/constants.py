@@ -71,13 +71,15 @@ def _become_formula(x: Tensor, mesh: DeviceMesh) -> None:
 
 
 def adopt(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    if compiling.is_active():
+        return NotImplemented
     for each in (*args, *kwargs.values()):
         if type(each) is Placeholder or (type(each) in (list, tuple) and Placeholder in map(type, each)):
             break
     else:
         return NotImplemented
     scope, given = _scope.running.get(), tensors_in(*args, *kwargs.values())
-    if not scope or compiling.is_active() or dispatch.is_transforming():
+    if not scope or dispatch.is_transforming():
         return NotImplemented
     with hook.unhooked():
         others = [x for x in given if not (isinstance(x, Placeholder) and _may_be_mask(x, scope.mesh))]

@@ -62,10 +62,12 @@ def _merges_copies(function: hook.Function, x: Tensor, args: Args, kwargs: Kwarg
 
 
 def start(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    if not args or type(x := args[0]) is not DTensor or dtensor.ndim(x) != (4 if function in _INTERLEAVE else 5):
+    if compiling.is_active() or not args:
+        return NotImplemented
+    if type(x := args[0]) is not DTensor or dtensor.ndim(x) != (4 if function in _INTERLEAVE else 5):
         return NotImplemented
     with hook.unhooked():
-        if compiling.is_active() or dispatch.is_transforming() or not is_here(x) or Deferred.of(x):
+        if dispatch.is_transforming() or not is_here(x) or Deferred.of(x):
             return NotImplemented
         layout = layout_of(x)
         if not (x.is_floating_point() and x.numel() and layout.cuts[-2]) or layout.is_pending:
