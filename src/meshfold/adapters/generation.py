@@ -109,6 +109,8 @@ def _in_transformers(model: Any, forward: ShardedForward, kwargs: dict[str, Any]
         stack.enter_context(_replaced(model, "_get_stopping_criteria", criteria))
         # With a static cache it would record a CUDA graph of each step, in which ranks could not compare their calls.
         stack.enter_context(_replaced(model, "_valid_auto_compile_criteria", lambda *_: False))
+        # For such graphs it would also make the cache before the first forward, and so whole on every rank.
+        stack.enter_context(_replaced(model, "_get_static_cache_init_shape", lambda: None))
         yield
 
 

@@ -10,6 +10,7 @@ A rank's rows lie in a buffer with room to spare, which the old tensor and the n
 the new rows. The result is deferred: any use but those below and attention gives it the usual shards.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -19,6 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from meshfold._torch import dispatch, dtensor, hook, watched
+from meshfold._torch.lazy import identity
 from meshfold.dtensor.boundary import communicator, is_here, layout_on
 from meshfold.dtensor.deferred.base import Deferred
 from meshfold.dtensor.views import copies
@@ -31,24 +33,27 @@ from meshfold.mesh.layout import Layout
 
 POSITIONS = 2  # the dim
 _FEWEST_SPARE_ROWS, _SPARE_SHARE = 32, 64
+_PLAIN = (Tensor, torch.nn.Parameter, identity.Ordinary)
 
 
-class Dealing(NamedTuple):
-    """Which rank holds each position. `first` is the layout that the cache had before anything was appended."""
+class Dealing:
+    """Which positions one rank holds. `first` is the layout that the cache had before anything was appended."""
 
-    first: Layout
+    def __init__(self, first: Layout, coordinate: Coordinate) -> None:
+        self.first, self._run = first, first.held(POSITIONS, coordinate).run
+        self._dealt_from, self._turn, self._ranks = first.shape[POSITIONS], 0, math.prod(first.mesh_shape)
+        for place, size in zip(coordinate, first.mesh_shape, strict=True):
+            self._turn = self._turn * size + place
 
-    def held(self, coordinate: Coordinate, begin: int, end: int) -> tuple[range, range]:
-        """A rank's positions between `begin` and `end`, in order: of its own run, and of those dealt out."""
-        run, dealt, turn, ranks = self.first.held(POSITIONS, coordinate).run, self.first.shape[POSITIONS], 0, 1
-        for place, size in zip(coordinate, self.first.mesh_shape, strict=True):
-            turn, ranks = turn * size + place, ranks * size
-        start = max(begin, dealt)
-        own_run = range(max(run.start, begin), max(min(run.stop, end), run.start, begin))
-        return own_run, range(start + (dealt + turn - start) % ranks, end, ranks)
+    def held(self, begin: int, end: int) -> tuple[range, range]:
+        """Between `begin` and `end`, in order: of the rank's own run, and of those dealt out."""
+        run, start = self._run, max(begin, self._dealt_from)
+        start += (self._dealt_from + self._turn - start) % self._ranks
+        return range(max(run.start, begin), min(run.stop, end)), range(start, end, self._ranks)
 
-    def count(self, coordinate: Coordinate, begin: int, end: int) -> int:
-        return sum(map(len, self.held(coordinate, begin, end)))
+    def count(self, begin: int, end: int) -> int:
+        run, dealt = self.held(begin, end)
+        return len(run) + len(dealt)
 
 
 @dataclass
@@ -68,20 +73,16 @@ class Rows(NamedTuple):
     local: Tensor
     buffer: _Buffer | None = None  # which `local` is a view of
 
-    @property
-    def coordinate(self) -> Coordinate:
-        return communicator(self.mesh).coordinate
-
     def take(self, x: Tensor, dim: int, begin: int, end: int) -> Tensor:
         """This rank's part of a plain tensor that has the positions from `begin` to `end` along `dim`."""
-        before, held = (slice(None),) * dim, self.dealing.held(self.coordinate, begin, end)
+        before, held = (slice(None),) * dim, self.dealing.held(begin, end)
         parts = [x[(*before, slice(each.start - begin, each.stop - begin, each.step))] for each in held if each]
         return x.narrow(dim, 0, 0) if not parts else parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
     def extended(self, new: Tensor) -> "Rows":
         end, buffer, count = self.end + new.shape[POSITIONS], self.buffer, self.local.shape[POSITIONS]
-        added = self.dealing.count(self.coordinate, self.end, end)
-        start = self.dealing.count(self.coordinate, buffer.begin, self.begin) if buffer else 0
+        added = self.dealing.count(self.end, end)
+        start = self.dealing.count(buffer.begin, self.begin) if buffer else 0
         if not (buffer and buffer.end == self.end and _can_write(buffer.data, start + count + added)):
             room = count + added + max(count // _SPARE_SHARE, _FEWEST_SPARE_ROWS)
             buffer, start = _Buffer(new.new_empty(*new.shape[:2], room, new.shape[3]), self.begin, self.end), 0
@@ -89,11 +90,11 @@ class Rows(NamedTuple):
         if added:
             buffer.data.narrow(POSITIONS, start + count, added).copy_(self.take(new, POSITIONS, self.end, end))
         buffer.end = end
-        return self._replace(end=end, local=buffer.data.narrow(POSITIONS, start, count + added), buffer=buffer)
+        return Rows(self.mesh, self.dealing, self.begin, end, buffer.data.narrow(POSITIONS, start, count + added), buffer)
 
     def narrowed(self, start: int, stop: int) -> "Rows":
         begin, end = self.begin + start, self.begin + stop
-        skipped, count = (self.dealing.count(self.coordinate, *each) for each in ((self.begin, begin), (begin, end)))
+        skipped, count = (self.dealing.count(*each) for each in ((self.begin, begin), (begin, end)))
         return self._replace(begin=begin, end=end, local=self.local.narrow(POSITIONS, skipped, count))
 
 
@@ -104,8 +105,8 @@ def _can_write(data: Tensor, rows: int) -> bool:
 class Appended(Deferred):
     def __init__(self, rows: Rows) -> None:
         batch, heads, _, features = rows.local.shape
-        shape, placements = (batch, heads, rows.end - rows.begin, features), rows.dealing.first.placements
-        super().__init__(layout_on(rows.mesh, shape, rows.local.dtype, placements))
+        first = rows.dealing.first
+        super().__init__(first.beside(first.placements, (batch, heads, rows.end - rows.begin, features), first.dtype))
         self.rows, self._shard = rows, rows.local.new_empty(0, 0, 0, 0)
 
     def tensor(self, strides: tuple[int, ...] | None = None) -> DTensor:
@@ -121,7 +122,7 @@ class Appended(Deferred):
         rows, comm = self.rows, communicator(self.rows.mesh)
 
         def held(coordinate: Coordinate) -> list[IndexSet]:
-            run, dealt = rows.dealing.held(coordinate, rows.begin, rows.end)
+            run, dealt = Dealing(rows.dealing.first, coordinate).held(rows.begin, rows.end)
             runs = [run, *(range(n, n + 1) for n in dealt)]
             return [IndexSet.of(range(each.start - rows.begin, each.stop - rows.begin) for each in runs if each)]
 
@@ -161,9 +162,10 @@ def rows_of(x: object) -> Rows | None:
     if any(type(each) is not Shard or each.dim != POSITIONS for each in x.placements) or needs_gradient(x):
         return None
     layout, local = layout_on(x.device_mesh, x.shape, x.dtype, x.placements), dtensor.local_of(x)
-    if type(local) is not Tensor or local.shape != layout.local_shape(communicator(x.device_mesh).coordinate):
+    coordinate = communicator(x.device_mesh).coordinate
+    if type(local) is not Tensor or local.shape != layout.local_shape(coordinate):
         return None
-    return Rows(x.device_mesh, Dealing(layout), 0, x.shape[POSITIONS], local.detach())
+    return Rows(x.device_mesh, Dealing(layout, coordinate), 0, x.shape[POSITIONS], local.detach())
 
 
 def needs_gradient(x: Tensor) -> bool:
@@ -174,7 +176,7 @@ def plain(x: object) -> Tensor | None:
     """The values of a tensor that every rank has whole, unless it needs a gradient. The hook must be off."""
     if type(x) is DTensor and is_here(x) and dtensor.is_replicated(x) and not needs_gradient(x):
         x = None if Deferred.of(x) else dtensor.local_of(x).detach()
-    return x if type(x) is Tensor and not needs_gradient(x) else None
+    return x if isinstance(x, Tensor) and type(x) in _PLAIN and not needs_gradient(x) else None
 
 
 def append(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
@@ -188,7 +190,7 @@ def append(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         old, new = pair[0], plain(pair[1])
         if new is None or not old.ndim == new.ndim == 4 or (old.dtype, old.device) != (new.dtype, new.device):
             return NotImplemented
-        if any(old.shape[each] != new.shape[each] for each in (0, 1, 3)) or not (rows := rows_of(old)):
+        if old.shape[:2] != new.shape[:2] or old.shape[3] != new.shape[3] or not (rows := rows_of(old)):
             return NotImplemented
         return Appended(rows.extended(new)).tensor()
 

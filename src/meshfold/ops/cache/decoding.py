@@ -13,15 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import hook
+from meshfold._torch import hook, stack
 from meshfold._torch.attention import Block
 from meshfold.dtensor.boundary import communicator
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.folds import State, compute_dtype
 from meshfold.folds.attention import Attention
-from meshfold.mesh.comm import wire
+from meshfold.mesh.comm.bytewise import from_bytes
 from meshfold.mesh.comm.communicator import Communicator, mechanism
 from meshfold.ops.cache.appended import Rows, append, is_traced, plain, rows_of
+from meshfold.ops.cache.preallocated import write
 from meshfold.ops.sdpa.states import state_of_block
 
 _MOST_QUERIES = 128  # More are worth a plan, and tiles.
@@ -42,12 +43,15 @@ def _state(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
 
 
 @mechanism("fold (Attention)")
-def _merged(state: State, dtype: torch.dtype, comm: Communicator) -> Tensor:
-    fold, widths = Attention(dtype), [state[0].shape[3], 1, 1]
-    for mesh_dim in range(len(comm.shape)):
-        (of_all,) = wire.gather_from_all([torch.cat(state, 3)], comm, mesh_dim)
+@stack.entrance
+def _merged(func: hook.Function, args: Args, kwargs: Kwargs, state: State, comm: Communicator) -> Tensor:
+    """The first three arguments are what ranks compare, and reports show. Numbers cost less to describe than tensors."""
+    fold, widths = Attention(state[0].dtype), [state[0].shape[3], 1, 1]
+    for mesh_dim, ranks in enumerate(comm.shape):
+        own = torch.cat(state, 3).contiguous()
+        of_all = from_bytes(comm.all_gather(own.view(-1).view(torch.uint8), mesh_dim), (ranks, *own.shape), own.dtype)
         state = fold.merge_by_library(of_all.split_with_sizes(widths, 4))
-    return state[0].to(dtype)
+    return state[0]
 
 
 def _attend(query: Tensor, keys: Rows, values: Rows, mask: Tensor | None, scale: float | None) -> Tensor:
@@ -58,7 +62,8 @@ def _attend(query: Tensor, keys: Rows, values: Rows, mask: Tensor | None, scale:
     if mask is None or mask.shape[1:3] == (1, 1):  # Heads that share their keys then read them once.
         query = query.reshape(batch, groups, -1, features)
     state = _state(query, keys.local, values.local, mask, 1 / math.sqrt(features) if scale is None else scale)
-    return _merged(state, query.dtype, communicator(keys.mesh)).reshape(batch, heads, queries, -1)
+    call = F.scaled_dot_product_attention, (), {"queries": queries, "cached": keys.end - keys.begin}
+    return _merged(*call, state, communicator(keys.mesh)).to(query.dtype).reshape(batch, heads, queries, -1)
 
 
 def _fit_together(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, allows_groups: bool) -> bool:
@@ -123,5 +128,6 @@ def _attention(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
 # For the forward of a model from `shard_input`. Elsewhere a call on a DTensor must give a DTensor.
 CALLS: dict[hook.Function, hook.Handler] = {
     **dict.fromkeys([torch.cat, torch.concat, torch.concatenate], append),
+    Tensor.index_copy_: write,
     F.scaled_dot_product_attention: _attention,
 }
