@@ -1,9 +1,10 @@
 """The call of a model from `shard_input` that this thread is in, as one value that all layers read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -16,6 +17,8 @@ class Scope:
     low_memory: bool
     listening: Callable[[], AbstractContextManager[object]]  # Inside, meshfold also sees calls on plain tensors.
     checked: dict[int, tuple[object, int]] = field(default_factory=dict)  # weights and their versions, by their ids
+    # DTensor's hook tries these handlers first, by the function that is called. Each may give NotImplemented.
+    handlers: Mapping[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
 
     @contextmanager
     def entered(self) -> Iterator[None]:

@@ -1,8 +1,10 @@
 """`generate` on a model from `shard_input` gives every rank the tokens of one process, and keeps the cache sharded."""
 
 import copy
+import itertools
 import pickle
-import time
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -167,23 +169,35 @@ def test_a_loop_of_ones_own(gloo):
     compare(gloo, Own, lambda model: [model.generate(prompts()["input_ids"])])
 
 
-@pytest.mark.parametrize("case", exhaustive_except(CASES, "greedy", "static", "beams", "window"))
+@pytest.mark.parametrize("case", exhaustive_except(sorted(CASES.keys() - {"no cache", "eager"}), "greedy"))
 def test_a_token_takes_one_collective_for_each_layer(gloo, case):
     name, options = CASES[case]
-    if case in ("no cache", "eager"):
-        pytest.skip("each token runs the general ops")
+    options = options | {"prefill_chunk_size": 500} if "prefill_chunk_size" in options else options
 
     def job(mesh):
         model, costs = meshfold.shard_input(built(name), mesh), []
-        options.update({"prefill_chunk_size": 1000} if "prefill_chunk_size" in options else {})
-        for count in (3, 6):
+        for count in (2, 3):
             with Meter() as meter:
-                model.generate(**prompts(2100), **options, max_new_tokens=count, max_cache_len=2110)
+                model.generate(**prompts(1100), **options, max_new_tokens=count, max_cache_len=1110)
             costs.append((len(meter.transfers), meter.sent))
-        return [(more - fewer) / 3 for fewer, more in zip(*costs, strict=True)]
+        return [more - fewer for fewer, more in zip(*costs, strict=True)]
 
     for collectives, sent in on(gloo, (3,), job):
         assert collectives <= 2 and sent < 5e3
+
+
+@pytest.mark.parametrize("case", exhaustive_except(["static", "static chunks", "static beams"], "static chunks"))
+def test_a_static_cache_that_is_large_enough_to_be_sharded(gloo, case):
+    options = CASES[case][1] | ({"prefill_chunk_size": 250} if "chunks" in case else {})
+
+    def work(model):
+        output = model.generate(
+            **prompts(600), **options, max_new_tokens=4, return_dict_in_generate=True, output_logits=True
+        )
+        assert isinstance(output.cache.layers[0].keys, DTensor) == ("generate" in vars(model))
+        return [output.sequences, *output.logits]
+
+    compare(gloo, lambda seed: built(seed=seed), work)
 
 
 def test_each_rank_holds_its_share_of_the_cache(gloo):
@@ -203,18 +217,13 @@ def test_each_rank_holds_its_share_of_the_cache(gloo):
 
 def test_ranks_stop_together_and_refuse_different_prompts(gloo):
     def job(mesh):
-        class Slow:
-            def put(self, tokens):
-                time.sleep(0.3 * (tokens.ndim == 1))
-
-            def end(self):
-                pass
-
         model, prompt = meshfold.shard_input(built(), mesh), prompts(padding=[0])["input_ids"]
         with pytest.raises(ValueError, match="not the same"):
             model.generate(prompt.roll(mesh.get_rank()), max_new_tokens=2)
-        streamer = None if mesh.get_rank() else Slow()
-        return model.generate(prompt, max_time=0.2 + 100 * mesh.get_rank(), max_new_tokens=99, streamer=streamer)
+        clock = SimpleNamespace(time=itertools.count(step=mesh.get_rank()).__next__)  # The first rank's stands still.
+        streamer = None if mesh.get_rank() else mock.Mock()
+        with mock.patch("transformers.generation.stopping_criteria.time", clock):
+            return model.generate(prompt, max_time=2.5, max_new_tokens=9, streamer=streamer)
 
     first, second = on(gloo, (2,), job)
-    assert torch.equal(first, second) and first.shape[1] < 30
+    assert torch.equal(first, second) and first.shape[1] == 22 + 3

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold import _options
 from meshfold._cache import BoundedCache
+from meshfold._scope import running
 from meshfold._torch import compiling, dtensor, hook, propagation, spellings, stack
 from meshfold._torch.dispatch import is_transforming
 from meshfold._torch.hook import Function, pass_on
@@ -79,6 +80,9 @@ def torch_function(cls: type, func: Function, types: Any, args: Args = (), kwarg
     if is_question:
         return pass_on(func, types, args)
     kwargs = kwargs or {}
+    handler = scope.handlers.get(func) if (scope := running.get()) else None
+    if handler and (result := handler(func, args, kwargs)) is not NotImplemented:
+        return result
     spread: list[DTensor] = []
     plain: list[Tensor] = []
     integers: list[int] = []

@@ -11,17 +11,20 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from meshfold import _scope
 from meshfold._scope import Scope
 from meshfold._torch.comm import data_parallel
 from meshfold.dtensor import patches
-from meshfold.model import constants, outputs, replicas
+from meshfold.engine.arguments import Args, Kwargs
+from meshfold.model import constants, outputs, replicas, trees
 from meshfold.model.gradients import Gradients
 from meshfold.model.inputs import Dims, Inputs
 from meshfold.model.scope import Listening
 from meshfold.model.together import Noise
+from meshfold.ops.cache import decoding
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -61,6 +64,12 @@ class ShardedForward:
     def _buffers(self) -> replicas.Buffers:
         return replicas.Buffers(self.module, self.mesh)
 
+    def _new_scope(self, args: Args, kwargs: Kwargs) -> Scope:
+        if torch.is_grad_enabled() or any(isinstance(x, DTensor) for x in trees.tensors((args, kwargs))):
+            return Scope(self.mesh, self.low_memory, Listening)
+        # In a step of decoding only a cache can be sharded. To listen to every other call would double its time.
+        return Scope(self.mesh, self.low_memory, nullcontext, handlers=decoding.CALLS)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_paused:
             return self.forward(*args, **kwargs)
@@ -73,7 +82,7 @@ class ShardedForward:
             self.noise.shared(self.forward, args, kwargs, self.module.training and self.gradients.has_replicas_here()),
             self.inputs.sharded(args, kwargs) as (args, kwargs),
         ):
-            with Scope(self.mesh, self.low_memory, Listening).entered():
+            with self._new_scope(args, kwargs).entered():
                 result = self.forward(*args, **kwargs)
             constants.after_forward(self.module)
             result, tensors, has_sharded = outputs.for_caller(self.forward, result, self.mesh)

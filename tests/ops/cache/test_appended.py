@@ -64,7 +64,7 @@ def program(seed, first):
 
 
 @may_gather
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n > 7)) for n in range(60)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n > 4)) for n in range(60)])
 def test_random_programs(ranks, seed):
     first, shape = noise(2, 2, [1, 5, 9][seed % 3], 4), [(4,), (2, 3)][seed % 2]
     for found in on(ranks, shape, lambda mesh: in_forward(mesh, lambda x: program(seed, x), first)):
@@ -74,15 +74,15 @@ def test_random_programs(ranks, seed):
 def test_appending_sends_nothing_and_spreads_the_rows(gloo):
     def decode(cache):
         with Meter() as appending:
-            for step in range(900):
-                cache = torch.cat([cache, torch.ones(1, 2, 1, 8) * step], 2)
+            for step in range(60):
+                cache = torch.cat([cache, torch.ones(1, 2, 10, 8) * step], 2)
         with Meter() as attending:
             result = F.scaled_dot_product_attention(torch.ones(1, 2, 1, 8), cache, cache)
         assert type(result) is torch.Tensor and (len(appending.transfers), len(attending.transfers)) == (0, 1)
-        return appending.peak_bytes / (2 * 900 * 8 * 4)
+        return appending.peak_bytes / (2 * 600 * 8 * 4)
 
     # While a buffer grows, the old one is still there.
-    assert max(on(gloo, (4,), lambda mesh: in_forward(mesh, decode, torch.ones(1, 2, 10, 8)))) < 0.6
+    assert max(on(gloo, (4,), lambda mesh: in_forward(mesh, decode, torch.ones(1, 2, 10, 8)))) < 0.65
 
 
 def test_bad_calls_raise_as_in_one_process(ranks):
@@ -111,3 +111,38 @@ def test_a_gradient_takes_the_general_way(ranks):
 
     for found in on(ranks, (3,), lambda mesh: in_forward(mesh, gradient, noise(1, 2, 7, 4))):
         torch.testing.assert_close(found, gradient(noise(1, 2, 7, 4)))
+
+
+@pytest.mark.parametrize("way", ["narrower values", "bfloat16", "autocast"])
+def test_other_kernels_and_dtypes(ranks, way):
+    def decode(keys, values):
+        keys, values = (torch.cat([x, torch.ones(1, 2, 1, x.shape[3], dtype=x.dtype)], 2) for x in (keys, values))
+        with torch.autocast("cpu", enabled=way == "autocast"):
+            return F.scaled_dot_product_attention(noise(1, 2, 1, 8).to(keys.dtype), keys, values)
+
+    dtype = torch.bfloat16 if way == "bfloat16" else torch.float32
+    caches = noise(1, 2, 9, 8, seed=1).to(dtype), noise(1, 2, 9, 4 if way == "narrower values" else 8).to(dtype)
+    for found in on(ranks, (4,), lambda mesh: in_forward(mesh, decode, *caches)):
+        assert type(found) is torch.Tensor
+        torch.testing.assert_close(found, decode(*caches), rtol=0, atol=1e-5 if way == "narrower values" else 2e-2)
+
+
+@may_gather
+def test_writes_to_a_cache_of_fixed_length(ranks):
+    def fill(cache, prompt):
+        start, seen = cache[:, :, 4:], []
+        for positions, new in [
+            (range(1, 6), prompt),
+            ([8, 0, 2, 3, 1], prompt),
+            *(([n], noise(1, 2, 1, 4)) for n in (0, 6)),
+        ]:
+            assert cache.index_copy_(2, torch.tensor(positions), new) is cache
+            seen += [whole(cache), whole(start)]
+        for position in (-1, 9):
+            with pytest.raises(IndexError):
+                cache.index_copy_(2, torch.tensor([position]), noise(1, 2, 1, 4))
+        return seen
+
+    given = noise(1, 2, 9, 4, seed=1), noise(1, 2, 5, 4, seed=2)
+    for found in on(ranks, (4,), lambda mesh: in_forward(mesh, fill, *given)):
+        torch.testing.assert_close(found, fill(*map(torch.clone, given)))

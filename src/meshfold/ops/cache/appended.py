@@ -90,7 +90,9 @@ class Rows(NamedTuple):
         if added:
             buffer.data.narrow(POSITIONS, start + count, added).copy_(self.take(new, POSITIONS, self.end, end))
         buffer.end = end
-        return Rows(self.mesh, self.dealing, self.begin, end, buffer.data.narrow(POSITIONS, start, count + added), buffer)
+        return Rows(
+            self.mesh, self.dealing, self.begin, end, buffer.data.narrow(POSITIONS, start, count + added), buffer
+        )
 
     def narrowed(self, start: int, stop: int) -> "Rows":
         begin, end = self.begin + start, self.begin + stop

@@ -42,16 +42,23 @@ def _state(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
     return state_of_block(block)
 
 
+def _of_all_ranks(own: Tensor, comm: Communicator) -> Tensor:
+    rows = own.contiguous().view(-1).view(torch.uint8)
+    for mesh_dim in range(len(comm.shape)):
+        rows = comm.all_gather(rows.reshape(-1), mesh_dim)
+    return from_bytes(rows, (len(rows), rows.shape[1] // own.itemsize), own.dtype).reshape(-1, *own.shape)
+
+
 @mechanism("fold (Attention)")
-@stack.entrance
-def _merged(func: hook.Function, args: Args, kwargs: Kwargs, state: State, comm: Communicator) -> Tensor:
-    """The first three arguments are what ranks compare, and reports show. Numbers cost less to describe than tensors."""
-    fold, widths = Attention(state[0].dtype), [state[0].shape[3], 1, 1]
-    for mesh_dim, ranks in enumerate(comm.shape):
-        own = torch.cat(state, 3).contiguous()
-        of_all = from_bytes(comm.all_gather(own.view(-1).view(torch.uint8), mesh_dim), (ranks, *own.shape), own.dtype)
-        state = fold.merge_by_library(of_all.split_with_sizes(widths, 4))
-    return state[0]
+def _merged(state: State, has_bias: bool, comm: Communicator) -> Tensor:
+    features = state[0].shape[3]
+    if has_bias:
+        states = _of_all_ranks(torch.cat(state, 3), comm).split_with_sizes([features, 1, 1], 4)
+        return Attention(state[0].dtype).merge_by_library(states)[0]
+    # Only a huge bias needs the total beside the peak. Without it the merge takes half as many launches.
+    own = torch.cat([state[0], state[1] + state[2].log()], 3)
+    outputs, log_totals = _of_all_ranks(own, comm).split_with_sizes([features, 1], 4)
+    return (outputs * log_totals.clamp(min=torch.finfo(log_totals.dtype).min).softmax(0)).sum(0)
 
 
 def _attend(query: Tensor, keys: Rows, values: Rows, mask: Tensor | None, scale: float | None) -> Tensor:
@@ -62,8 +69,8 @@ def _attend(query: Tensor, keys: Rows, values: Rows, mask: Tensor | None, scale:
     if mask is None or mask.shape[1:3] == (1, 1):  # Heads that share their keys then read them once.
         query = query.reshape(batch, groups, -1, features)
     state = _state(query, keys.local, values.local, mask, 1 / math.sqrt(features) if scale is None else scale)
-    call = F.scaled_dot_product_attention, (), {"queries": queries, "cached": keys.end - keys.begin}
-    return _merged(*call, state, communicator(keys.mesh)).to(query.dtype).reshape(batch, heads, queries, -1)
+    merged = _merged(state, mask is not None and mask.is_floating_point(), communicator(keys.mesh))
+    return merged.to(query.dtype).reshape(batch, heads, queries, -1)
 
 
 def _fit_together(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, allows_groups: bool) -> bool:
@@ -118,7 +125,8 @@ def _decode(
         return _attend(query, keys, values, mask, scale)
 
 
-def _attention(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+@stack.entrance
+def _attention(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if type(args[1] if len(args) > 1 else kwargs.get("key")) is not DTensor or is_traced():
         return NotImplemented
     with hook.unhooked():

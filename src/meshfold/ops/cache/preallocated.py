@@ -43,7 +43,7 @@ def write(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         if type(dim) is not int or dim not in (POSITIONS, -2) or not cache.ndim == new.ndim == 4 or not new.numel():
             return NotImplemented
         fits = new.shape == (*cache.shape[:2], *positions.shape, cache.shape[3]) and new.dtype == cache.dtype
-        if not (fits and cache.device == positions.device == new.device) or needs_gradient(cache) or needs_gradient(new):
+        if not (fits and cache.device == positions.device == new.device) or any(map(needs_gradient, (cache, new))):
             return NotImplemented
         if len(positions) == 1 and (row := plain(new)) is not None:
             if watched.is_marked(cache) or not (rows := rows_of(cache)):
