@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import R, S, agree, leaf, on, sent
+from support import R, S, agree, exhaustive_except, leaf, on, sent
 from torch.utils.checkpoint import checkpoint
 
 import meshfold
@@ -67,7 +67,7 @@ def test_inductor_with_graphs_from_disk(gloo):
         agree(gloo, compiled(loss, fullgraph=True), *arguments(31), mesh=(2,), metered=False)
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("fullgraph", exhaustive_except([False, True], False))
 def test_changing_shapes(gloo, fullgraph):
     def each_length(labels, *logits):
         return [compiled(loss, backend="aot_eager", fullgraph=fullgraph)(x, labels, None) for x in logits]
@@ -96,7 +96,7 @@ def test_ops_that_break_the_graph_stay_exact(gloo):
         x = x.clone()
         x[:, 1] = 5
         x[:, 20:].mul_(2)
-        return (x[:, 1:] - x[:, :-1]).sort(1).values.flatten()
+        return (x[:, 1:] - x[:, :-1]).sort(1).values.flatten(), x[x > 0], x.detach().round().unique()
 
     agree(gloo, compiled(shifted, backend="aot_eager"), (leaf(3, 31), S(1)), mesh=(2,), metered=False)
 

@@ -18,6 +18,7 @@ from support import (
     sweep,
 )
 
+import meshfold
 from meshfold.dtensor import calls
 from meshfold.tools.shards import distribute
 
@@ -108,6 +109,26 @@ def test_new_lengths_push_out_no_plans(ranks):
         return len(sizes)
 
     assert on(ranks, (2,), job) == [2, 2]
+
+
+def test_a_single_pick_broadcasts_against_a_longer_list(ranks):
+    placed = (leaf(6, 3), S(0)), (torch.arange(6) == 4, S(0)), (torch.tensor([2, 0, 2]), R)
+    agree(ranks, lambda x, m, i: x[m, i], *placed)
+    fail_alike(ranks, IndexError, lambda x, m, i: x[~m, i], *placed)
+
+
+def test_only_large_values_for_a_replicated_tensor_count_as_a_gather(ranks):
+    def job(mesh):
+        def write(length):
+            x, values = (distribute(torch.ones(length), mesh, [each]) for each in (R, S(0)))
+            x[values > 0] = values
+
+        write(100)
+        with pytest.raises(meshfold.GatherError, match=r"x\[mask\] = values of float32\[300000\] needs dim 0 whole"):
+            write(300_000)
+
+    with meshfold.enabled(strict=True):
+        on(ranks, (2,), job)
 
 
 def test_errors_reach_every_rank(ranks):
