@@ -102,11 +102,16 @@ class Exit:
     order: Dims | None = None  # of the dims in memory; row-major by default
     passed_through: frozenset[int] = frozenset()  # mesh dims on which an operand came in as `Partial`
     copies: bool = False  # autograd cannot see that two DTensors share a local tensor, and would add to both
+    repeated: Dims = ()  # along which it is constant, and has a stride of 0, as after `expand`
 
     @cached_property
     def spec(self) -> dtensor.Spec:
         layout = self.returned
-        strides = dense_strides(layout.shape, self.order or tuple(range(len(layout.shape))))
+        stored = tuple(1 if dim in self.repeated else size for dim, size in enumerate(layout.shape))
+        strides = dense_strides(stored, self.order or tuple(range(len(layout.shape))))
+        strides = tuple(
+            stride if size == own else 0 for stride, size, own in zip(strides, layout.shape, stored, strict=True)
+        )
         return dtensor.make_spec(
             self.mesh, layout.placements, layout.shape, strides, layout.dtype, layout.strided_means_order
         )
@@ -115,6 +120,9 @@ class Exit:
         local = local.clone() if self.copies else local
         if self.computed is not self.returned:
             local = self._move(local)
+        if self.repeated:
+            stored = local[tuple(slice(1 if dim in self.repeated else None) for dim in range(local.ndim))]
+            return dtensor.wrap(stored.contiguous().expand(local.shape), self.spec)
         return dtensor.wrap(in_order(local, self.order), self.spec)
 
     @cached_property

@@ -54,7 +54,9 @@ def operand(position: int, x: Tensor) -> Operand:
     layout, recorded = layout_of(x), x.requires_grad and torch.is_grad_enabled()
     sharded = frozenset(dim for dim, own in enumerate(layout.cuts) if own)
     device_type = x.device_mesh.device_type if isinstance(x, DTensor) else x.device.type
-    return Operand(position, layout.shape, x.dtype, recorded, sharded, layout, is_accelerator(device_type))
+    strides = enumerate(x.stride() if isinstance(x, DTensor) else ())
+    repeated = frozenset(dim for dim, stride in strides if not stride and layout.shape[dim] > 1)
+    return Operand(position, layout.shape, x.dtype, recorded, sharded, layout, is_accelerator(device_type), repeated)
 
 
 def _modes(declaration: Declaration, function: hook.Function) -> tuple[Any, ...]:

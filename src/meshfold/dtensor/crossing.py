@@ -87,10 +87,13 @@ class Crossing:
         # A gradient lies in memory like its operand, which spares a transposed one two copies.
         plan = self.planned.plan
         fills_in = any(each.has_empty_shard for each in (*plan.inputs, *self.planned.outputs))
-        return [
-            Entry(layout, Exit(self.mesh, *plan.gradient(n), order, copies=n in self.op.copied_gradients), fills_in)
-            for n, (layout, order) in enumerate(zip(plan.inputs, self._orders, strict=True))
+        exits = [
+            Exit(self.mesh, *plan.gradient(n), order, copies=n in self.op.copied_gradients)
+            for n, order in enumerate(self._orders)
         ]
+        if self.op.uniform_gradient and exits[0].computed == exits[0].returned:
+            exits[0] = replace(exits[0], order=None, repeated=self.op.uniform_gradient)
+        return [Entry(layout, exit, fills_in) for layout, exit in zip(plan.inputs, exits, strict=True)]
 
     def run(self, operands: Sequence[Any], native: Native | None = None) -> Sequence[DTensor]:
         planned = self.planned

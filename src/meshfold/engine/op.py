@@ -35,6 +35,7 @@ class Operand:
     sharded: frozenset[int] = frozenset()  # its dims that some mesh dim divides
     layout: Layout | None = None
     on_accelerator: bool = False
+    repeated: frozenset[int] = frozenset()  # its dims of over one element that `expand` has made, if it is a DTensor
 
     @property
     def ndim(self) -> int:
@@ -99,6 +100,7 @@ class Op(ABC):
     guards: Saves | None = None  # what PyTorch's own op saves, if the dry run cannot show that
     writes: tuple[int, ...] = ()  # operands that the op changes in place
     copied_gradients: tuple[int, ...] = ()  # operands whose gradient is another's very tensor
+    uniform_gradient: Dims = ()  # dims along which the first operand's gradient is constant, and so is not stored
     keeps_channels_last = False
     keeps_memory_order = False  # whichever its first operand has
     traceable = True  # by torch.compile; not if its traffic depends on values

@@ -14,7 +14,7 @@ from meshfold.kernel.frontend.folding import fold_state
 from meshfold.kernel.fused import local_kernel
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule
-from meshfold.ops.reduce.base import Reduction, broadcast_gradient
+from meshfold.ops.reduce.base import Reduction
 
 _ALONG = "one number for each output"
 PENDING = "one number for each output; or nothing yet, for a float32 or float64 result of over 64 kB"
@@ -37,12 +37,20 @@ class _Total(Reduction):
 
 @op("sum", when=_may_cross_ranks, sends=PENDING, sample="torch.OP(x, 1)")
 class SumOp(_Total):
+    @property
+    def uniform_gradient(self) -> Dims:  # type: ignore[override]
+        return self.dims
+
+    def _expanded(self, context: RankContext, gradient: Tensor) -> Tensor:
+        dtype = self.input.dtype
+        return (gradient if dtype.is_complex else gradient.real).to(dtype).expand(context.local_shape())
+
     def rule(self, dtype: torch.dtype) -> Rule:
         rule = replace(super().rule(dtype), defers_sum=may_defer_sum(dtype))
         return linear_in_first(rule, self.operands, dtype)
 
     def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
-        return [broadcast_gradient(gradients[0], context.local_shape(), self.input.dtype)]
+        return [self._expanded(context, gradients[0])]
 
 
 @op("mean", when=_may_cross_ranks, sends=PENDING, sample="torch.OP(x, 1)")
@@ -53,7 +61,7 @@ class MeanOp(SumOp):
         return state[0] / self.count
 
     def backward(self, context: RankContext, saved: Saved, *gradients: Tensor) -> Gradients:
-        return [broadcast_gradient(gradients[0] / self.count, context.local_shape(), self.input.dtype)]
+        return [self._expanded(context, gradients[0] / self.count)]
 
 
 @local_kernel
