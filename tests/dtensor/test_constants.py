@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import whole_models
 from support import R, S, agree, leaf, on, sent
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -14,40 +15,12 @@ from torch.utils.checkpoint import checkpoint
 
 import meshfold
 from meshfold.dtensor.deferred.placeholders.base import Placeholder
-from meshfold.tools.meter import Meter
 
 ROWS = 402
 
 
-class Model(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function, self.scale = function, nn.Parameter(torch.linspace(1, 2, 48))
-
-    def forward(self, x):
-        return self.function(x * self.scale)
-
-
-def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
-
-
-def compared(gloo, function, mesh=(3,), dim=1):
-    """Check values and gradients against one process. Gives the result's placements, and what the forward sent."""
-    x = torch.randn(2, ROWS, 48)
-
-    def step(model):
-        with Meter() as meter:
-            result = model(x)
-        if result.requires_grad:
-            whole(result).sin().sum().backward()
-        return whole(result).detach(), model.scale.grad, getattr(result, "placements", type(result)), meter.sent
-
-    found = on(gloo, mesh, lambda mesh: step(meshfold.shard_input(Model(function), mesh, {0: dim})))
-    torch.testing.assert_close(
-        [each[:2] for each in found], [step(Model(function))[:2]] * len(found), rtol=1e-4, atol=1e-3
-    )
-    return found[0][2], max(each[3] for each in found)
+def compared(gloo, function, mesh=(3,)):
+    return whole_models.compared(gloo, function, torch.randn(2, ROWS, 48), dims={0: 1}, mesh=mesh)
 
 
 def rollout(x):

@@ -27,27 +27,27 @@ Ints = int | Sequence[int] | None
 
 
 @dataclass(frozen=True)
-class _Kind:
+class Kind:
     is_inverse: bool
     halves_output: bool = False
     halves_input: bool = False
 
     @property
-    def on_full_spectra(self) -> "_Kind":
-        return _Kind(self.is_inverse)
+    def on_full_spectra(self) -> "Kind":
+        return Kind(self.is_inverse)
 
     def __call__(self, x: Tensor, lengths: Lengths, norm: str | None) -> Tensor:
-        function = getattr(torch.fft, f"{_NAMES[self]}n")
+        function = getattr(torch.fft, f"{NAMES[self]}n")
         return cast(Tensor, function(x, list(lengths.values()), list(lengths), norm))
 
 
-_NAMES = {
-    _Kind(False): "fft",
-    _Kind(True): "ifft",
-    _Kind(False, halves_output=True): "rfft",
-    _Kind(True, halves_output=True): "ihfft",
-    _Kind(True, halves_input=True): "irfft",
-    _Kind(False, halves_input=True): "hfft",
+NAMES = {
+    Kind(False): "fft",
+    Kind(True): "ifft",
+    Kind(False, halves_output=True): "rfft",
+    Kind(True, halves_output=True): "ihfft",
+    Kind(True, halves_input=True): "irfft",
+    Kind(False, halves_input=True): "hfft",
 }
 
 
@@ -104,7 +104,7 @@ def _fitted(x: Tensor, dim: int, length: int) -> Tensor:
     return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, extra]) if extra else x
 
 
-def _in_four_steps(kind: _Kind, x: Tensor, dim: int, rows: int, length: int, norm: str | None) -> Tensor:
+def _in_four_steps(kind: Kind, x: Tensor, dim: int, rows: int, length: int, norm: str | None) -> Tensor:
     """See the dim as a matrix: transform its columns, turn each element by an angle, transform its rows, transpose."""
     x = _fitted(x, dim, length // 2 + 1 if kind.halves_input else length)
     if kind.halves_input:
@@ -128,10 +128,10 @@ def _in_four_steps(kind: _Kind, x: Tensor, dim: int, rows: int, length: int, nor
     return _on_shards(x, lambda local: (local.real if kind.halves_input else local).clone())
 
 
-def _dim_by_dim(kind: _Kind, lengths: Lengths, norm: str | None, input: Tensor) -> Tensor:
+def _dim_by_dim(kind: Kind, lengths: Lengths, norm: str | None, input: Tensor) -> Tensor:
     x, due, halved = input, dict(lengths), list(lengths)[-1]
 
-    def kind_of(dims: Lengths) -> _Kind:
+    def kind_of(dims: Lengths) -> Kind:
         return kind if halved in dims else kind.on_full_spectra
 
     while due:
@@ -155,7 +155,7 @@ def _dim_by_dim(kind: _Kind, lengths: Lengths, norm: str | None, input: Tensor) 
         elif rows > 1:
             x = _in_four_steps(kind_of({dim: rows}), x, dim, rows, due.pop(dim), norm)
         else:
-            x = _gathered(x, dim, _NAMES[kind])
+            x = _gathered(x, dim, NAMES[kind])
     return x
 
 
@@ -163,23 +163,28 @@ def _listed(given: int | Sequence[int]) -> list[int]:
     return list(given) if isinstance(given, Sequence) else [given]
 
 
-def _of_any_dims(kind: _Kind, input: Operand, s: Ints = None, dim: Ints = None, norm: str | None = None) -> Op | Recipe:
-    count = input.ndim if s is None else len(_listed(s))
-    dims = [*map(input.dim, range(-count, 0) if dim is None else _listed(dim))]
+def lengths_of(kind: Kind, shape: Sequence[int], s: Ints, dim: Ints) -> dict[int, int]:
+    count = len(shape) if s is None else len(_listed(s))
+    dims = [each % len(shape) for each in (range(-count, 0) if dim is None else _listed(dim))]
     given = dict(zip(dims, [-1] * len(dims) if s is None else _listed(s), strict=True))
-    lengths = {dim: input.shape[dim] if length == -1 else int(length) for dim, length in given.items()}
+    lengths = {dim: shape[dim] if length == -1 else int(length) for dim, length in given.items()}
     if kind.halves_input and given[dims[-1]] == -1:
-        lengths[dims[-1]] = 2 * (input.shape[dims[-1]] - 1)
+        lengths[dims[-1]] = 2 * (shape[dims[-1]] - 1)
+    return lengths
+
+
+def _of_any_dims(kind: Kind, input: Operand, s: Ints = None, dim: Ints = None, norm: str | None = None) -> Op | Recipe:
+    dims = list(lengths := lengths_of(kind, input.shape, s, dim))
     if input.sharded.intersection(dims):
         return Recipe(lambda input, *args, **kwargs: _dim_by_dim(kind, lengths, norm, input))
     return OnWholeDims(input, lengths | ({dims[-1]: lengths[dims[-1]] // 2 + 1} if kind.halves_output else {}))
 
 
-def _of_two_dims(kind: _Kind, input: Operand, s: Ints = None, dim: Ints = (-2, -1), norm: str | None = None) -> Any:
+def _of_two_dims(kind: Kind, input: Operand, s: Ints = None, dim: Ints = (-2, -1), norm: str | None = None) -> Any:
     return _of_any_dims(kind, input, s, dim, norm)
 
 
-def _of_one_dim(kind: _Kind, input: Operand, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:
+def _of_one_dim(kind: Kind, input: Operand, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:
     return _of_any_dims(kind, input, n, dim, norm)
 
 
@@ -191,7 +196,7 @@ def _short(lengths: Ints, _: Mapping[int, int]) -> Ints:
 
 _ALONG = "an all-to-all that shards another dim instead, or three for a lone vector, whose length must not be prime"
 _SHORT = shrinking(n=_short, s=_short)
-for _kind, _name in _NAMES.items():
+for _kind, _name in NAMES.items():
     for _suffix, _decide in {"": _of_one_dim, "2": _of_two_dims, "n": _of_any_dims}.items():
         _sample = f"torch.fft.{_name}{_suffix}(x)"
         op(f"fft_{_name}{_suffix}", sends=_ALONG, sample=_sample, dry_run=_SHORT)(partial(_decide, _kind))
@@ -204,12 +209,12 @@ def _norm(normalization: int, is_inverse: bool) -> str:
 
 @op("_fft_c2c")
 def _complex_to_complex(input: Operand, dim: Sequence[int], normalization: int, forward: bool) -> Op | Recipe:
-    return _of_any_dims(_Kind(not forward), input, None, dim, _norm(normalization, not forward))
+    return _of_any_dims(Kind(not forward), input, None, dim, _norm(normalization, not forward))
 
 
 @op("_fft_r2c")
 def _real_to_complex(input: Operand, dim: Sequence[int], normalization: int, onesided: bool) -> Op | Recipe:
-    return _of_any_dims(_Kind(False, halves_output=onesided), input, None, dim, _norm(normalization, False))
+    return _of_any_dims(Kind(False, halves_output=onesided), input, None, dim, _norm(normalization, False))
 
 
 def _try_to_real(input: Tensor, dim: Sequence[int], *args: Any, **kwargs: Any) -> Any:
@@ -219,7 +224,7 @@ def _try_to_real(input: Tensor, dim: Sequence[int], *args: Any, **kwargs: Any) -
 @op("_fft_c2r", dry_run=on_miniatures(_try_to_real))
 def _complex_to_real(input: Operand, dim: Sequence[int], normalization: int, last_dim_size: int) -> Op | Recipe:
     lengths = [*[-1] * (len(dim) - 1), last_dim_size]
-    return _of_any_dims(_Kind(True, halves_input=True), input, lengths, dim, _norm(normalization, True))
+    return _of_any_dims(Kind(True, halves_input=True), input, lengths, dim, _norm(normalization, True))
 
 
 def _shifted(direction: int, input: Tensor, dim: Ints = None) -> Tensor:

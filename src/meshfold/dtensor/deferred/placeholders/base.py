@@ -251,7 +251,7 @@ def _view(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if result is place.like:
         return x
     likes = tensors_in(result)
-    if any(each.untyped_storage() is not place.like.untyped_storage() or each.is_conj() for each in likes):
+    if any(each.untyped_storage() is not place.like.untyped_storage() for each in likes):
         return NotImplemented
 
     def again(number: int, base: Tensor) -> Tensor:

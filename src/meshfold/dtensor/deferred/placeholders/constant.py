@@ -75,7 +75,7 @@ class Constant(Source):
     def stand_in(self, x: Placeholder, func: hook.Function, args: Args, kwargs: Kwargs) -> Tensor | None:
         given, name = tensors_in(*args, *kwargs.values()), calls.name_of(func).removesuffix("_")
         sharded = layouts.sharded_among(given)
-        if not (self.is_uniform and sharded and calls.is_pytorchs(func)) or x.dtype != self.dtype:
+        if not (sharded and calls.is_pytorchs(func)) or leaf(x) is None:
             return None
         if self.device.type != sharded[0].device.type:
             return None
@@ -104,9 +104,9 @@ def constant(shape: Sequence[int], value: Tensor, is_zero: bool = False) -> Tens
 def leaf(x: object) -> Tensor | None:
     """If `x` is a constant with one value everywhere, a plain tensor of its values that stores only that one."""
     source = source_of(x)
-    if isinstance(source, Constant) and source.is_uniform and isinstance(x, Tensor) and x.dtype == source.dtype:
-        return source.value.expand(x.shape)
-    return None
+    if not (isinstance(source, Constant) and source.is_uniform and isinstance(x, Tensor)):
+        return None
+    return source.value.expand(x.shape) if x.dtype == source.dtype and not place_of(x).like.is_conj() else None
 
 
 def become(x: Tensor, value: Tensor) -> bool:
