@@ -102,7 +102,7 @@ def torch_function(cls: type, func: Function, types: Any, args: Args = (), kwarg
     keeps_history = _options.current.replicate_plain
     if not plain:
         result = _run(func, args, kwargs)
-    elif reads_all and keeps_history and operands.are_beside_shards(spread):
+    elif reads_all and keeps_history and operands.are_beside_shards(spread) and not operands.has_sparse(func, plain):
         equality.note(name, plain, mesh := spread[0].device_mesh)
         if (result := _as_they_are(func, args, kwargs)) is NotImplemented:
             result = _run(func, *arguments.exchanged(args, kwargs, operands.wrapped(plain, mesh)))

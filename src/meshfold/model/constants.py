@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling, dispatch, hook, stack
 from meshfold._torch.lazy import identity
+from meshfold.dtensor.deferred.permuted import shuffle_of
 from meshfold.dtensor.deferred.placeholders import base, layouts
-from meshfold.dtensor.deferred.placeholders.constant import Constant, constant, leaf
+from meshfold.dtensor.deferred.placeholders.constant import Constant, constant
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.mesh.layout import SMALL_BYTES
 from meshfold.model.scope import CALLS
@@ -40,15 +41,18 @@ def _is_made_by_model() -> bool:
 def _deferred(fill: str, like: Tensor | None, shape: Any, rest: Args, kwargs: Kwargs) -> Any:
     if not (isinstance(shape, Sequence) and all(type(size) is int and size > 0 for size in shape)):
         return NotImplemented
-    count = torch.Size(shape).numel()
-    if 16 * count <= SMALL_BYTES or not kwargs.keys() <= _OPTIONS or kwargs.get("requires_grad"):
+    # Even a number for each node of a graph should stay with that node, or all ranks would have to add theirs up.
+    shuffle = shuffle_of(like)
+    is_of_nodes = shuffle and shuffle.is_of_edges and tuple(shape[:1]) == shuffle.home.shape[:1]
+    count, least = torch.Size(shape).numel(), 0 if is_of_nodes else SMALL_BYTES
+    if 16 * count <= least or not kwargs.keys() <= _OPTIONS or kwargs.get("requires_grad"):
         return NotImplemented
     if any(isinstance(each, Tensor) for each in (*rest, *kwargs.values())):
         return NotImplemented
     options = {"dtype": like.dtype, "device": like.device} if like is not None else {}
     options |= {name: value for name, value in kwargs.items() if name != "size" and value is not None}
     value = getattr(torch, "zeros" if fill == "empty" else fill)((), *rest, **options)
-    if count * value.element_size() <= SMALL_BYTES or value.is_meta or not _is_made_by_model():
+    if count * value.element_size() <= least or value.is_meta or not _is_made_by_model():
         return NotImplemented
     return constant(shape, value, is_zero=fill in ("zeros", "empty"))
 
@@ -74,8 +78,8 @@ def _from_tensor(fill: str, func: hook.Function, args: Args, kwargs: Kwargs) -> 
     return _deferred(fill, like, shape, rest, kwargs)
 
 
-def _like_constant(fill: str, func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    if torch.compiler.is_compiling() or not args or leaf(args[0]) is None or not args[0].is_contiguous():
+def _like_placeholder(fill: str, func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    if torch.compiler.is_compiling() or not args or not base.source_of(args[0]) or not args[0].is_contiguous():
         return NotImplemented
     return _deferred(fill, args[0], args[0].shape, args[1:], kwargs)
 
@@ -83,7 +87,7 @@ def _like_constant(fill: str, func: hook.Function, args: Args, kwargs: Kwargs) -
 for _fill in ("zeros", "ones", "full", "empty"):
     CALLS.setdefault(getattr(torch, _fill), []).append(partial(_from_nothing, _fill))
     CALLS.setdefault(getattr(Tensor, f"new_{_fill}"), []).append(partial(_from_tensor, _fill))
-    CALLS.setdefault(getattr(torch, f"{_fill}_like"), []).append(partial(_like_constant, _fill))
+    CALLS.setdefault(getattr(torch, f"{_fill}_like"), []).append(partial(_like_placeholder, _fill))
 
 
 def for_keeping(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
@@ -68,4 +69,4 @@ class Meter(Listener):
 
 
 def _stored(values: Any) -> list[Tensor]:
-    return [x for x in dispatch.tree_flatten(values)[0] if type(x) in (Tensor, Parameter) and not x.is_sparse]
+    return [x for x in dispatch.tree_flatten(values)[0] if type(x) in (Tensor, Parameter) and x.layout == torch.strided]

@@ -46,13 +46,13 @@ class Shuffle:
         ).sort().values % count  # of each stored row; they ascend in a shard
         self.slots = self.places.argsort()  # where the row of each place is stored
         self.bytes_saved = home.resized(0, self.count).nbytes  # by not sending the rows as they were picked
-        self.bytes_sent = 0
+        self.bytes_sent, self.is_of_edges = 0, False
         self._lease = patches.lease()  # for the gradients
 
     def is_like(self, other: "Shuffle") -> bool:
         """Two picks by one index give the same order."""
         same_shards = (other.mesh, other.placements) == (self.mesh, self.placements)
-        return other is self or (same_shards and torch.equal(other.places, self.places))
+        return other.places is self.places or (same_shards and torch.equal(other.places, self.places))
 
     def sharded(self, x: Tensor) -> DTensor:
         x = on_mesh(x, self.mesh)

@@ -4,7 +4,7 @@ Those are all of them for a plain tensor, and the others for a DTensor on a part
 tensors need `replicate_plain` for that. Those that PyTorch makes inside a call always count as replicated.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,9 @@ from meshfold.engine.arguments import Args, Kwargs
 from meshfold.mesh.layout import Layout
 
 ADVICE = "With meshfold.enable(replicate_plain=True), plain tensors count as replicated."
+
+# A DTensor cannot be sparse. These take a call's own arguments, with a plain sparse one, and may give NotImplemented.
+WITH_SPARSE: dict[hook.Function, Callable[..., Any]] = {}
 
 _joint_meshes: BoundedCache[DeviceMesh | None] = keys.plan_cache(256)
 
@@ -51,10 +54,16 @@ def _stays_plain(x: Tensor, mesh: DeviceMesh, is_target: bool) -> bool:
     return not (x.ndim or x.requires_grad or is_target) or x.device.type not in (mesh.device_type, "meta")
 
 
+def has_sparse(func: hook.Function, tensors: Sequence[Tensor]) -> bool:
+    return func in WITH_SPARSE and any(type(x) is not DTensor and x.layout is not torch.strided for x in tensors)
+
+
 def on_one_mesh(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence[Tensor], run: hook.Handler) -> Any:
     """Make a call, whose tensors are `given`, through `run`."""
     if len(given) < 2 or getattr(func, "__name__", "") in equality.IGNORE_VALUES:
         return run(func, args, kwargs)
+    if has_sparse(func, given) and (found := WITH_SPARSE[func](*args, **kwargs)) is not NotImplemented:
+        return found
     with hook.unhooked():
         spread = [x for x in given if isinstance(x, DTensor)]
         mesh = _mesh_of(spread) if spread and all(map(is_here, spread)) else None

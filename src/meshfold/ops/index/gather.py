@@ -1,11 +1,14 @@
 """gather and take_along_dim."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfold._torch import hook
+from meshfold.engine.arguments import tensors_in
 from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import Recipe, op
 from meshfold.folds import Owned
@@ -13,7 +16,16 @@ from meshfold.mesh.algorithms.owned import add_owned, read_owned
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, dim_name, term
-from meshfold.ops.index.index_select import ALONG, Indexed, is_worth_routing
+from meshfold.ops.index.index_select import (
+    ALONG,
+    Indexed,
+    as_list,
+    first_of_each_row,
+    is_list,
+    is_worth_routing,
+    rows_first,
+    unexpanded,
+)
 
 
 class GatherOp(Op):
@@ -49,7 +61,7 @@ class GatherOp(Op):
 
     def validate(self, context: RankContext, inputs: Sequence[tuple[Tensor, Layout]]) -> None:
         (index, layout), size = inputs[1], self.input.shape[self.dim] if self.input.ndim else 1
-        message = f"is out of bounds for dimension {self.dim} with size {size}"
+        index, message = unexpanded(index), f"is out of bounds for dimension {self.dim} with size {size}"
         context.note_faults(
             index, (index < 0) | (index >= size), layout, lambda bad: RuntimeError(f"index {bad} {message}")
         )
@@ -86,13 +98,24 @@ class RoutedGather(Indexed):
         return linear_in_first(rule, self.operands, dtype)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
-        x, index = (each.movedim(self.dims[0], 0) for each in inputs)
-        return [self.delivery(context, index, by_element=True).read(x).view(index.shape).movedim(0, self.dims[0])]
+        order, varying = rows_first(self.indices[0], self.dims[0])
+        x, index = (each.permute(order) for each in inputs)
+        rows = self.delivery(context, first_of_each_row(index, varying), by_element=True).read(x)
+        return [rows.view(index.shape).movedim(list(range(x.ndim)), order)]
+
+
+def _as_rows(dim: int, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    try:
+        return input.index_select(dim, as_list(tensors_in(*args, *kwargs.values())[0], dim))
+    except IndexError as error:
+        raise RuntimeError(*error.args) from None  # That is what `gather` raises.
 
 
 @op("gather", sends=ALONG, sample="torch.OP(x, 1, index)")
-def _gather(input: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> Op:
+def _gather(input: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> Op | Recipe:
     op = GatherOp(input, dim, index, sparse_grad)
+    if op.aligned and not op.cropped and index.repeated and is_list(index, op.dim):
+        return Recipe(partial(_as_rows, op.dim))
     routed = op.aligned and not op.cropped and is_worth_routing(input, op.dim, index, op.dim)
     return RoutedGather(input, [*[None] * op.dim, index]) if routed else op
 

@@ -75,7 +75,7 @@ class Indexed(Op):
     def validate(self, context: RankContext, inputs: Sequence[tuple[Tensor, Layout]]) -> None:
         given = inputs[1 : 1 + len(self.dims)] if math.prod(self.shape) else ()
         for (index, layout), dim in zip(given, self.dims, strict=False):
-            size = self.input.shape[dim] if self.input.ndim else 1
+            size, index = self.input.shape[dim] if self.input.ndim else 1, unexpanded(index)
             bad, where = (index < -size * self.wraps) | (index >= size), f"dimension {dim} with size {size}"
 
             def error(value: int, where: str = where) -> Exception:
@@ -141,6 +141,35 @@ class RoutedPick(Indexed):
         rows = self.delivery(context, distinct).read(x.movedim(dim, 0))
         rows = rows if places is None else rows.index_select(0, places)
         return [rows.movedim(0, dim).reshape(resized(x, dim, len(index)))]
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    """With one element along each dim that only repeats it."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())] if 0 in x.stride() else x
+
+
+def as_list(index: Tensor, dim: int) -> Tensor:
+    """The list that `index`, which varies only along `dim`, was expanded from."""
+    return index[tuple(slice(None) if d == dim else 0 for d in range(index.ndim))] if index.ndim > 1 else index
+
+
+def is_list(index: Operand, dim: int) -> bool:
+    """Whether it varies only along `dim`, and so names whole rows."""
+    return all(
+        d == dim or ((d in index.repeated or size == 1) and d not in index.sharded)
+        for d, size in enumerate(index.shape)
+    )
+
+
+def rows_first(index: Operand, dim: int) -> tuple[list[int], int]:
+    """An order of dims that starts with `dim` and ends with those that repeat, and how many come before those."""
+    varying = [dim, *(d for d in range(index.ndim) if d != dim and d not in index.repeated - index.sharded)]
+    return [*varying, *(d for d in range(index.ndim) if d not in varying)], len(varying)
+
+
+def first_of_each_row(index: Tensor, varying: int) -> Tensor:
+    """Without the dims after the first `varying`, along which it repeats. A rank may hold none of such a dim."""
+    return index[(..., *[0] * (index.ndim - varying))] if index.numel() else index.new_zeros(index.shape[:varying])
 
 
 def without_repeats(index: Tensor, own: range = range(0)) -> tuple[Tensor, Tensor]:

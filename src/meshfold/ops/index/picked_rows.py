@@ -21,7 +21,7 @@ from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.dtensor.views import copies
 from meshfold.engine.arguments import Args, Kwargs, canonical, replaced, tensors_in
 from meshfold.mesh.layout import Layout
-from meshfold.ops.index import row_pieces
+from meshfold.ops.index import edges, row_pieces
 from meshfold.ops.index.rowwise import RowWise, declaration_of, row_wise
 from meshfold.ops.linalg.grouped_mm import of_stored_rows
 
@@ -78,6 +78,9 @@ def _pick(name: str, usual: hook.Handler, function: hook.Function, args: Args, k
     if not _options.current.replicate_plain:
         return NotImplemented
     x, index = _operands_of_pick(name, args, kwargs)
+    if name != "embedding" and edges.is_graph(x, index):
+        rows = edges.picked(x, index, wraps=name == "index")
+        return usual(function, args, kwargs) if rows is None else rows
     if not (is_here(x) and is_here(index) and x.ndim > 1 and len(x) and is_cut_by_rows(index)):
         return NotImplemented
     mesh, home = x.device_mesh, layout_of(x)
@@ -166,6 +169,8 @@ def _along_rows(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         return _picked_back(name, args, kwargs)
     if declaration and name in ("cat", "concat", "concatenate") and "out" not in kwargs:
         return row_pieces.cat(*args, **canonical(kwargs))
+    if (result := edges.scattered(function, args, kwargs)) is not NotImplemented:
+        return result
     if name.removesuffix("_") in ("index_add", "index_copy") and len(args) == 4:
         return _scattered(name, *args, **kwargs)
     if name.removesuffix("_") == "index_put" and len(args) >= 3 and "out" not in kwargs:
@@ -173,18 +178,20 @@ def _along_rows(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if name == "_grouped_mm" and len(args) in (2, 3):
         return _grouped(*args, **kwargs)
     if (
-        name in ("empty_like", "zeros_like")
+        name in ("empty_like", "zeros_like", "rand_like", "randn_like")
         and args
         and kwargs.keys() <= {"dtype"}
         and (shuffle := shuffle_of(args[0]))
     ):
-        # Rows are about to be written back into it, so it is sharded like their table.
+        # Rows are about to be written back into it, so it is sharded like their table. Noise must be in its places.
         return function(boundary.empty(shuffle.mesh, _home_of(shuffle, args[0]), args[0].device), *args[1:], **kwargs)
     return NotImplemented
 
 
 def _is_cheap_to_reorder(x: Tensor, shuffle: Shuffle, largest: int) -> bool:
     layout = layout_of(x, shuffle.mesh)
+    if shuffle.is_of_edges:  # Once they were in their places, nearly every message would have to travel.
+        return True
     return bool(Reorderable.of(x)) or not layout.cuts[0] or _MUCH * layout.nbytes <= max(largest, shuffle.bytes_saved)
 
 

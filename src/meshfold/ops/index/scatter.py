@@ -8,17 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfold.dtensor import calls
+from meshfold.engine.arguments import tensors_in
 from meshfold.engine.dry_run import on_miniatures
 from meshfold.engine.op import Op, Operand, Saves, Tensors
-from meshfold.engine.registry import Recipe, op
+from meshfold.engine.registry import REGISTRY, Recipe, op
 from meshfold.folds import is_low_precision
 from meshfold.mesh.algorithms.owned import with_spare
 from meshfold.mesh.algorithms.route import is_short_list
 from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, Term, dim_name, dim_names, term
-from meshfold.ops.index import masked, masks
-from meshfold.ops.index.index_select import Indexed, is_large
+from meshfold.ops.index import masked, masks, merged
+from meshfold.ops.index.index_select import (
+    Indexed,
+    as_list,
+    first_of_each_row,
+    is_large,
+    is_list,
+    rows_first,
+    without_repeats,
+)
+from meshfold.ops.index.merged import SUM, Reduction
+from meshfold.ops.shape.slice_scatter import result_like
 
 Write = Callable[..., Tensor]  # from a tensor, a dim, an index and maybe values, to a new tensor
 
@@ -32,14 +44,24 @@ class Put(Indexed):
     """
 
     def __init__(
-        self, write: Write, adds: bool, input: Operand, indices: Sequence[Operand | None], values: Operand | None
+        self,
+        write: Write,
+        how: Reduction | None,
+        input: Operand,
+        indices: Sequence[Operand | None],
+        values: Operand | None,
     ) -> None:
         super().__init__(input, indices)
+        adds = how == SUM
+        # This is None unless updates to one place may be merged before they travel.
+        self.reduction = how if how and (adds or how.may_merge_early(input.dtype)) else None
         self.write, self.values, self.dim = write, values, self.dims[0]
         self.operands += (values,) if values else ()
         self.saves = Saves(inputs=range(1 if adds else 0, len(self.operands)))
         along, index = self.list_dim(), self.indices[0]
         spread = along is not None and along in index.sharded
+        if along is not None and self.reduction and self.dim not in input.sharded:  # as when a graph is pooled
+            spread |= self._has_sharded_updates() and input.shape[self.dim] < index.shape[along]
         self.folds = (
             adds and spread and self.dim not in input.sharded and input.shape[self.dim] <= index.shape[along or 0]
         )
@@ -49,11 +71,13 @@ class Put(Indexed):
         )
         self.traceable = not self.routes
 
-    def _has_many_sharded_updates(self) -> bool:
+    def _has_sharded_updates(self) -> bool:
         """To meet a whole index, these would have to be gathered."""
-        values, is_sharded = self.values, self.dim in self.input.sharded
+        return bool(self.values and self.dim + self.values.ndim - self.input.ndim in self.values.sharded)
+
+    def _has_many_sharded_updates(self) -> bool:
         return bool(
-            is_sharded and values and is_large(values) and self.dim + values.ndim - self.input.ndim in values.sharded
+            self.dim in self.input.sharded and self.values and is_large(self.values) and self._has_sharded_updates()
         )
 
     def list_dim(self) -> int | None:
@@ -89,8 +113,17 @@ class Put(Indexed):
 
     def _routed(self, context: RankContext, x: Tensor, index: Tensor, values: Tensors) -> Tensor:
         rows = [each.expand(resized(x, self.dim, len(index))).movedim(self.dim, 0) for each in self.aligned(values)]
-        places, *arrived = self.delivery(context, index).deliver(next(iter(rows), None))
-        return self.apply(x, [places], [each.movedim(0, self.dim) for each in arrived])
+        if not (self.reduction and rows and self.shape[self.list_dim() or 0] > self.input.shape[self.dim]):
+            places, *arrived = self.delivery(context, index).deliver(*rows)
+            return self.apply(x, [places], [each.movedim(0, self.dim) for each in arrived])
+        context.raise_faults()
+        distinct, groups = without_repeats(self.wrapped(index, self.dim))
+        delivery, is_recorded = self.delivery(context, distinct), any(each.needs_gradient for each in self.operands)
+        if self.reduction.name == "sum":
+            places, sums = delivery.deliver(merged.sums(rows[0], groups, len(distinct)))
+            return self.apply(x, [places], [sums.movedim(0, self.dim)])
+        updates = merged.Updates(rows[0], groups, len(distinct), delivery)
+        return merged.reduced(x.movedim(self.dim, 0), updates, self.reduction, is_recorded).movedim(0, self.dim)
 
     def aligned(self, values: Tensors) -> Tensors:
         return [each.reshape(each.shape[max(each.ndim - self.input.ndim, 0) :]) for each in values]
@@ -112,8 +145,10 @@ class Scatter(Put):
     error = RuntimeError
     wraps = False
 
-    def __init__(self, write: Write, adds: bool, input: Operand, dim: int, index: Operand, src: Operand | None) -> None:
-        super().__init__(write, adds, input, [*[None] * dim, index], src)
+    def __init__(
+        self, write: Write, how: Reduction | None, input: Operand, dim: int, index: Operand, src: Operand | None
+    ) -> None:
+        super().__init__(write, how, input, [*[None] * dim, index], src)
         # An index may be shorter than the others. It then stands for their start, so those dims must be whole.
         self.cropped = {d for d in range(input.ndim) if d != dim and input.shape[d] != index.shape[d]}
         self.cropped |= {d for d in range(input.ndim) if src and src.shape[d] != index.shape[d]}
@@ -139,10 +174,36 @@ class Scatter(Put):
         return replace(rule, whole=rule.whole | own | dim_names(self.cropped - {self.dim}), fetched=rule.fetched | own)
 
     def _routed(self, context: RankContext, x: Tensor, index: Tensor, values: Tensors) -> Tensor:
-        x, index, *rows = (each.movedim(self.dim, 0) for each in (x, index, *values))
-        delivery = self.delivery(context, index, by_element=True)
-        written = self.write(delivery.table(x), 0, *delivery.deliver(next(iter(rows), None)))
-        return written.view(x.shape).movedim(0, self.dim)
+        order, varying = rows_first(self.indices[0], self.dim)
+        x, index, *rows = (each.permute(order) for each in (x, index, *values))
+        delivery = self.delivery(context, first_of_each_row(index, varying), by_element=True)
+        places, *arrived = delivery.deliver(*rows)
+        table = delivery.table(x)
+        written = self.write(table, 0, merged.expanded(places, (len(places), *table.shape[1:]), 0), *arrived)
+        return written.view(x.shape).movedim(list(range(x.ndim)), order)
+
+
+class ScatterRows(Put):
+    """A scatter whose index is a list that was expanded, as in message passing. Its operand is that list."""
+
+    error = RuntimeError
+    wraps = False
+
+    def __init__(
+        self, input: Operand, index: Operand, src: Operand, dim: int, write: Write, how: Reduction | None
+    ) -> None:
+        super().__init__(write, how, input, [*[None] * dim, index], src)
+
+    def apply(self, x: Tensor, indices: Tensors, values: Tensors) -> Tensor:
+        return _on_rows(x, indices[0], values[0], self.dim, self.write)
+
+
+def _on_rows(input: Tensor, index: Tensor, src: Tensor, dim: int, write: Write, how: Reduction | None = None) -> Tensor:
+    return write(input, dim, merged.expanded(index, src.shape, dim), src)
+
+
+_OF_ROWS = "scatter of rows"
+op(_OF_ROWS, dry_run=on_miniatures(result_like))(ScatterRows)
 
 
 class Degenerate(Op):
@@ -158,17 +219,28 @@ class Degenerate(Op):
         return Rule(terms, terms[:1], whole=whole, fetched=whole)
 
 
-def _scatter(write: Write, adds: bool, input: Operand, dim: int, index: Operand, src: Operand | None) -> Op:
+def _scatter(
+    write: Write, how: Reduction | None, input: Operand, dim: int, index: Operand, src: Operand | None
+) -> Op | Recipe:
     if 0 in index.shape or {input.ndim, index.ndim, (src or index).ndim} != {max(input.ndim, 1)}:
         return Degenerate(input, index, src)
-    return Scatter(write, adds, input, input.dim(dim), index, src)
+    found = Scatter(write, how, input, dim := input.dim(dim), index, src)
+    if not (src and is_list(index, dim) and (index.repeated or found.routes)) or found.cropped:
+        return found
+
+    def by_rows(*args: Any, **kwargs: Any) -> Any:
+        given = tensors_in(*args, *kwargs.values())
+        arguments = given[input.position], as_list(given[index.position], dim), given[src.position], dim, write, how
+        return calls.call(REGISTRY[_OF_ROWS], _on_rows, arguments, {})
+
+    return Recipe(by_rows)
 
 
 def _with(function: Write, *args: Any, **kwargs: Any) -> Write:
     return lambda *first: function(*first, *args, **kwargs)
 
 
-_ALONG = "nothing if the index is whole. Otherwise each update once, or the sums if they go to a shorter, whole dim"
+_ALONG = "nothing for a whole index. Otherwise each update once, or a total for each place if updates outnumber places"
 
 
 @op("scatter", sends=_ALONG, sample="torch.OP(x, 1, index, updates)")
@@ -179,30 +251,30 @@ def _plain_scatter(
     src: Operand | float | None = None,
     value: float | None = None,
     reduce: str | None = None,
-) -> Op:
+) -> Op | Recipe:
     options = {"reduce": reduce} if reduce else {}
     if isinstance(src, Operand):
-        return _scatter(_with(torch.scatter, **options), reduce == "add", input, dim, index, src)
-    return _scatter(_with(torch.scatter, value if src is None else src, **options), False, input, dim, index, None)
+        return _scatter(_with(torch.scatter, **options), SUM if reduce == "add" else None, input, dim, index, src)
+    return _scatter(_with(torch.scatter, value if src is None else src, **options), None, input, dim, index, None)
 
 
 @op("scatter_add", sends=_ALONG, sample="torch.OP(x, 1, index, updates)")
-def _scatter_add(input: Operand, dim: int, index: Operand, src: Operand) -> Op:
-    return _scatter(torch.scatter_add, True, input, dim, index, src)
+def _scatter_add(input: Operand, dim: int, index: Operand, src: Operand) -> Op | Recipe:
+    return _scatter(torch.scatter_add, SUM, input, dim, index, src)
 
 
 @op("scatter_reduce", sends=_ALONG, sample="torch.OP(x, 1, index, updates, 'amax')")
 def _scatter_reduce(
     input: Operand, dim: int, index: Operand, src: Operand, reduce: str, include_self: bool = True
-) -> Op:
+) -> Op | Recipe:
     write = _with(torch.scatter_reduce, reduce, include_self=include_self)
-    return _scatter(write, reduce == "sum" and include_self, input, dim, index, src)
+    return _scatter(write, Reduction(reduce, include_self), input, dim, index, src)
 
 
-def _by_rows(write: Write, adds: bool, input: Operand, dim: int, index: Operand, source: Operand) -> Op:
+def _by_rows(write: Write, how: Reduction | None, input: Operand, dim: int, index: Operand, source: Operand) -> Op:
     if not input.ndim or source.ndim != input.ndim:
         return Degenerate(input, index, source)
-    op = Put(write, adds, input, [*[None] * input.dim(dim), index], source)
+    op = Put(write, how, input, [*[None] * input.dim(dim), index], source)
     op.wraps = False
     if not index.ndim:
         op.names = ["1"]
@@ -211,12 +283,20 @@ def _by_rows(write: Write, adds: bool, input: Operand, dim: int, index: Operand,
 
 @op("index_add", sends=_ALONG, sample="torch.OP(x, 1, columns, updates)")
 def _index_add(input: Operand, dim: int, index: Operand, source: Operand, alpha: float = 1) -> Op:
-    return _by_rows(partial(torch.index_add, alpha=alpha), True, input, dim, index, source)
+    return _by_rows(partial(torch.index_add, alpha=alpha), SUM, input, dim, index, source)
+
+
+@op("index_reduce", sends=_ALONG, sample="torch.OP(x, 1, columns, updates, 'amax')")
+def _index_reduce(
+    input: Operand, dim: int, index: Operand, source: Operand, reduce: str, include_self: bool = True
+) -> Op:
+    write = _with(torch.index_reduce, reduce, include_self=include_self)
+    return _by_rows(write, Reduction(reduce, include_self), input, dim, index, source)
 
 
 @op("index_copy", sends=_ALONG, sample="torch.OP(x, 1, columns, updates)")
 def _index_copy(input: Operand, dim: int, index: Operand, source: Operand) -> Op:
-    return _by_rows(torch.index_copy, False, input, dim, index, source)
+    return _by_rows(torch.index_copy, None, input, dim, index, source)
 
 
 class Fill(Put):
@@ -232,12 +312,12 @@ def _index_fill(input: Operand, dim: int, index: Operand, value: float | Operand
     if not input.ndim:
         return Degenerate(input, index, tensor)
     write = torch.index_fill if tensor else _with(torch.index_fill, value)
-    return Fill(write, False, input, [*[None] * input.dim(dim), index], tensor)
+    return Fill(write, None, input, [*[None] * input.dim(dim), index], tensor)
 
 
 class IndexPut(Put):
     def __init__(self, input: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool) -> None:
-        super().__init__(torch.index_put, accumulate, input, indices, values)
+        super().__init__(torch.index_put, SUM if accumulate else None, input, indices, values)
         self.accumulate = accumulate
 
     def apply(self, x: Tensor, indices: Tensors, values: Tensors) -> Tensor:

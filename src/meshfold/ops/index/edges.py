@@ -1,0 +1,157 @@
+"""Message passing on a graph whose nodes are sharded, with its edges in any order.
+
+The first pick of nodes by a list of edges gives each edge to the rank that has its node. Later picks by the same list,
+for the other end or in the next layer, use that order too. All results are `Permuted`, so the messages are computed
+where they are, and a scatter of them sends only what crosses ranks:
+
+    sources, targets = x[edges[0]], x[edges[1]]  # the second fetches each remote node once
+    totals.index_add_(0, edges[1], f(sources, targets))  # one row for each remote node
+
+Any order gives the right values. All that matters is that the ranks choose the same one.
+"""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.distributed.tensor import DTensor
+
+from meshfold import _scope
+from meshfold._options import NOTABLE_BYTES
+from meshfold._torch import dtensor, hook, stack
+from meshfold.dtensor import boundary
+from meshfold.dtensor.boundary import communicator, is_here, layout_of
+from meshfold.dtensor.deferred import lookup
+from meshfold.dtensor.deferred.base import Deferred, at_once
+from meshfold.dtensor.deferred.packing import Packing, is_cut_by_rows
+from meshfold.dtensor.deferred.permuted import Shuffle, shuffle_of
+from meshfold.dtensor.group_mesh import GroupMesh
+from meshfold.engine.arguments import Args, Kwargs, canonical
+from meshfold.mesh.comm.collective import Group
+from meshfold.ops.index.index_select import as_list
+
+_FEWEST_EDGES = 1024  # Fewer are not worth the host's time, unless their rows are large.
+_SCATTERS = frozenset({"scatter_add", "scatter_reduce", "index_add", "index_reduce"})
+
+
+@dataclass
+class _EdgeList:
+    """What one forward has learnt of the edges that lie in one storage."""
+
+    shuffle: Shuffle | None  # None if the edges lie with their nodes as they are
+    ends: dict[object, DTensor] = field(default_factory=dict)  # its sharded rows, which have been sent, in that order
+
+
+_known: "WeakKeyDictionary[_scope.Scope, WeakKeyDictionary[UntypedStorage, dict[object, _EdgeList]]]" = (
+    WeakKeyDictionary()
+)
+
+
+def _lists_in(index: Tensor) -> dict[object, _EdgeList]:
+    """By their length. It is empty outside a forward."""
+    if not (scope := _scope.running.get()) or Deferred.of(index):
+        return {}
+    with hook.unhooked():
+        storage = (dtensor.local_of(index) if isinstance(index, DTensor) else index).untyped_storage()
+    return _known.setdefault(scope, WeakKeyDictionary()).setdefault(storage, {})
+
+
+def is_graph(x: Any, index: Any) -> bool:
+    """Whether `x[index]` looks like a pick of nodes by their edges."""
+    if not (_scope.running.get() and is_here(x) and is_here(index) and x.ndim and len(x)) or Deferred.of(x):
+        return False
+    if x.is_meta or index.device_mesh != x.device_mesh or isinstance(x.device_mesh, GroupMesh) or Deferred.of(index):
+        return False
+    is_whole = layout_of(x) == layout_of(x).replicated()
+    if not (is_cut_by_rows(index) or dtensor.is_replicated(index)) or not (is_whole or is_cut_by_rows(x)):
+        return False
+    if known := _lists_in(index).get(len(index)):
+        return known.shuffle is None or known.shuffle.mesh == x.device_mesh
+    if is_whole or (len(index) < _FEWEST_EDGES and layout_of(x).resized(0, len(index)).nbytes < NOTABLE_BYTES):
+        return False
+    if dtensor.is_replicated(index):
+        return 4 * len(index) > len(x)
+    # Experts pick by a sharded list too, but not by a row of a matrix. Inference mode does not tell which is a view.
+    return len(index) > len(x) and (index.is_inference() or dtensor.base_of(index).ndim == 2)
+
+
+def _lie_with_their_nodes(x: DTensor, index: DTensor) -> bool:
+    """As when the user has partitioned the graph. Then no rank needs to see the others' edges."""
+    comm = communicator(x.device_mesh)
+    with hook.unhooked():
+        _, is_own = layout_of(x).held(0, comm.coordinate).to_local(dtensor.local_of(index))
+        (count,) = Group(comm, tuple(sorted(layout_of(index).sharding_mesh_dims))).sum(is_own.sum())
+    return index.placements == x.placements and 4 * int(count) > 3 * len(index)
+
+
+def _learnt(x: DTensor, index: DTensor) -> _EdgeList:
+    mesh, home = x.device_mesh, layout_of(x)
+    if is_cut_by_rows(index) and _lie_with_their_nodes(x, index):
+        return _EdgeList(None)
+    nodes = boundary.whole(lookup.narrowed(index, len(x)) if is_cut_by_rows(index) else index, mesh)
+    shuffle = Shuffle(mesh, home, Packing(mesh, home).holders(nodes.device)[nodes.long() % len(x)])
+    shuffle.is_of_edges = True
+    return _EdgeList(shuffle)
+
+
+def _in_order(index: Tensor, shuffle: Shuffle) -> DTensor:
+    """A sharded list has to be sent for this, which is done once if writes to it can be noticed."""
+    known = _lists_in(index).get(len(index))
+    is_its_order = known and known.shuffle and known.shuffle.places is shuffle.places
+    if not (known and is_its_order and isinstance(index, DTensor)) or index.is_inference():
+        return shuffle.stored(index)
+    versions = dtensor.version(index), dtensor.version(dtensor.local_of(index))
+    if dtensor.is_replicated(index) or layout_of(index).has_empty_shard:  # An empty shard has no place in memory.
+        return shuffle.stored(index)
+    local = dtensor.local_of(index)
+    if (key := (local.storage_offset(), local.stride() if len(local) > 1 else (), versions)) not in known.ends:
+        known.ends[key] = shuffle.stored(index)
+    return known.ends[key]
+
+
+def picked(x: DTensor, index: DTensor, wraps: bool) -> Tensor | None:
+    """`x[index]`, for which `is_graph` holds. None if the usual way is as good."""
+    lists = _lists_in(index)
+    if len(index) not in lists:
+        lists[len(index)] = _learnt(x, index)
+    if (found := lists[len(index)].shuffle) is None:
+        return None
+    shuffle, own = copy.copy(found), _in_order(index, found)
+    shuffle.bytes_saved, shuffle.bytes_sent = layout_of(x).resized(0, len(index)).nbytes, 0
+    rows = at_once(torch.ops.aten.index, x, [own]) if wraps else at_once(torch.index_select, x, 0, own)
+    return shuffle.restored(shuffle.sharded(rows))
+
+
+def scattered(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """A scatter of unsent rows that does not depend on their order. NotImplemented for any other call."""
+    name = stack.function_name(function).removesuffix("_")
+    if name == "index_put" and len(args) == 4 and args[3] is True and len(args[1]) == 1:
+        target, (index,), rows = args[:3]
+        shuffle = shuffle_of(rows)
+        if shuffle and shuffle.is_of_edges and _is_list(index, rows) and rows.ndim == target.ndim:
+            return function(target, (_in_order(index, shuffle),), shuffle.stored(rows), True)
+    if name not in _SCATTERS or "out" in kwargs:
+        return NotImplemented
+    names = "input", "dim", "index", "src" if name.startswith("scatter") else "source"
+    given = dict(zip(names, args, strict=False)) | canonical(kwargs)
+    target, dim, index, rows = (given.pop(each, None) for each in names)
+    shuffle = shuffle_of(rows)
+    if not shuffle or dim not in (0, -rows.ndim) or (name == "index_add" and not shuffle.is_of_edges):
+        return NotImplemented
+    is_expanded = name.startswith("scatter") and index.shape == rows.shape
+    if is_expanded and all(
+        size == 1 or not step for size, step in zip(index.shape[1:], index.stride()[1:], strict=True)
+    ):
+        index = as_list(index, 0)
+    if not _is_list(index, rows) or (name.startswith("scatter") and not is_expanded):
+        return NotImplemented
+    own, stored = _in_order(index, shuffle), shuffle.stored(rows)
+    own = own[(..., *[None] * (rows.ndim - 1))].expand(rows.shape) if is_expanded else own
+    return function(target, dim, own, stored, *args[4:], **given)
+
+
+def _is_list(index: Any, rows: Tensor) -> bool:
+    return isinstance(index, Tensor) and index.shape == rows.shape[:1] and index.dtype in (torch.int64, torch.int32)

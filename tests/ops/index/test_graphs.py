@@ -1,0 +1,149 @@
+"""Message passing: values are one process's, and traffic follows the edges that cross ranks."""
+
+import pytest
+import torch
+from support import R, S, agree, exhaustive_except, fail_alike, leaf, on, sent
+from whole_models import Scaled, compared
+
+import meshfold
+
+NODES, WIDTH = 601, 32
+
+
+def ring():
+    """Each node hears from six near ones, in no order. The last node hears from none."""
+    nodes = torch.arange(NODES - 1)
+    edges = torch.cat([torch.stack([nodes.roll(step), nodes]) for step in (-3, -2, -1, 1, 2, 3)], 1)
+    return torch.randn(NODES, WIDTH, dtype=torch.float64), edges[:, torch.randperm(edges.shape[1])]
+
+
+def reduced(how, include_self=False):
+    def layer(x, edges):
+        messages = (x[edges[0]] - x.index_select(0, edges[1])).relu() + x[edges[0]].round()  # which has ties
+        index = edges[1].view(-1, 1).expand_as(messages)
+        return x.clone().scatter_reduce_(0, index, messages, how, include_self=include_self)
+
+    return layer
+
+
+def attention(x, edges):
+    source, target = edges
+    scores = x[:, 0][source] + x[:, 1][target]
+    highest = scores.new_zeros(NODES).scatter_reduce_(0, target, scores.detach(), "amax", include_self=False)
+    weights = (scores - highest[target]).exp()
+    weights = weights / weights.new_zeros(NODES).index_add_(0, target, weights)[target]
+    return torch.zeros(x.shape, dtype=x.dtype).index_put_((target,), weights[:, None] * x[source], True)
+
+
+def with_self_loops(x, edges):
+    edges = torch.cat([edges[:, edges[0] != edges[1]], torch.arange(NODES).repeat(2, 1)], 1)
+    messages = x.gather(0, edges[0][:, None].expand(-1, WIDTH))
+    return messages.new_zeros(x.shape).scatter_add(0, edges[1][:, None].expand_as(messages), messages)
+
+
+LAYERS = {how: reduced(how) for how in ("sum", "mean", "amax", "amin")}
+LAYERS |= {f"{how} with self": reduced(how, True) for how in ("sum", "mean", "amax")}
+LAYERS |= {"attention": attention, "self loops": with_self_loops}
+
+
+@pytest.mark.parametrize("name", exhaustive_except(LAYERS, "mean", "amax", "attention", "self loops"))
+@pytest.mark.parametrize("dims", [{0: 0}, {0: 0, 1: 1}], ids=["plain edges", "sharded edges"])
+def test_only_crossing_edges_send_rows(gloo, name, dims):
+    x, edges = ring()
+    found = compared(gloo, LAYERS[name], x, edges, dims=dims)
+    assert found.placements == (S(0),)
+    assert found.sent < 0.25 * x.nbytes + 3 * edges.nbytes * (len(dims) - 1)
+
+
+def test_a_graph_without_locality_sends_each_node_once_to_each_rank(gloo):
+    x, _ = ring()
+    edges = torch.randint(NODES, (2, 20 * NODES))
+    assert compared(gloo, with_self_loops, x, edges, dims={0: 0}, mesh=(2, 2)).sent < 2 * x.nbytes
+
+
+def test_partitioned_edges_stay_where_they_are(gloo):
+    x, edges = ring()
+    edges = edges[:, edges[1].argsort()]
+    assert compared(gloo, reduced("sum"), x, edges, dims={0: 0, 1: 1}).sent < 0.1 * x.nbytes
+
+
+def test_features_of_edges_come_in_and_go_out_in_their_order(gloo):
+    x, edges = ring()
+    features = torch.randn(edges.shape[1], WIDTH, dtype=x.dtype)
+    compared(gloo, lambda x, edges, own: x[edges[0]] * own + x[edges[1]], x, edges, features, dims={0: 0, 2: 0})
+
+
+@pytest.mark.parametrize("how", ["sum", "amax"])
+def test_pooling_by_a_whole_index_sends_only_totals(ranks, how):
+    def pooled(x, graphs):
+        return x.new_zeros(2, 8).scatter_reduce_(0, graphs[:, None].expand_as(x), x, how, include_self=how == "sum")
+
+    x = leaf(400, 8)
+    assert sent(agree(ranks, pooled, (x, S(0)), (torch.arange(400) // 200, R))) < 0.2 * x.nbytes
+
+
+def test_a_bad_edge_raises_on_all_ranks(gloo):
+    x, edges = ring()
+    edges[0, 5] = NODES
+
+    def job(mesh):
+        with pytest.raises(IndexError, match="out of bounds"):
+            meshfold.shard_input(Scaled(reduced("sum"), x), mesh, {0: 0})(x, edges)
+
+    on(gloo, (3,), job)
+
+
+@pytest.mark.parametrize("how", ["sum", "mean", "amax", "prod"])
+def test_many_updates_to_few_rows(ranks, how):
+    def scattered(x, index, updates):
+        return x.scatter_reduce(1, index[None, :, None].expand_as(updates), updates, how, include_self=False)
+
+    updates = leaf(2, 90, 3).detach().round().requires_grad_()
+    placed = (leaf(2, 5, 3), S(1)), (torch.randint(4, (90,)), S(0)), (updates, S(1))
+    observed = agree(ranks, scattered, *placed, order=1 if how == "prod" else 2)
+    assert how == "prod" or sent(observed) < updates.nbytes
+    agree(ranks, scattered, (torch.ones(2, 5, 3).long(), S(1)), (torch.randint(4, (90,)), S(0)), (updates.long(), R))
+
+
+def test_an_index_that_is_expanded_for_each_sample_sends_one_number_for_a_row(ranks):
+    def moved(x, index):
+        index = index[..., None].expand(-1, -1, 64)
+        return x.scatter_add(1, index, x.gather(1, index))
+
+    x, index = leaf(2, 12, 64), torch.randint(12, (2, 12))
+    assert sent(agree(ranks, moved, (x, S(1)), (index, S(1)))) < 4 * x.nbytes
+    wrong = torch.tensor([0, -1, 2, 3])
+    fail_alike(
+        ranks, RuntimeError, lambda x, i: x.gather(0, i[:, None].expand(4, 3)), (leaf(5, 3), S(0)), (wrong, S(0))
+    )
+
+
+PRODUCTS = {
+    "coo": lambda a, x: torch.sparse.mm(a, x),
+    "csr": lambda a, x: a.to_sparse_csr() @ x,
+    "vector": lambda a, x: a.t() @ x[:, 0],
+    "amax": lambda a, x: torch.sparse.mm(a.to_sparse_csr(), x, "amax"),
+    "addmm": lambda a, x: torch.sparse.addmm(x, a, x, beta=2, alpha=3),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_sparse_matrix_times_sharded_rows(gloo, name):
+    x, edges = ring()
+    values = torch.randn(edges.shape[1], dtype=x.dtype)
+
+    def product(x):
+        return PRODUCTS[name](torch.sparse_coo_tensor(edges, values, (NODES, NODES)), x)
+
+    found = compared(gloo, product, x, dims={0: 0})
+    assert found.placements == (S(0),) and found.sent < 0.05 * x.nbytes
+
+
+@pytest.mark.parametrize("placement", [S(0), S(1), R], ids=str)
+def test_a_sparse_matrix_gets_its_gradient(ranks, placement):
+    def product(values, x):
+        return torch.sparse.mm(torch.sparse_coo_tensor([[0, 0, 1, 0], [4, 1, 2, 4]], values, (3, 5)), x)
+
+    with meshfold.enabled(replicate_plain=True):
+        agree(ranks, product, (leaf(4), None), (leaf(5, 6), placement))
