@@ -249,7 +249,7 @@ LEAN = {
     "amax": (1.1, lambda x, y: x.amax(1)),
     "max": (1.1, lambda x, y: x.max(1)),
     "topk": (1.1, lambda x, y: x.topk(3)),
-    "mean": (1.1, lambda x, y: x.mean()),
+    "mean": (0.01, lambda x, y: x.mean()),  # Its gradient is one number, expanded.
     "gather": (1.1, lambda x, y: x.gather(1, y[:, None])),
     "nll_loss": (1.1, F.nll_loss),
 }
@@ -260,4 +260,4 @@ def test_peak_memory_is_the_shards_of_the_results(ranks, name):
     shards, call = LEAN[name]
     x, labels = leaf(8, 40_000, dtype=torch.float32), torch.randint(0, 40_000, (8,))
     observed = agree(ranks, call, (x, S(1)), (labels, R))
-    assert 1 <= max(each.peak_bytes for each in observed) / (x.nbytes / 4) <= shards
+    assert min(int(shards), 1) <= max(each.peak_bytes for each in observed) / (x.nbytes / 4) <= shards

@@ -1,26 +1,29 @@
 """Fourier transforms. They go dim by dim, so a sharded dim can wait, and then trade its shards for another's."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate
 
-from meshfold._torch import hook
-from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, leave, relayout
+from meshfold._torch import dtensor, hook
+from meshfold.dtensor import calls
+from meshfold.dtensor.boundary import Exit, communicator, layout_of, relayout
 from meshfold.engine.dry_run import on_miniatures, shrinking
-from meshfold.engine.op import Op, Operand, Runs, Tensors
-from meshfold.engine.registry import Recipe, op
+from meshfold.engine.op import Choice, Op, Operand, Runs, Tensors
+from meshfold.engine.registry import REGISTRY, Recipe, op
 from meshfold.mesh.algorithms.trade import Trade
-from meshfold.mesh.comm.collective import Group
+from meshfold.mesh.comm.communicator import Communicator
+from meshfold.mesh.comm.reshard import move
+from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan import reports
 from meshfold.mesh.plan.context import RankContext
-from meshfold.mesh.plan.planner import Gather
-from meshfold.mesh.plan.rule import Rule, dim_names, term
+from meshfold.mesh.plan.planner import Gather, Plan, Split
+from meshfold.mesh.plan.rule import BoundRule, Rule, dim_name, dim_names, term
 
 Lengths = Mapping[int, int]  # of the signal along each transformed dim; a half spectrum's dim is the last
 Ints = int | Sequence[int] | None
@@ -66,25 +69,66 @@ class OnWholeDims(Op):
         return [inputs[0].sum().real.expand(context.output_layout().local_shape(context.coordinate))]
 
 
-def _on_shards(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """A pointwise function, which may change the dtype."""
-    with hook.unhooked():
-        mesh, layout = cast(DTensor, x).device_mesh, layout_of(x).settled()
-        local = function(enter(x, Entry(layout, Exit(mesh, layout, layout))))
-        layout = replace(layout, dtype=local.dtype)
-        return leave([local], [Exit(mesh, layout, layout)])[0]
+_TRADE = "fft's all-to-all"
+
+
+def _unchanged(input: Tensor, dim: int, other: int) -> Tensor:
+    return input.clone()
+
+
+@op(_TRADE, dry_run=on_miniatures(_unchanged))
+class Traded(Op):
+    """The same values, with the shards of `dim` along `other` instead."""
+
+    runs = Runs.ALWAYS
+
+    def __init__(self, input: Operand, dim: int, other: int) -> None:
+        self.operands, self.input, self.dim, self.other = (input,), input, dim, other
+
+    def rule(self, dtype: torch.dtype) -> Rule:
+        names = term(self.input.ndim, {self.dim: "joined", self.other: "divided"})
+        sizes = {"joined": self.input.shape[self.dim], "divided": self.input.shape[self.other]}
+        return Rule([term(self.input.ndim)], [names], sizes=sizes, follows={"divided": dim_name(self.other)})
+
+    def plan(
+        self, rule: BoundRule, sources: Sequence[Layout], comm: Communicator, dtypes: Sequence[torch.dtype]
+    ) -> Choice:
+        shardings = map(dtensor.sharding, sources[0].placements)
+        roles = tuple(own and Split(dim_name(own[0]), own[1], (dim_name(self.other),)) for own in shardings)
+        plan = Plan(rule, tuple(sources), roles, comm.prices)
+        return Choice(plan, [plan.output(0, dtypes[0])], ())
+
+    def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
+        old, new = context.plan.inputs[0], context.output_layout()
+        group = context.group_splitting(dim_name(self.dim))
+        are_last = all(cut.mesh_dim < min(group.mesh_dims) and cut.split_factor == 1 for cut in old.cuts[self.other])
+        if len(group.mesh_dims) > 1 and are_last:
+            return [Trade(group, (old, self.dim), (new, self.other))(inputs[0])]
+
+        def moved(tensors: Tensors, back: bool) -> Tensors:
+            return [move(tensors[0], *((new, old) if back else (old, new)), context.comm)]
+
+        return group.carry(moved, inputs)
 
 
 def _traded(x: Tensor, dim: int, other: int) -> Tensor:
-    """With the shards of `dim` along `other`."""
-    with hook.unhooked():
-        mesh, old = cast(DTensor, x).device_mesh, layout_of(x).settled()
-        cutting = tuple(cut.mesh_dim for cut in old.cuts[dim])
-        new = old.placed([Shard(other) if m in cutting else each for m, each in enumerate(old.placements)])
-        if len(cutting) < 2 or any(cut.mesh_dim > cutting[0] for cut in old.cuts[other]):
-            return relayout(cast(DTensor, x), new)
-        trade = Trade(Group(communicator(mesh), cutting), (old, dim), (new, other))
-        return leave([trade(enter(x, Entry(old, Exit(mesh, old, old))))], [Exit(mesh, new, new)])[0]
+    return cast(Tensor, calls.call(REGISTRY[_TRADE], _unchanged, (x, dim, other), {}))
+
+
+def _turns(kind: Kind, x: Tensor, dim: int, length: int) -> DTensor:
+    """A factor for each place of `dim` and the next, sharded as those are in `x`."""
+    mesh, own = cast(DTensor, x).device_mesh, layout_of(x)
+    shardings = map(dtensor.sharding, own.placements)
+    placements = [
+        dtensor.make_shard(each[0] - dim, each[1]) if each and each[0] - dim in (0, 1) else Replicate()
+        for each in shardings
+    ]
+    layout = own.beside(placements, (*x.shape[dim : dim + 2], *[1] * (x.ndim - dim - 2)), x.dtype)
+    coordinate = communicator(mesh).coordinate
+    steps = torch.outer(*(layout.held(each, coordinate).indices(x.device) for each in (0, 1)))
+    angles = steps.double() * ((2 if kind.is_inverse else -2) * math.pi / length)
+    local = torch.polar(torch.ones_like(angles), angles).to(x.dtype)
+    return Exit(mesh, layout, layout).wrap(local.view(layout.local_shape(coordinate)))
 
 
 def _gathered(x: Tensor, dim: int, name: str) -> Tensor:
@@ -109,23 +153,15 @@ def _in_four_steps(kind: Kind, x: Tensor, dim: int, rows: int, length: int, norm
     x = _fitted(x, dim, length // 2 + 1 if kind.halves_input else length)
     if kind.halves_input:
         mirrored = x.narrow_copy(dim, 1, length - x.shape[dim]).flip(dim)
-        x = torch.cat([x, _on_shards(mirrored, torch.conj_physical)], dim)
+        x = torch.cat([x, mirrored.conj_physical()], dim)
     shape, transform = x.shape, kind.on_full_spectra
     x = x.reshape(*shape[:dim], rows, length // rows, *shape[dim + 1 :])
     x = transform(_traded(x, dim, dim + 1), {dim: rows}, norm)
-    layout, coordinate = layout_of(x), communicator(cast(DTensor, x).device_mesh).coordinate
-
-    def turned(local: Tensor) -> Tensor:
-        steps = torch.outer(*(layout.held(each, coordinate).indices(local.device) for each in (dim, dim + 1)))
-        angles = steps.double() * ((2 if kind.is_inverse else -2) * math.pi / length)
-        turns = torch.polar(torch.ones_like(angles), angles).to(local.dtype)
-        return local * turns.view(*turns.shape, *[1] * (local.ndim - dim - 2))
-
-    x = transform(_traded(_on_shards(x, turned), dim + 1, dim), {dim + 1: length // rows}, norm)
+    x = transform(_traded(x * _turns(kind, x, dim, length), dim + 1, dim), {dim + 1: length // rows}, norm)
     x = _traded(x.transpose(dim, dim + 1), dim + 1, dim).reshape(shape)
     if kind.halves_output:
         return _fitted(x, dim, length // 2 + 1)
-    return _on_shards(x, lambda local: (local.real if kind.halves_input else local).clone())
+    return (x.real if kind.halves_input else x).clone()
 
 
 def _dim_by_dim(kind: Kind, lengths: Lengths, norm: str | None, input: Tensor) -> Tensor:
