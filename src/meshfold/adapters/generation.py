@@ -95,7 +95,8 @@ def _stopping_criteria(mesh: DeviceMesh, stock: Callable[..., Any], *args: Any, 
 @contextmanager
 def _in_transformers(model: Any, forward: ShardedForward, kwargs: dict[str, Any]) -> Iterator[None]:
     with ExitStack() as stack:
-        called, dims = [model], {"inputs_embeds": 1} if kwargs.get("inputs_embeds") is not None else None
+        called = [model]
+        dims: Dims | None = {"inputs_embeds": 1} if kwargs.get("inputs_embeds") is not None else None
         if model.config.is_encoder_decoder:  # The long input is the encoder's.
             stack.enter_context(_sharding(encoder := model.get_encoder(), forward, dims))
             called, dims = [model, encoder], {}

@@ -131,7 +131,8 @@ class Appended(Deferred):
         group = Group(comm, tuple(range(len(comm.shape))))
         exchange = Exchange(group, POSITIONS, held, lambda coordinate: [self.layout.held(POSITIONS, coordinate)])
         with dispatch.inference_like(self._shard):
-            self._shard.set_(exchange.carry([rows.local], back=False)[0].detach().contiguous())
+            own = exchange.carry([rows.local], back=False)[0].contiguous()
+            self._shard.set_(own.untyped_storage(), own.storage_offset(), own.shape, own.stride())
         del self.rows
 
 
@@ -183,7 +184,8 @@ def plain(x: object) -> Tensor | None:
 
 def append(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     """`torch.cat([cache, new], -2)`."""
-    pair, dim = args[0] if args else (), args[1] if len(args) > 1 else kwargs.get("dim")
+    pair: Any = args[0] if args else ()
+    dim = args[1] if len(args) > 1 else kwargs.get("dim")
     if type(pair) not in (list, tuple) or len(pair) != 2 or type(pair[0]) is not DTensor:
         return NotImplemented
     if type(dim) is not int or dim not in (POSITIONS, -2) or len(args) + len(kwargs) != 2 or is_traced():
@@ -209,7 +211,7 @@ def _keep_window(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         index = (slice(None), slice(None), *index[1:])
     if not (len(index) in (3, 4) and all(type(each) is slice for each in index)):
         return NotImplemented
-    *others, positions = index[0], index[1], *index[3:], index[POSITIONS]
+    others, positions = index[:POSITIONS] + index[POSITIONS + 1 :], index[POSITIONS]
     ends = [each for part in index for each in (part.start, part.stop, part.step)]
     if any(type(each) not in (int, type(None)) for each in ends) or positions.step not in (None, 1):
         return NotImplemented
