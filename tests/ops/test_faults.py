@@ -117,3 +117,13 @@ def test_a_recorded_write_by_a_mask_without_dims(ranks):
         return total
 
     agree(ranks, write, (leaf(5), R))
+
+
+def test_a_view_of_a_sum_whose_permuted_operand_was_moved(ranks):
+    """The moved shard is row-major, and the result must still have the order that its global strides say."""
+
+    def function(x, y):
+        return (x.mT + y.mT).mT.view(4, 48)
+
+    for placements in (S(0), S(1)), (S(1), S(0)):
+        agree(ranks, function, *zip((leaf(4, 6, 8), leaf(4, 6, 8)), placements, strict=True), mesh=(2,), metered=False)

@@ -305,6 +305,14 @@ def taking_over(names: Collection[str]) -> Iterator[None]:
         _stock_handlers.clear()
 
 
+def _in_order_of(spec: Spec, local: Tensor) -> Tensor:
+    """A moved shard arrives row-major, but DTensor gives a pointwise result the order of its operands."""
+    if not spec.tensor_meta or 0 in (strides := spec.tensor_meta.stride):
+        return local
+    order = sorted(range(local.ndim), key=lambda dim: -strides[dim])
+    return local.permute(order).contiguous().permute(sorted(range(local.ndim), key=order.__getitem__))
+
+
 def before_redistributing(check: Callable[[str, Spec, Spec, Tensor], None], wrap: Callable[[Any], Any]) -> Patch:
     """Call `check(op, source, target, local)` for each operand that one of DTensor's own ops is about to move.
 
@@ -317,7 +325,11 @@ def before_redistributing(check: Callable[[str, Spec, Spec, Tensor], None], wrap
         for source, target, local in zip(call.flat_args_schema, targets, call.local_args, strict=False):
             if hasattr(source, "placements") and source.placements != target.placements:
                 check(dispatch.op_name(wanted.op), source, target, local)
-        return stock(call, wanted, *args, **kwargs)
+        before = call.local_args
+        stock(call, wanted, *args, **kwargs)
+        if dispatch.is_pointwise(wanted.op):
+            moves = zip(call.flat_args_schema, before, call.local_args, strict=True)
+            call.local_args = tuple(new if new is old else _in_order_of(spec, new) for spec, old, new in moves)
 
     return replacing(DTensor._op_dispatcher, "redistribute_local_args", redistribute)
 
