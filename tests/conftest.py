@@ -3,10 +3,10 @@ import gc
 import os
 
 import pytest
+import support
 import torch
 from gloo_pool import GlooPool
 from hypothesis import settings
-from support import MESHES
 
 import meshfold
 from meshfold.folds import library
@@ -42,7 +42,7 @@ def device(request):
 
 @pytest.fixture(scope="module")
 def _threads(device):
-    with simulated_ranks(MESHES, device) as ranks:
+    with simulated_ranks(support.MESHES, device) as ranks:
         yield ranks
 
 
@@ -99,6 +99,10 @@ def _path_of_choice(request):
 def pytest_addoption(parser):
     parser.addoption("--accelerator-path", action="store_true", help="threaded ranks take it, on any device")
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where threaded ranks keep their shards")
+
+
+def pytest_configure(config):
+    support.is_thorough = config.getoption("markexpr") != "not exhaustive"
 
 
 def pytest_collection_finish():

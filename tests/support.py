@@ -14,6 +14,7 @@ from meshfold.tools.trial import Trial
 MESHES = [(1,), (2,), (3,), (4,), (2, 2), (2, 3), (1, 2), (2, 2, 2), (8,)]
 R, P, S, Strided = Replicate(), Partial(), Shard, make_shard
 NAN, INF = float("nan"), float("inf")
+is_thorough = True  # conftest.py clears this if the exhaustive tests are left out
 
 may_gather = pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 as_if_large = pytest.mark.usefixtures("as_if_large")
@@ -51,14 +52,30 @@ def _placements(placed, mesh):
     return [[each] * len(mesh) if isinstance(each, Placement) else each for _, each in placed]
 
 
+def _is_mixed(placements):
+    return len({each for own in placements for each in own} - {R}) > 1
+
+
+def _layouts(tensors, mesh, most, chance):
+    layouts = list(choices(tensors, len(mesh), max(most, 16), chance))
+    if len(mesh) > 1:
+        return chance.sample(layouts, min(most, len(layouts)))
+    if is_thorough or len(layouts) <= 16:
+        return layouts
+    mixed = [*filter(_is_mixed, layouts)]
+    return [each for each in layouts if not _is_mixed(each)] + chance.sample(mixed, min(most, len(mixed)))
+
+
 def sweep(ranks, function, *args, meshes=((4,), (2, 3)), most=12, order=1, slack=1):
-    """Check `function` with each placement of each argument. `most` caps the layouts of each mesh with several dims."""
+    """Check `function` with each placement of each argument: alone, with the others placed alike, and mixed.
+
+    `most` caps the layouts of each mesh with several dims, and in `make test` the mixed ones of the other meshes.
+    """
     trial, chance = Trial(function, args, order=order), random.Random(0)
     if isinstance(trial.expected, Exception):
         raise trial.expected
     for mesh in meshes:
-        layouts = list(choices(trial.tensors, len(mesh), max(most, 16), chance))
-        for placements in layouts if len(mesh) == 1 else chance.sample(layouts, min(most, len(layouts))):
+        for placements in _layouts(trial.tensors, mesh, most, chance):
             try:
                 trial.check(ranks, mesh, placements, slack=slack)
             except Mismatch as mismatch:

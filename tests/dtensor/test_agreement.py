@@ -91,11 +91,12 @@ PLAIN = {
     "a compiled backward": ("mul", lambda mesh, odd: compiled_loss(mesh, odd).backward()),
     "a transform": ("mul", lambda mesh, odd: torch.func.grad(lambda w, x: (x * w).sum())(weight(odd), sharded(mesh))),
 }
+ON_TWO_MESH_DIMS = ["a sum", "a print", "one of many", "a target", "a replicated result as a whole", "a fused function"]
 
 
 @pytest.mark.filterwarnings("ignore::meshfold.GatherWarning")
 @pytest.mark.parametrize(
-    ("name", "shape"), [*((name, (3,)) for name in PLAIN), *((name, (2, 2)) for name in [*PLAIN][::3])]
+    ("name", "shape"), [*((name, (3,)) for name in PLAIN), *((name, (2, 2)) for name in ON_TWO_MESH_DIMS)]
 )
 def test_a_plain_operand_that_differs_raises_on_every_rank(gloo, name, shape):
     op, script = PLAIN[name]

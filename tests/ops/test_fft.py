@@ -4,7 +4,20 @@ from functools import partial
 
 import pytest
 import torch
-from support import R, S, Strided, agree, collectives, fail_alike, leaf, may_gather, placements_of, sent, sweep
+from support import (
+    R,
+    S,
+    Strided,
+    agree,
+    collectives,
+    exhaustive_except,
+    fail_alike,
+    leaf,
+    may_gather,
+    placements_of,
+    sent,
+    sweep,
+)
 from torch import fft
 
 import meshfold
@@ -27,7 +40,7 @@ CASES = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", exhaustive_except(CASES, "fft", "rfft2", "hfftn", "fftshift", "c2r"))
 def test_every_placement(ranks, name):
     function, build = CASES[name]
     sweep(ranks, function, build(), meshes=((4,), (2, 2)), most=4)

@@ -222,7 +222,12 @@ FORWARDS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", FORWARDS)
+@pytest.mark.parametrize(
+    "name",
+    exhaustive_except(
+        FORWARDS, "nll_mean", "rms_norm", "group_norm", "prims", "det_transposed", "solve_transposed", "eigh", "svd"
+    ),
+)
 def test_forward_on_every_placement(ranks, name):
     sweep(ranks, *FORWARDS[name](), most=2)
 

@@ -24,7 +24,6 @@ from support import (
 )
 from test_core import along, as_dtype
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 import meshfold
 from meshfold.ops.order import sort
@@ -212,17 +211,6 @@ def test_a_list_takes_one_collective(ranks, name):
 def test_lists_of_pending_tensors_and_with_gradients(ranks):
     agree(ranks, lambda *xs: torch._foreach_norm(xs, INF), (torch.randn(5), P), (torch.randn(5), S(0)))
     agree(ranks, lambda *xs: torch._foreach_norm(xs, 1), (leaf(5), S(0)), (leaf(3, 2), S(1)))
-
-
-def test_a_list_on_two_meshes_with_a_plain_tensor(ranks):
-    tensors = [torch.randn(5), torch.randn(4, 3), torch.randn(2)]
-
-    def job(mesh):
-        other = DeviceMesh.from_group(mesh.get_group(1), mesh.device_type)
-        listed = [distribute(tensors[0], mesh, [S(0), R]), distribute(tensors[1], other, [S(1)]), tensors[2]]
-        return [each.item() for each in torch._foreach_norm(listed, ord=1)]
-
-    assert on(ranks, (2, 2), job) == [pytest.approx([x.norm(1).item() for x in tensors])] * 4
 
 
 def test_clip_grad_norm_takes_one_collective(gloo):

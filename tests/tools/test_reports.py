@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import R, S, on
+from support import R, S, exhaustive_except, on
 
 import meshfold
 from meshfold.cli.explain import _CALLS, example
@@ -83,7 +83,23 @@ def test_explain_runs_once_and_agrees_with_shapes_alone(gloo):
     assert re.search(r"x\[\.\.\.\] +exchange.*\nmul +local.*\ncross_entropy +fold.* 8 kB.*\nfull_tensor", text, re.S)
 
 
-@pytest.mark.parametrize("op", sorted(_CALLS)[::4])
+@pytest.mark.parametrize(
+    "op",
+    exhaustive_except(
+        _CALLS,
+        "mean",
+        "softmax",
+        "sort",
+        "cumsum",
+        "topk",
+        "quantile",
+        "chunk",
+        "cross_entropy",
+        "mse_loss",
+        "layer_norm",
+        "max_pool2d",
+    ),
+)
 def test_sample_calls_of_the_command(op):
     shape = [8, 4, 4096, 16] if op in ("conv2d", "max_pool2d", "avg_pool2d", "interpolate") else [8, 4, 1 << 16]
     function, args, placements = example(op, shape, [S(0), S(2)], 2)

@@ -130,10 +130,17 @@ def as_dtype(args, dtype):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(
-    ("dtype", "n", "tolerance"), [(torch.float64, 6, 1e-12), (torch.float32, 8202, 1e-5), (torch.bfloat16, 10, 2e-2)]
-)
+@pytest.mark.parametrize(("dtype", "n", "tolerance"), [(torch.float64, 6, 1e-12), (torch.bfloat16, 10, 2e-2)])
 def test_on_plain_tensors(name, dtype, n, tolerance):
+    check_on_plain_tensors(name, dtype, n, tolerance)
+
+
+@pytest.mark.parametrize("name", exhaustive_except(CASES, "add_rms_norm", "rotary", "swiglu", "cross_entropy_with_all"))
+def test_generated_kernels_on_plain_tensors(name):
+    check_on_plain_tensors(name, torch.float32, 8202, 1e-5)
+
+
+def check_on_plain_tensors(name, dtype, n, tolerance):
     function, formula, build = CASES[name]
     args = as_dtype(build(n), dtype)
     got = with_gradients(function, args)

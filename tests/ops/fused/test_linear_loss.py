@@ -49,7 +49,12 @@ def test_on_plain_tensors(case, reduction):
 @may_gather
 @pytest.mark.parametrize(
     ("case", "reduction", "order"),
-    [("labels", "mean", 1), ("labels", "none", 2), ("probabilities", "mean", 2), ("more dims", "sum", 1)],
+    [
+        ("labels", "mean", 1),
+        ("probabilities", "mean", 2),
+        pytest.param("labels", "none", 2, marks=pytest.mark.exhaustive),
+        pytest.param("more dims", "sum", 1, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_on_any_layout(ranks, case, reduction, order):
     sweep(ranks, of(ops.linear_cross_entropy, reduction), *CASES[case](), most=6, order=order)

@@ -161,7 +161,7 @@ MOVES = {
 }
 
 
-@pytest.mark.parametrize("name", MOVES)
+@pytest.mark.parametrize("name", exhaustive_except(MOVES, "flip", "roll", "pad", "reflect"))
 def test_moves_on_every_placement(ranks, name):
     sweep(ranks, MOVES[name], leaf(2, 5, 6), most=4)
 

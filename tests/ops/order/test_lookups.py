@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import NAN, R, S, agree, fail_alike, may_gather, placements_of, sent, sweep
+from support import NAN, R, S, agree, exhaustive_except, fail_alike, may_gather, placements_of, sent, sweep
 
 aten = torch.ops.aten
 everything = partial(torch._unique2, return_inverse=True, return_counts=True)
@@ -39,7 +39,21 @@ CASES = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    exhaustive_except(
+        CASES,
+        "unique",
+        "unique_values",
+        "unique_of_nothing",
+        "unique_dim",
+        "consecutive",
+        "batches",
+        "sorter",
+        "scalars",
+        "isin",
+    ),
+)
 def test_every_placement(ranks, name):
     function, build = CASES[name]
     sweep(ranks, function, *build(), meshes=((4,), (2, 2)), most=6)

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 import transformers
-from support import INF, NAN, R, S, on, sweep
+from support import INF, NAN, R, S, exhaustive_except, on, sweep
 from torch.distributed.tensor import DTensor
 
 from meshfold import across, ops
@@ -45,7 +45,7 @@ def assert_drawn_from(tokens, chances):
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
-@pytest.mark.parametrize("placements", [None, [S(1)], [S(0), S(1)]], ids=str)
+@pytest.mark.parametrize("placements", exhaustive_except([None, [S(1)], [S(0), S(1)]], None, [S(1)]), ids=str)
 def test_the_distribution_is_that_of_transformers(ranks, placements, filters):
     row = torch.randn(1, 77).index_fill(1, torch.tensor([3, 50]), -INF)
     logits = row.expand(DRAWS, -1)

@@ -14,6 +14,7 @@ from support import (
     agree,
     as_if_large,
     collectives,
+    exhaustive_except,
     fail_alike,
     leaf,
     may_gather,
@@ -140,7 +141,7 @@ def test_a_convolution_does_not_copy_a_long_shard(ranks, memory_format):
 
 
 @may_gather
-@pytest.mark.parametrize("groups", [1, 2, 6])
+@pytest.mark.parametrize("groups", exhaustive_except([1, 2, 6], 2))
 @pytest.mark.parametrize("transposed", [False, True])
 def test_convolution_on_every_placement(ranks, groups, transposed):
     function = F.conv_transpose1d if transposed else F.conv1d
