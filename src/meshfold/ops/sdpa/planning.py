@@ -29,7 +29,7 @@ BYTES_A_FLOP_TO_HELP = 2  # what a helper is sent for a query, over what it comp
 _FLOPS = 2, 7  # for each pair and each feature of its key and value: forward, and with the backward
 _SLOWER_IN_PIECES = 1.05  # on the host. An accelerator is charged for the launches and passes below.
 _LAUNCHES_A_TILE, _PASSES_A_TILE = 40, 24  # to merge its state and add its gradients; passes are over the queries
-_SLOWER_FOR_MEMORY = 1.15  # what `low_memory` may spend on fewer copies
+_SLOWER_FOR_MEMORY = 1.01, 1.15  # what fewer copies may cost: always, and with `low_memory`
 _MOST_STAGES = 16
 _LEAST_STAGE = 1 << 20, 1 << 24  # bytes of a rank's queries, on the host and on an accelerator
 
@@ -221,16 +221,17 @@ class Planner:
         moved = sum(new.largest_shard for old, new in zip(self.sources, plan.inputs, strict=True) if old is not new)
         key_stages = min(way.stages, max(self._heads(plan, 1) // way.width, 1))
         at_work = 6 * (queries / way.stages + pairs / key_stages) if RING in plan.roles else 0
-        return 4 * moved * self.dtype.itemsize + at_work
+        return 4 * moved * self.dtype.itemsize + at_work * (2 if way.width > 1 else 1)
 
     def cheapest(self) -> Way:
         choices = itertools.product(*map(self._roles, range(len(self.comm.shape))))
         plans = filter(self._can_run, (Plan(self.rule, self.sources, roles, self.comm.prices) for roles in choices))
         priced = [(way, self._price(way)) for plan in plans for way in self._ways(plan)]
         best, (gathers, _) = min(priced, key=lambda each: each[1])
-        if not self.low_memory:
+        # Of the rings that are nearly as fast as the fastest of them, the one with the fewest copies wins.
+        is_staged = any(way.stages > 1 for way, _ in priced)
+        rings = [(way, price) for way, price in priced if RING in way.plan.roles and (way.stages > 1) == is_staged]
+        if not (rings and (is_staged or best.width > 1)):
             return best
-        # Of the ways in stages that are nearly as fast as the fastest of them, the one with the fewest copies wins.
-        staged = [price[1] for way, price in priced if way.stages > 1 and price[0] == gathers]
-        bound = gathers, _SLOWER_FOR_MEMORY * min(staged, default=0)
-        return min([best, *(way for way, price in priced if way.stages > 1 and price <= bound)], key=self._copies)
+        bound = gathers, _SLOWER_FOR_MEMORY[is_staged] * min(cost for _, (_, cost) in rings)
+        return min([best, *(way for way, price in rings if price <= bound)], key=self._copies)
