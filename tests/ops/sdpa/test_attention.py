@@ -341,3 +341,16 @@ def test_the_result_lies_in_memory_like_the_queries(ranks):
         return attend(*(x.transpose(1, 2) for x in tensors)).transpose(1, 2).view(1, 7, math.prod(tensors[0].shape[2:]))
 
     agree(ranks, heads_last, *((leaf(1, 7, 2, 4), S(1)) for _ in "qkv"))
+
+
+@pytest.mark.parametrize(("batch", "heads", "length"), [(1, 6, 9), (2, 6, 9), (2, 6, 10), (2, 4, 9)])
+def test_positions_and_heads_change_places(ranks, batch, heads, length):
+    """These two dims travel in the other order, which saves a model's tensors a copy."""
+    x = torch.randn(batch, heads, length, 2)
+
+    def job(mesh):
+        for old, new in (S(2), S(1)), (S(1), S(2)):
+            found = distribute(x, mesh, [old]).redistribute(mesh, [new])
+            assert torch.equal(found.to_local(), distribute(x, mesh, [new]).to_local())
+
+    on(ranks, (3,), job)

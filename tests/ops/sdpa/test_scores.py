@@ -135,7 +135,9 @@ def test_the_log_sum_exp_has_a_gradient(ranks, small_tiles):
     agree(ranks, log_total, *by_position(*qkv(heads=2)), mesh=(3,))
 
 
-@pytest.mark.parametrize(("width", "stages"), [(1, 3), (2, 2), pytest.param(4, 1, marks=pytest.mark.exhaustive), (4, 2)])
+@pytest.mark.parametrize(
+    ("width", "stages"), [(1, 3), (2, 2), pytest.param(4, 1, marks=pytest.mark.exhaustive), (4, 2)]
+)
 def test_heads_in_stages(ranks, small_tiles, monkeypatch, width, stages):
     force(monkeypatch, width, stages)
     agree(ranks, partial(masked, MASKS["padded with a finite number"]), *by_position(*qkv()))

@@ -165,7 +165,10 @@ class _Swap:
         (joined, (cut,)), (split, new) = step.undone, step.made
         before, after = source.local_shape(comm.coordinate), target.local_shape(comm.coordinate)
         self._comm, self._mesh_dim, self._dtype = comm, cut.mesh_dim, source.dtype
-        self._after, dims, ranks = after, range(len(before)), range(cut.ranks)
+        # Models keep `[batch, heads, length, features]` with the length before the heads, and so does the result.
+        self._transposes = len(before) == 4 and {joined, split} == {1, 2} and source.shape[2] > source.shape[1]
+        dims, ranks = [0, 2, 1, 3] if self._transposes else range(len(before)), range(cut.ranks)
+        self._after = [after[dim] for dim in dims]
         coming = [cut.share(after[joined], rank).size for rank in ranks]
         leaving = [new.share(before[split], rank).size for rank in ranks]
         row = math.prod(size for dim, size in enumerate(before) if dim not in (joined, split)) * source.dtype.itemsize
@@ -175,7 +178,7 @@ class _Swap:
         )
         outer = [split] if len(set(leaving)) > 1 else [joined] if len(set(coming)) > 1 else []
         order = [*outer, *(dim for dim in dims if dim not in outer)]  # of the dims of a piece
-        places = [order.index(dim) for dim in dims]
+        places, inner = [order.index(dim) for dim in dims], dims.index(joined)
         if outer == [split]:
             self._piles, self._packing = before, order
         else:  # A dim for the ranks goes in front of `split`, and then outermost.
@@ -185,7 +188,7 @@ class _Swap:
             self._arrived, self._unpacking = [after[dim] for dim in order], places
         else:
             self._arrived = [cut.ranks, *(before[dim] if dim == joined else after[dim] for dim in order)]
-            self._unpacking = [*(n + 1 for n in places[:joined]), 0, *(n + 1 for n in places[joined:])]
+            self._unpacking = [*(n + 1 for n in places[:inner]), 0, *(n + 1 for n in places[inner:])]
 
     @staticmethod
     def suits(source: Layout, step: Step) -> bool:
@@ -201,7 +204,8 @@ class _Swap:
     def __call__(self, local: Tensor) -> Tensor:
         data = as_bytes(local.to(self._dtype).reshape(self._piles).permute(self._packing))
         arrived = self._comm.all_to_all(data, self._received, self._sent, self._mesh_dim)
-        return from_bytes(arrived, self._arrived, self._dtype).permute(self._unpacking).reshape(self._after)
+        result = from_bytes(arrived, self._arrived, self._dtype).permute(self._unpacking).reshape(self._after)
+        return result.transpose(1, 2) if self._transposes else result
 
 
 def mover(source: Layout, target: Layout, comm: Communicator) -> Callable[[Tensor], Tensor]:

@@ -182,6 +182,9 @@ class Planner:
         query, key, value = (x.largest_shard * self.dtype.itemsize for x in way.plan.inputs[:3])
         return query, (key + value) * max(way.width / max(self._heads(way.plan, 1), 1), 1)
 
+    def _key_stages(self, way: Way) -> int:
+        return min(way.stages, max(self._heads(way.plan, 1) // way.width, 1))
+
     def _ring_cost(self, way: Way) -> float:
         prices, ring, (queries, pairs) = way.plan.prices, self._ranks(way.plan, RING) // way.width, self._bytes(way)
         if ring == 1:
@@ -192,6 +195,7 @@ class Planner:
         trips = 3 if any(self.gradients) else 1
         tiles = 1 + min(shards, self.load.share * ring)
         merging = prices.of_work(round(tiles * way.stages * _LAUNCHES_A_TILE), tiles * _PASSES_A_TILE * queries)
+        pairs *= way.stages / self._key_stages(way)  # Stages that share their keys each pass them round.
         return merging + trips * (way.stages * max(math.ceil(shards), 1) * prices.collective + shards * pairs + lent)
 
     def _trading_cost(self, way: Way) -> float:
@@ -219,8 +223,7 @@ class Planner:
         """Roughly, the bytes that the backward holds beside the shards and their gradients."""
         plan, (queries, pairs) = way.plan, self._bytes(way)
         moved = sum(new.largest_shard for old, new in zip(self.sources, plan.inputs, strict=True) if old is not new)
-        key_stages = min(way.stages, max(self._heads(plan, 1) // way.width, 1))
-        at_work = 6 * (queries / way.stages + pairs / key_stages) if RING in plan.roles else 0
+        at_work = 6 * (queries / way.stages + pairs / self._key_stages(way)) if RING in plan.roles else 0
         return 4 * moved * self.dtype.itemsize + at_work * (2 if way.width > 1 else 1)
 
     def cheapest(self) -> Way:
