@@ -149,6 +149,7 @@ def test_a_constant_that_meets_no_sharded_data_is_a_plain_tensor(gloo):
         _, returned = model(torch.randn(ROWS, 48))
         assert {type(x) for x in (returned, model.state, model.table)} == {torch.Tensor}
         assert isinstance(model.weight, nn.Parameter) and model.table[-1, 0] == ROWS and returned.sum() == ROWS * 48
+        assert type(model.hidden[0]).__module__ == "torch"
         expected, file = torch.full((ROWS, 48), 7), io.BytesIO()
         saved, copied, printed, as_array, as_capsule, addressed, in_cpp = model.hidden
         torch.save(saved, file)

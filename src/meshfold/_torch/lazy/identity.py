@@ -30,6 +30,9 @@ without_transforms: Callable[[], AbstractContextManager[None]] = torch._C._Disab
 class Changeable(Tensor):
     __slots__ = DTensor.__slots__
 
+    def __init_subclass__(cls) -> None:
+        cls.__module__ = "torch"  # Libraries such as opt_einsum choose their backend by this.
+
     def detach(self) -> Tensor:
         """`nn.Parameter` insists that a subclass keeps its class here."""
         if sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__:
