@@ -200,5 +200,25 @@ def fused_with_learned_bias(q, k, v, ids, table):
     return F.scaled_dot_product_attention(q, repeated(k), repeated(v), mask)
 
 
+def zeroed_again(q, k, v, ids, table):
+    hidden = ~padded(ids)
+    return (q @ repeated(k).mT).masked_fill(hidden, LOWEST).softmax(-1).masked_fill(hidden, 0) @ repeated(v)
+
+
+def with_gate_for_each_key(q, k, v, ids, table):
+    gates = q.sum(-1)[:, :, None].expand(-1, -1, q.shape[2], -1)
+    return F.scaled_dot_product_attention(q, repeated(k), repeated(v), gates.masked_fill(~packed(ids), LOWEST))
+
+
+def in_a_module(q, k, v, ids, table):
+    """PyTorch's own function, which returns the mean of the weights unless it is told not to."""
+    x, weight = q[:, 0].transpose(0, 1), table.repeat(2, 1)[:12]
+    options = {"attn_mask": ~windowed(ids)[0, 0], "key_padding_mask": ids == 9, "need_weights": False}
+    return F.multi_head_attention_forward(
+        x, x, x, 4, 2, weight, None, None, None, False, 0, table[:4], None, **options
+    )[0]
+
+
 ATTENTIONS = [plain, capped, with_sinks, with_learned_bias, with_learned_slopes, filled, merged_heads, by_einsum]
-ATTENTIONS += [in_groups, one_head, with_log_totals, fused_with_learned_bias]
+ATTENTIONS += [in_groups, one_head, with_log_totals, fused_with_learned_bias, zeroed_again, with_gate_for_each_key]
+ATTENTIONS += [in_a_module]

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from formula_cases import Running, documents
-from support import exhaustive_except, on
-from torch.distributed.tensor import DTensor
+from support import S, exhaustive_except, on
+from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import meshfold
@@ -316,6 +316,33 @@ def test_repeated_keys_travel_once(ranks, repeat):
     agree(ranks, lambda q, k, v, *_: q * repeat(k).cumsum(2) + repeat(v)[:, [3, 0, 1, 2]], args)
 
 
+def test_a_mask_meets_scores_on_a_larger_mesh(gloo):
+    def job(_):
+        """The heads are sharded too, as in tensor parallelism."""
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("sequence", "heads"))
+        own = [distribute_tensor(x.detach(), mesh, [S(2), S(1)], src_data_rank=None) for x in args[:3]]
+        with meshfold.enabled(strict=True):
+            found = meshfold.shard_input(Running(cases.capped), mesh["sequence"], {})(*own, *args[3:])
+            torch.testing.assert_close(found.full_tensor(), cases.capped(*args))
+
+    args = attention_inputs(400)
+    on(gloo, (4,), job)
+
+
+def test_a_mask_of_meta_tensors_counts_as_causal_if_it_orders_places(ranks):
+    def model(q, k, v, ids, table):
+        masks = cases.packed(ids), cases.expanded(ids)
+        kinds = [FormulaMask(Formula.of(x).expression, x.shape, x.device).classify(1 << 15) for x in masks]
+        assert [each.unique().tolist() for each in kinds] == [[Kind.CAUSAL], [Kind.FULL]]
+        return cases.plain(q, k, v, ids, table)
+
+    with torch.device("meta"):
+        args = [*(torch.empty(2, heads, 1 << 17, 4).double() for heads in (4, 2, 2)), torch.empty(2, 1 << 17).long()]
+    with meshfold.enabled(strict=True):
+        shapes = sharded(ranks, model, [*args, args[3]], {0: 2, 1: 2, 2: 2}, (2,), lambda x, _: x.to_local().shape)
+    assert shapes[0] == (2, 4, 1 << 16, 4)
+
+
 def test_a_miss_is_reported_with_its_op(ranks):
     def model(ids):
         return cases.packed(ids).cumsum(-1)
@@ -343,7 +370,14 @@ def test_ranks_with_different_masks_all_raise(ranks, small):
 
 @pytest.mark.parametrize(
     "wrong",
-    [lambda x: x - x, lambda x: x & x[..., 1:], lambda x: x.sum(7), lambda x: x.view(3, -1), lambda x: x.add_(0.5)],
+    [
+        lambda x: x - x,
+        lambda x: x & x[..., 1:],
+        lambda x: x.sum(7),
+        lambda x: x.view(3, -1),
+        lambda x: x.add_(0.5),
+        lambda x: torch.ones(3)[x.long() * 3],
+    ],
 )
 def test_a_wrong_call_gets_pytorchs_error(ranks, small, wrong):
     ids = documents(LENGTH)

@@ -79,6 +79,13 @@ def _of_each_row(x: Expression, shape: Sequence[int], fold: Fold, device: torch.
     return torch.cat(results, -2)
 
 
+def holds_anywhere(x: Expression, shape: Sequence[int], device: torch.device) -> bool:
+    old = tuple(shape) or (1,)
+    four = (1, math.prod(old[:-2]), *(1, *old)[-2:])
+    with torch.no_grad():
+        return bool(_of_each_row(x.viewed([Reshape(old, four)]), four, torch.any, device).any())
+
+
 def _folded(op: dispatch.Overload, x: Expression, like: Tensor, dims: set[int], dtype: torch.dtype) -> Tensor:
     """With a size of 1 along `dims`."""
     fold, name, (*leading, height, width) = _FOLDS[op], dispatch.op_name(op), like.shape

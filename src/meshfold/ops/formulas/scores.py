@@ -19,7 +19,7 @@ from meshfold._torch import dispatch
 from meshfold.dtensor.boundary import replicated
 from meshfold.dtensor.deferred.formulas import expressions
 from meshfold.dtensor.deferred.formulas.expressions import Expression, Factor, Leaf, Product, Step, Table
-from meshfold.dtensor.deferred.formulas.views import Cast, Inexpressible, Permute, Repeat, Reshape
+from meshfold.dtensor.deferred.formulas.views import Cast, Inexpressible, Permute, Repeat, Reshape, compact
 from meshfold.ops.formulas.masks import FormulaMask, mask_of, part_of
 from meshfold.ops.sdpa import dropout
 from meshfold.ops.sdpa.masks.base import Score, Tile, hiding_bound
@@ -61,17 +61,41 @@ def _unshifted(x: Expression) -> Expression:
     return x
 
 
+def _filler(x: Step) -> float | None:
+    """The value of a `masked_fill` of scores. To read it from a tensor, the host may have to wait."""
+    if x.name != "masked_fill" or any(part.has_product for part in x.parts[1:]):
+        return None
+    if len(x.parts) == 2:
+        return float(x.args[2])
+    value = x.parts[2]
+    is_known = isinstance(value, Leaf) and not (value.needs_gradient or value.values.is_meta)
+    return float(cast(Leaf, value).values) if is_known else None
+
+
+def _hidden_for_good(scores: Expression, zeroed: Expression) -> Expression:
+    """Some models set the weights of hidden keys to 0 again. That changes only the queries that see no key at all."""
+    value = _filler(scores) if isinstance(scores, Step) else None
+    if value is None or value >= hiding_bound(scores.dtype) or scores.parts[1].key() != zeroed.key():
+        raise Inexpressible
+    if value != -math.inf and _masking(scores.parts[0]).has_mask:
+        raise Inexpressible
+    return expressions.step(torch.ops.aten.masked_fill.Scalar, scores.dtype, scores.parts[0], zeroed, -math.inf)
+
+
 def taken_apart(weights: Expression) -> Weights:
-    x, noise, drops_sink = uncast(weights), None, False
+    x, noise, drops_sink, zeroed = uncast(weights), None, False, None
     while not isinstance(x, expressions.Softmax):
         if isinstance(x, expressions.WithoutSink) and not drops_sink:
             drops_sink = True
         elif isinstance(x, Step) and x.name == "mul" and isinstance(x.parts[-1], Noise) and not (noise or drops_sink):
             noise = x.parts[-1]
+        elif isinstance(x, Step) and _filler(x) == 0 and not (zeroed or drops_sink):
+            zeroed = x.parts[1]
         else:
             raise Inexpressible
         x = uncast(x.parts[0])
     x = _unshifted(uncast(x.parts[0]))
+    x = _hidden_for_good(x, zeroed) if zeroed else x
     # Dropout counts the heads in their order, which only a reshape keeps.
     is_reordered = noise and not all(isinstance(each, Reshape) for each in cast(Leaf, noise.parts[0]).views)
     if drops_sink != isinstance(x, expressions.WithSink) or is_reordered:
@@ -95,10 +119,14 @@ class _Carried(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, source: DTensor, leaf: Leaf) -> DTensor:
         ctx.set_materialize_grads(False)
-        return replicated(leaf.snapshot.detach(), source.device_mesh)
+        ctx.shape = leaf.snapshot.shape
+        return replicated(compact(leaf.snapshot).detach(), source.device_mesh)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        """An expanded source gets an equal share in each copy, which takes no memory."""
+        if gradient is not None and gradient.shape != ctx.shape:
+            gradient = (gradient * (gradient.numel() / ctx.shape.numel())).expand(ctx.shape)
         return gradient, None
 
 

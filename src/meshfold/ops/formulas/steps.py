@@ -11,9 +11,10 @@ from meshfold._torch import dispatch
 from meshfold.dtensor.deferred.formulas import expressions
 from meshfold.dtensor.deferred.formulas.expressions import Expression, Factor, Leaf, Table, cast, constant, places, step
 from meshfold.dtensor.deferred.formulas.formula import Formula
-from meshfold.dtensor.deferred.formulas.views import Inexpressible, Reshape, Take, is_large
+from meshfold.dtensor.deferred.formulas.views import Inexpressible, Reshape, Take, has_two_long_dims, is_large
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 from meshfold.ops.formulas.operands import aligned, expression_of, is_sharded, refuse
+from meshfold.ops.formulas.reductions import holds_anywhere
 
 aten = torch.ops.aten
 
@@ -168,7 +169,7 @@ def elements_at(table: Tensor, *indices: Tensor) -> Tensor:
 
 
 def features_at(table: Tensor, rows: Tensor, features: Tensor) -> Tensor:
-    """Unlike a subscript, this refuses negative rows, as an embedding does."""
+    """Its backward is quicker than that of a subscript."""
     flat = rows * table.shape[1] + features
     return table.reshape(-1).index_select(0, flat.reshape(-1)).view(flat.shape)
 
@@ -179,7 +180,16 @@ def _looked_up(table: Tensor, indices: Sequence[Tensor | None], read: Callable[.
         raise Inexpressible
     outer, inner = tuple(torch.broadcast_shapes(*(x.shape for x in given))), tuple(table.shape[len(given) :])
     shape = outer + inner
-    parts = [aligned(x, len(outer)).viewed([Reshape(outer, outer + (1,) * len(inner))] if inner else []) for x in given]
+    if not has_two_long_dims(outer):
+        raise Inexpressible
+    parts = [aligned(x, len(outer)) for x in given]
+    for part, size in zip(parts, table.shape, strict=False):
+        # Later, only the ranks that compute such an element would raise.
+        below = step(aten.lt.Scalar, torch.bool, part, -size if read is elements_at else 0)
+        outside = step(aten.logical_or.default, torch.bool, below, step(aten.ge.Scalar, torch.bool, part, size))
+        if not table.is_meta and holds_anywhere(outside, outer, table.device):
+            raise IndexError(f"an index is out of bounds for a dimension with size {size}")
+    parts = [x.viewed([Reshape(outer, outer + (1,) * len(inner))] if inner else []) for x in parts]
     parts += [places(dim, shape, table.device) for dim in range(len(outer), len(shape))]
     return Described(step(read, table.dtype, Table.of(table), *parts), shape)
 
