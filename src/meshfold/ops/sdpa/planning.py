@@ -210,13 +210,13 @@ class Planner:
         cost = collectives * way.stages * prices.of_move(round(moved * (1 - 1 / way.width) / collectives / way.stages))
         return cost * prices.flops_a_byte / plan.prices.flops_a_byte
 
-    def _price(self, way: Way) -> tuple[int, float]:
+    def _price(self, way: Way, moving: float) -> tuple[int, float]:
         """Memory comes first: sharded queries are brought together only if they are few."""
         plan, (query, key) = way.plan, self.sources[:2]
         gathered = [m for m, role in enumerate(plan.roles) if role == KEYS and m in query.sharding_mesh_dims]
         state_bytes = 4 * plan.output(0, self.dtype).largest_shard
         cost: float = sum(merge_cost(state_bytes, self.comm.shape[m], plan.prices) for m in plan.merged)
-        cost += self._moving_cost(plan) + self._computing_cost(way) + self._ring_cost(way) + self._trading_cost(way)
+        cost += moving + self._computing_cost(way) + self._ring_cost(way) + self._trading_cost(way)
         return len(gathered) if 2 * query.nbytes > key.nbytes else 0, cost
 
     def _copies(self, way: Way) -> float:
@@ -229,7 +229,8 @@ class Planner:
     def cheapest(self) -> Way:
         choices = itertools.product(*map(self._roles, range(len(self.comm.shape))))
         plans = filter(self._can_run, (Plan(self.rule, self.sources, roles, self.comm.prices) for roles in choices))
-        priced = [(way, self._price(way)) for plan in plans for way in self._ways(plan)]
+        moving = ((plan, self._moving_cost(plan)) for plan in plans)
+        priced = [(way, self._price(way, cost)) for plan, cost in moving for way in self._ways(plan)]
         best, (gathers, _) = min(priced, key=lambda each: each[1])
         # Of the rings that are nearly as fast as the fastest of them, the one with the fewest copies wins.
         is_staged = any(way.stages > 1 for way, _ in priced)
