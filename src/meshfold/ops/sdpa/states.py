@@ -23,7 +23,7 @@ def _score_of_one_key(block: Block, places: Tensor | None) -> Tensor:
     """For each query and without the bias: of the key at `places`, or else of one that the query sees."""
     query, key = block.query.unflatten(1, (block.key.shape[1], -1)), block.key
     if places is None and not block.causal and key.dtype != torch.float16:  # whose product would overflow too soon
-        return (query @ key[:, :, None, :1].mT).flatten(1, 2) * block.scale
+        return torch.matmul(query, key[:, :, None, :1].mT).flatten(1, 2) * block.scale
     query = widened(query)
     if places is None:
         picked = (key if block.causal else key[:, :, :1]).unsqueeze(2)
