@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from support import (
     INF,
+    P,
     R,
     S,
+    Strided,
     agree,
     as_if_large,
     collectives,
@@ -92,6 +94,12 @@ def test_every_placement(ranks, small_tiles, name):
 @pytest.mark.parametrize("name", CALLS)
 def test_every_placement_on_every_mesh(ranks, small_tiles, name):
     sweep(ranks, *CALLS[name](), meshes=[(3,), (8,), (1, 2), (2, 3), (2, 2, 2)], most=40)
+
+
+@may_gather
+def test_only_some_groups_of_ranks_need_anothers_heads_of_keys(ranks):
+    call, *tensors = CALLS["grouped"]()
+    agree(ranks, call, *zip(tensors, [Strided(1, 2), P, Strided(2, 2)], strict=True), mesh=(2, 2, 2))
 
 
 def by_position(tensors):

@@ -29,24 +29,23 @@ class _Hop(NamedTuple):
 
 def _hop(
     mesh_dim: int | None,
-    peers: Sequence[Coordinate | None],
+    peers: Sequence[Coordinate],
     own: Coordinate,
     held: dict[Any, IndexSet],
     wanted: dict[Any, IndexSet],
 ) -> Iterator[_Hop]:
     """Nothing if no element changes hands, which all peers see alike."""
-    everything = IndexSet.union(held[peer] for peer in peers if peer)
-    if any(wanted[peer] & everything != wanted[peer] & held[peer] for peer in peers if peer):
-        sent = [held[own] & wanted[peer] if peer and peer != own else IndexSet(()) for peer in peers]
-        yield _Hop(
-            mesh_dim, sent, [held[peer] & wanted[own] if peer and peer != own else IndexSet(()) for peer in peers]
-        )
+    everything = IndexSet.union(held[peer] for peer in peers)
+    if any(wanted[peer] & everything != wanted[peer] & held[peer] for peer in peers):
+        sent = [held[own] & wanted[peer] if peer != own else IndexSet(()) for peer in peers]
+        yield _Hop(mesh_dim, sent, [held[peer] & wanted[own] if peer != own else IndexSet(()) for peer in peers])
 
 
 def _hops(group: Group, held: dict[Coordinate, IndexSet], wanted: dict[Coordinate, IndexSet]) -> Iterator[_Hop]:
     own = group.comm.coordinate
-    if len(group.mesh_dims) > 1 and (everyone := group.comm.world()):
-        yield from _hop(None, [each if each in held else None for each in everyone], own, held, wanted)
+    # A rank outside the group cannot tell whether anything changes hands here, so it must not share the collective.
+    if len(group.mesh_dims) > 1 and group.size == math.prod(group.comm.shape) and (everyone := group.comm.world()):
+        yield from _hop(None, everyone, own, held, wanted)
         return
     # No process group spans several mesh dims, and making one would involve ranks outside the mesh.
     for step, mesh_dim in enumerate(group.mesh_dims):
