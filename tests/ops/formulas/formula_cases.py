@@ -219,6 +219,10 @@ def in_a_module(q, k, v, ids, table):
     )[0]
 
 
+def fused_in_three_dims(q, k, v, ids, table):
+    return F.scaled_dot_product_attention(q[:, 0], k[:, 0], v[:, 0], packed(ids)[:, 0])
+
+
 ATTENTIONS = [plain, capped, with_sinks, with_learned_bias, with_learned_slopes, filled, merged_heads, by_einsum]
 ATTENTIONS += [in_groups, one_head, with_log_totals, fused_with_learned_bias, zeroed_again, with_gate_for_each_key]
-ATTENTIONS += [in_a_module]
+ATTENTIONS += [in_a_module, fused_in_three_dims]

@@ -267,15 +267,15 @@ def test_returned_weights_show_the_dropout_that_was_used(ranks, never_stored):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_defers_alike_although_its_mask_was_stored_later(ranks, small, reentrant):
-    def layer(q, k, v, mask):
-        scores = torch.tanh(q @ cases.repeated(k).mT) + cases.as_floats(mask)
-        assert not isinstance(q, DTensor) or Formula.of(mask)
+    def layer(q, k, v, mask, bias):
+        scores = torch.tanh(q @ cases.repeated(k).mT) + bias + cases.as_floats(mask)
+        assert not isinstance(q, DTensor) or (Formula.of(mask) and Formula.of(scores))
         return scores.softmax(-1) @ cases.repeated(v)
 
     def model(q, k, v, ids, table):
-        mask = cases.packed(ids)
+        mask, bias = cases.packed(ids), cases.learned_bias(ids, table)
         for _ in range(2):
-            q = checkpoint(layer, q, k, v, mask, use_reentrant=reentrant) * mask.cumsum(-2)[..., :1].sqrt()
+            q = checkpoint(layer, q, k, v, mask, bias, use_reentrant=reentrant) * mask.cumsum(-2)[..., :1].sqrt()
         return q
 
     agree(ranks, model, attention_inputs())

@@ -20,6 +20,7 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from meshfold import _scope
 from meshfold._options import NOTABLE_BYTES
 from meshfold._torch import compiling, dispatch, dtensor, hook, patches, stack, watched
 from meshfold.dtensor.views import copies
@@ -102,7 +103,8 @@ class Deferred(ABC):
     def _report(self) -> None:
         """`to_local`, `redistribute` and their kin ask for the values, and a backward only mirrors its forward."""
         function = _running_call.get()
-        if function and self.layout.nbytes >= NOTABLE_BYTES and not stack.running_node() and (cost := self.cost()):
+        is_forward = not stack.running_node() or (self.holds_no_data and _scope.running.get())  # or is recomputing one
+        if function and self.layout.nbytes >= NOTABLE_BYTES and is_forward and (cost := self.cost()):
             reports.report(
                 f"{stack.function_name(function)} needs the values of a deferred {self.layout}, which {cost}.",
                 "Compute it yourself, and early, with x = x.redistribute(placements=x.placements)",

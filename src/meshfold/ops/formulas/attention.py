@@ -53,6 +53,9 @@ def _fused(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if 2 <= query.ndim == key.ndim == value.ndim < 4 and attn_mask is not None and attn_mask.ndim <= query.ndim:
+        query, key, value = (x.unsqueeze(0) for x in (query, key, value))
+        return _fused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa).squeeze(0)
     if not query.ndim == key.ndim == value.ndim == 4 or not (enable_gqa or query.shape[1] == key.shape[1]):
         raise Inexpressible
     shape, (fewer_keys, fewer_values) = (*query.shape[:3], key.shape[2]), _grouped(key, value)
@@ -61,14 +64,8 @@ def _fused(
             raise Inexpressible
         given = query, fewer_keys, fewer_values, attn_mask, dropout_p, is_causal
         return F.scaled_dot_product_attention(*given, scale=scale, enable_gqa=True)
-    fits = attn_mask.ndim <= 4 and all(
-        n in (1, size) for n, size in zip(attn_mask.shape[::-1], shape[::-1], strict=False)
-    )
-    if (
-        is_causal
-        or not fits
-        or attn_mask.dtype not in (torch.bool, torch.float32, query.dtype, dtype_of_product(query))
-    ):
+    dtypes = torch.bool, torch.float32, query.dtype, dtype_of_product(query)
+    if is_causal or attn_mask.dtype not in dtypes or not operands.broadcasts_to(attn_mask.shape, shape):
         raise Inexpressible
     added, score = operands.aligned(attn_mask, 4), None
     if added.has_product or attn_mask.device != query.device:
@@ -171,7 +168,7 @@ def _arguments(x: Expression, like: Tensor) -> tuple[scores.Attention, list[Resh
 def weighted(weights: Tensor, value: Tensor) -> Tensor:
     """`weights @ value`, for weights that are a formula."""
     expression, dtype = operands.expression_of(weights), dtype_of_product(weights)
-    fits = all(n in (1, size) for n, size in zip(value.shape[-3::-1], weights.shape[-3::-1], strict=False))
+    fits = operands.broadcasts_to(value.shape[:-2], weights.shape[:-2])
     if not (2 <= value.ndim <= weights.ndim and fits and value.shape[-2] == weights.shape[-1] and value.numel()):
         raise Inexpressible
     if dtype != dtype_of_product(value):

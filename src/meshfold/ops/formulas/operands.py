@@ -1,6 +1,7 @@
 """Turn the operands of a call into expressions, and an expression into the call's result."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,9 +25,22 @@ def expression_of(x: Tensor) -> Expression:
     assert found
     if not (x.requires_grad and torch.is_grad_enabled()):
         return found.expression.detached()
-    if not found.expression.needs_gradient:  # It comes from a custom `autograd.Function`, whose backward must run.
+    if found.expression.needs_gradient:
+        return found.expression
+    # The gradient must go to the tensor itself, which is a leaf or comes from a custom function. Scores that meet it
+    # are still not stored, so a reentrant checkpoint draws the same dropout in both passes.
+    if found.expression.has_product or isinstance(found.expression, Factor):
         raise Inexpressible
-    return found.expression
+    return replace(Leaf.of(found.stored()), source=x, version=dtensor.version(x))
+
+
+def has_scores(x: Tensor) -> bool:
+    found = Formula.of(x)
+    return found is not None and found.expression.has_product
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    return len(shape) <= len(target) and all(n in (1, size) for n, size in zip(shape[::-1], target[::-1], strict=False))
 
 
 def is_sharded(x: Tensor) -> bool:
@@ -57,8 +71,7 @@ def mesh_of(operands: Sequence[Tensor]) -> DeviceMesh:
 
 def _placements(operands: Sequence[Tensor], ndim: int, mesh: DeviceMesh) -> Sequence[Placement]:
     """Those of the scores, or else of the first sharded operand."""
-    scores = [x for x in operands if (found := Formula.of(x)) and found.expression.has_product]
-    for x in (*scores, *filter(is_sharded, operands)):
+    for x in (*filter(has_scores, operands), *filter(is_sharded, operands)):
         assert isinstance(x, DTensor)
         return moved(x.placements, widened(x.shape, ndim))
     return [Replicate()] * mesh.ndim

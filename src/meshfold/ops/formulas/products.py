@@ -21,6 +21,7 @@ from meshfold.dtensor.plain import equality
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.ops.formulas import attention, operands
 from meshfold.ops.formulas.calls import spelled
+from meshfold.ops.formulas.operands import broadcasts_to, has_scores
 
 _MATMUL, _BMM = spelled("matmul", "__matmul__", "linalg_matmul"), spelled("bmm")
 _BADDBMM, _EINSUM = spelled("baddbmm"), spelled("einsum") | {torch.einsum}
@@ -102,15 +103,10 @@ def _scores(left: Tensor, right: Tensor) -> Tensor:
     return made
 
 
-def _has_scores(x: Tensor) -> bool:
-    found = Formula.of(x)
-    return found is not None and found.expression.has_product
-
-
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
     if min(left.ndim, right.ndim) < 2:
         raise Inexpressible
-    return attention.weighted(left, right) if _has_scores(left) else _scores(left, right)
+    return attention.weighted(left, right) if has_scores(left) else _scores(left, right)
 
 
 def _bmm(left: Tensor, right: Tensor) -> Tensor:
@@ -119,12 +115,20 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor:
 
 def _baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     shape = (*batch1.shape[:-1], *batch2.shape[-1:])
-    fits = input.ndim <= 3 and all(n in (1, size) for n, size in zip(input.shape[::-1], shape[::-1], strict=False))
-    if _has_scores(batch1) or not fits or attention.dtype_of_product(input) != attention.dtype_of_product(batch1):
+    fits = broadcasts_to(input.shape, shape)
+    if has_scores(batch1) or not fits or attention.dtype_of_product(input) != attention.dtype_of_product(batch1):
         raise Inexpressible
     product = _bmm(batch1, batch2)
     product, input = product if alpha == 1 else product * alpha, input.to(product.dtype)
     return product + (input if beta == 1 else input * beta) if beta else product
+
+
+def _terms(equation: str, ndim: int) -> list[str]:
+    """Those of two operands and of the result, with letters for an ellipsis. The first operand has `ndim` dims."""
+    terms = equation.replace(" ", "").replace("->", ",").split(",")
+    spare = "".join(chr(0x100 + n) for n in range(ndim - len(terms[0].replace("...", ""))))
+    terms = [term.replace("...", spare) for term in terms]
+    return terms if len(terms) == 3 and all(len({*term}) == len(term) for term in terms) else operands.refuse()
 
 
 def _einsum(equation: Any, *given: Any) -> Tensor:
@@ -132,38 +136,20 @@ def _einsum(equation: Any, *given: Any) -> Tensor:
     tensors = tensors_in(*given)
     if not isinstance(equation, str) or len(tensors) != 2 or "->" not in equation:
         raise Inexpressible
-    if (
-        not _has_scores(tensors[0])
-        and not _has_scores(tensors[1])
-        and min(map(max, ((0, *x.shape) for x in tensors))) < views.LONG
-    ):
+    *terms, output = _terms(equation, tensors[0].ndim)
+    own = [[x for x in one if x not in other] for one, other in (terms, terms[::-1])]
+    summed = [x for x in terms[0] if x in terms[1] and x not in output]
+    fits = [*map(len, terms)] == [x.ndim for x in tensors] and {*output} == {*"".join(terms)} - {*summed}
+    if not fits or [*map(len, (*own, summed))] != [1, 1, 1]:
         raise Inexpressible
-    terms = equation.replace(" ", "").replace("->", ",").split(",")
-    if len(terms) != 3:
+    # The weights go on the left, and otherwise the operand that gives the result its rows.
+    left, right = sorted((0, 1), key=lambda n: (not has_scores(tensors[n]), output.index(own[n][0])))
+    batch = [x for x in (terms[left] if has_scores(tensors[left]) else output) if x not in (*own[0], *own[1], *summed)]
+    orders = {left: batch + own[left] + summed, right: batch + summed + own[right]}
+    if not has_scores(tensors[left]) and min(tensors[n].shape[terms[n].index(own[n][0])] for n in orders) < views.LONG:
         raise Inexpressible
-    spare = "".join(map(chr, range(0x100, 0x100 + tensors[0].ndim - len(terms[0].replace("...", "")))))
-    first, second, output = (term.replace("...", spare) for term in terms)
-    (left, right), is_swapped = tensors, _has_scores(tensors[1])
-    if is_swapped:
-        (first, left), (second, right) = (second, right), (first, left)
-    if [len(first), len(second)] != [left.ndim, right.ndim] or any(
-        len({*x}) != len(x) for x in (first, second, output)
-    ):
-        raise Inexpressible
-    rows, columns = ([x for x in one if x not in other] for one, other in ((first, second), (second, first)))
-    summed = [x for x in first if x in second and x not in output]
-    if [len(rows), len(columns), len(summed)] != [1, 1, 1] or {*output} != {*first, *second} - {*summed}:
-        raise Inexpressible
-    if not _has_scores(left) and output.index(rows[0]) > output.index(columns[0]):
-        (first, left, rows), (second, right, columns) = (second, right, columns), (first, left, rows)
-    batch = [x for x in (first if _has_scores(left) else output) if x not in (*rows, *columns, *summed)]
-    left = (
-        left.permute([first.index(x) for x in (*batch, *rows, *summed)])
-        if first != "".join(batch + rows + summed)
-        else left
-    )
-    result = _matmul(left, right.permute([second.index(x) for x in (*batch, *summed, *columns)]))
-    return result.permute([(batch + rows + columns).index(x) for x in output])
+    result = _matmul(*(tensors[n].permute([*map(terms[n].index, order)]) for n, order in orders.items()))
+    return result.permute([*map((batch + own[left] + own[right]).index, output)])
 
 
 def multiply(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
@@ -173,7 +159,7 @@ def multiply(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     with hook.unhooked():
         if len(given) < 2 or min(given[-2].numel(), given[-1].numel()) < views.LONG:
             return NotImplemented
-    if not (_scope.running.get() or any(map(_has_scores, given))):
+    if not (_scope.running.get() or any(map(has_scores, given))):
         return NotImplemented
     with suppress(Inexpressible):
         if function in _EINSUM:

@@ -120,7 +120,11 @@ def record(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     with suppress(Inexpressible):
         if dispatch.mutates(op):
             return _write(op, args, kwargs)
-        given, results = tensors_in(*args, *kwargs.values()), steps.described(op, args, kwargs)
+        given = tensors_in(*args, *kwargs.values())
+        is_mask_step = dispatch.is_pointwise(op) and not any(map(operands.has_scores, given))
+        if is_mask_step and not has_two_long_dims(torch.broadcast_shapes(*(x.shape for x in given))):
+            return NotImplemented  # before any operand is gathered
+        results = steps.described(op, args, kwargs)
         if all(x.has_product or isinstance(x, Factor) or has_two_long_dims(shape) for x, shape in results):
             made = tuple(operands.result(x, shape, given) for x, shape in results)
             return made if len(made) > 1 else made[0]
