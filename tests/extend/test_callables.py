@@ -198,6 +198,19 @@ def test_a_kernel_that_fills_a_whole_buffer_is_reported(ranks):
     assert "meshfold.rule(Buffered" in message
 
 
+def test_a_plain_buffer_that_is_filled_piece_by_piece_is_reported(ranks):
+    def filled(x, stop):
+        buffer = torch.zeros(x.shape)
+        for start in range(0, stop, 256):
+            buffer[start : start + 256] = x[start : start + 256]
+        return buffer.sum()
+
+    with meshfold.enabled(strict=True, replicate_plain=True):
+        assert on(ranks, (2,), lambda mesh: filled(distribute(torch.ones(2048, 256), mesh, [S(0)]), 256)) == [2**16] * 2
+        message = refusal(ranks, meshfold.GatherError, lambda x: filled(x, 2048), (2048, 256))
+    assert "fills a plain tensor of 2.1 MB" in message
+
+
 @pytest.mark.parametrize(
     ("message", "pattern", "options"),
     [

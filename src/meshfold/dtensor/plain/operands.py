@@ -16,7 +16,7 @@ from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch, dtensor, hook, propagation, spellings
 from meshfold.dtensor import keys, partials
 from meshfold.dtensor.boundary import Entry, Exit, enter, is_here, layout_of, leave, memory_order, on_mesh, whole
-from meshfold.dtensor.plain import equality
+from meshfold.dtensor.plain import buffers, equality
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.mesh.layout import Layout
@@ -77,6 +77,8 @@ def on_one_mesh(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence
 
         operands = [x if mesh is None else operand(x, mesh) for x in given]
         written = [n for n, x in enumerate(given) if operands[n] is not x and any(x is each for each in targets)]
+        for n in written:
+            buffers.note_write(func, given[n], spread)
         is_recorded = bool(written) and partials.is_recorded(*given)
         for n in written if is_recorded else ():
             operands[n] = operands[n].clone()  # Autograd must see the write on the plain tensor, so it is made aside.
