@@ -85,6 +85,23 @@ def test_sharded_data_gives_a_constant_its_layout_and_no_data_is_sent(gloo, name
     assert placements == (S(dim),) and count < 1000
 
 
+def in_inference_mode(x):
+    with torch.inference_mode():
+        return rollout(x)
+
+
+def into_a_compiled_function(x):
+    state = torch.ones(x.shape)
+    return torch.compile(lambda x, state: x * state, backend="aot_eager")(x, state)
+
+
+@pytest.mark.parametrize(
+    "function", [in_inference_mode, pytest.param(into_a_compiled_function, marks=pytest.mark.exhaustive)]
+)
+def test_other_modes(gloo, function):
+    assert compared(gloo, function)[1] < 1000
+
+
 def test_two_mesh_dims_a_shifted_box_and_a_cache(gloo):
     def padded(x):
         buffer = torch.zeros(2, ROWS + 4, 48)

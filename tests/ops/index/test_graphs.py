@@ -46,7 +46,7 @@ LAYERS |= {f"{how} with self": reduced(how, True) for how in ("sum", "mean", "am
 LAYERS |= {"attention": attention, "self loops": with_self_loops}
 
 
-@pytest.mark.parametrize("name", exhaustive_except(LAYERS, "mean", "amax", "attention", "self loops"))
+@pytest.mark.parametrize("name", exhaustive_except(LAYERS, "mean", "amax", "attention"))
 @pytest.mark.parametrize("dims", [{0: 0}, {0: 0, 1: 1}], ids=["plain edges", "sharded edges"])
 def test_only_crossing_edges_send_rows(gloo, name, dims):
     x, edges = ring()
@@ -61,10 +61,11 @@ def test_a_graph_without_locality_sends_each_node_once_to_each_rank(gloo):
     assert compared(gloo, with_self_loops, x, edges, dims={0: 0}, mesh=(2, 2)).sent < 2 * x.nbytes
 
 
-def test_partitioned_edges_stay_where_they_are(gloo):
+@pytest.mark.parametrize("dims", [{0: 0}, {0: 0, 1: 1}], ids=["plain edges", "sharded edges"])
+def test_sorted_edges_stay_where_they_are(gloo, dims):
     x, edges = ring()
     edges = edges[:, edges[1].argsort()]
-    assert compared(gloo, reduced("sum"), x, edges, dims={0: 0, 1: 1}).sent < 0.1 * x.nbytes
+    assert compared(gloo, reduced("sum"), x, edges, dims=dims).sent < 0.1 * x.nbytes
 
 
 def test_features_of_edges_come_in_and_go_out_in_their_order(gloo):
@@ -82,6 +83,29 @@ def test_pooling_by_a_whole_index_sends_only_totals(ranks, how):
     assert sent(agree(ranks, pooled, (x, S(0)), (torch.arange(400) // 200, R))) < 0.2 * x.nbytes
 
 
+def test_inference_mode_and_noise_for_each_edge(gloo):
+    def layer(x, edges):
+        torch.manual_seed(0)
+        with torch.inference_mode():
+            edges = edges.clone()
+            return attention(x, edges) + torch.zeros_like(x).index_add(0, edges[1], torch.randn_like(x[edges[0]]))
+
+    x, edges = ring()
+    compared(gloo, layer, x, edges, dims={0: 0, 1: 1})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv", "TransformerConv"])
+def test_layers_of_pytorch_geometric(gloo, name):
+    layer, (x, edges) = getattr(pytest.importorskip("torch_geometric.nn"), name), ring()
+
+    def function(x, edges):
+        torch.manual_seed(0)
+        return layer(WIDTH, WIDTH).double()(x, edges)
+
+    assert compared(gloo, function, x, edges, dims={0: 0}).sent < 0.25 * x.nbytes
+
+
 def test_a_bad_edge_raises_on_all_ranks(gloo):
     x, edges = ring()
     edges[0, 5] = NODES
@@ -93,7 +117,7 @@ def test_a_bad_edge_raises_on_all_ranks(gloo):
     on(gloo, (3,), job)
 
 
-@pytest.mark.parametrize("how", ["sum", "mean", "amax", "prod"])
+@pytest.mark.parametrize("how", exhaustive_except(["sum", "mean", "amax", "prod"], "amax"))
 def test_many_updates_to_few_rows(ranks, how):
     def scattered(x, index, updates):
         return x.scatter_reduce(1, index[None, :, None].expand_as(updates), updates, how, include_self=False)
@@ -128,7 +152,7 @@ PRODUCTS = {
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", exhaustive_except(PRODUCTS, "coo", "amax"))
 def test_a_sparse_matrix_times_sharded_rows(gloo, name):
     x, edges = ring()
     values = torch.randn(edges.shape[1], dtype=x.dtype)

@@ -20,9 +20,7 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "options", exhaustive_except(OPTIONS, "bilinear zeros", "nearest border", "bicubic reflection")
-)
+@pytest.mark.parametrize("options", exhaustive_except(OPTIONS, "bicubic reflection"))
 @pytest.mark.parametrize("align_corners", [False, True])
 def test_warps_near_and_far(ranks, options, align_corners):
     mode, padding = options.split()

@@ -1,6 +1,6 @@
 """Message passing on a graph whose nodes are sharded, with its edges in any order.
 
-The first pick of nodes by a list of edges gives each edge to the rank that has its node. Later picks by the same list,
+The first pick of nodes by a list of edges gives each edge to the rank that has its node. Later picks by a list as long,
 for the other end or in the next layer, use that order too. All results are `Permuted`, so the messages are computed
 where they are, and a scatter of them sends only what crosses ranks:
 
@@ -23,7 +23,7 @@ from meshfold import _scope
 from meshfold._options import NOTABLE_BYTES
 from meshfold._torch import dtensor, hook, stack
 from meshfold.dtensor import boundary
-from meshfold.dtensor.boundary import communicator, is_here, layout_of
+from meshfold.dtensor.boundary import communicator, is_here, layout_of, relayout
 from meshfold.dtensor.deferred import lookup
 from meshfold.dtensor.deferred.base import Deferred, at_once
 from meshfold.dtensor.deferred.packing import Packing, is_cut_by_rows
@@ -39,24 +39,26 @@ _SCATTERS = frozenset({"scatter_add", "scatter_reduce", "index_add", "index_redu
 
 @dataclass
 class _EdgeList:
-    """What one forward has learnt of the edges that lie in one storage."""
+    """What one forward has learnt of its lists of edges of one length. Memory could not tell all ranks the same."""
 
     shuffle: Shuffle | None  # None if the edges lie with their nodes as they are
-    ends: dict[object, DTensor] = field(default_factory=dict)  # its sharded rows, which have been sent, in that order
+    # Sharded lists that have been sent into that order, by where they lie in memory.
+    sent: "WeakKeyDictionary[UntypedStorage, dict[object, DTensor]]" = field(default_factory=WeakKeyDictionary)
 
 
-_known: "WeakKeyDictionary[_scope.Scope, WeakKeyDictionary[UntypedStorage, dict[object, _EdgeList]]]" = (
-    WeakKeyDictionary()
-)
+_known: "WeakKeyDictionary[_scope.Scope, dict[int, _EdgeList]]" = WeakKeyDictionary()
 
 
-def _lists_in(index: Tensor) -> dict[object, _EdgeList]:
-    """By their length. It is empty outside a forward."""
-    if not (scope := _scope.running.get()) or Deferred.of(index):
-        return {}
+def _lists() -> dict[int, _EdgeList]:
+    """By their length. There are none outside a forward."""
+    return _known.setdefault(scope, {}) if (scope := _scope.running.get()) else {}
+
+
+def _is_one_of_two_rows(index: DTensor) -> bool:
+    """In inference mode a view has no base, but it still has that one's storage."""
+    base = dtensor.base_of(index)
     with hook.unhooked():
-        storage = (dtensor.local_of(index) if isinstance(index, DTensor) else index).untyped_storage()
-    return _known.setdefault(scope, WeakKeyDictionary()).setdefault(storage, {})
+        return 2 * index.nbytes == (index.untyped_storage().nbytes() if base is index else base.nbytes)
 
 
 def is_graph(x: Any, index: Any) -> bool:
@@ -68,18 +70,25 @@ def is_graph(x: Any, index: Any) -> bool:
     is_whole = layout_of(x) == layout_of(x).replicated()
     if not (is_cut_by_rows(index) or dtensor.is_replicated(index)) or not (is_whole or is_cut_by_rows(x)):
         return False
-    if known := _lists_in(index).get(len(index)):
+    if known := _lists().get(len(index)):
         return known.shuffle is None or known.shuffle.mesh == x.device_mesh
-    if is_whole or (len(index) < _FEWEST_EDGES and layout_of(x).resized(0, len(index)).nbytes < NOTABLE_BYTES):
-        return False
-    if dtensor.is_replicated(index):
-        return 4 * len(index) > len(x)
-    # Experts pick by a sharded list too, but not by a row of a matrix. Inference mode does not tell which is a view.
-    return len(index) > len(x) and (index.is_inference() or dtensor.base_of(index).ndim == 2)
+    is_short = len(index) < _FEWEST_EDGES and layout_of(x).resized(0, len(index)).nbytes < NOTABLE_BYTES
+    # Experts pick by a long sharded list too.
+    return (
+        not (is_whole or is_short)
+        and len(index) > len(x)
+        and (dtensor.is_replicated(index) or _is_one_of_two_rows(index))
+    )
+
+
+def _cut_like(x: DTensor, index: DTensor) -> DTensor:
+    if not (dtensor.is_replicated(index) and is_cut_by_rows(x)):
+        return index
+    return relayout(index, layout_of(index).placed(Packing(x.device_mesh, layout_of(x)).placements))
 
 
 def _lie_with_their_nodes(x: DTensor, index: DTensor) -> bool:
-    """As when the user has partitioned the graph. Then no rank needs to see the others' edges."""
+    """As when the user has sorted or partitioned the edges. Then no rank needs to see those of the others."""
     comm = communicator(x.device_mesh)
     with hook.unhooked():
         _, is_own = layout_of(x).held(0, comm.coordinate).to_local(dtensor.local_of(index))
@@ -89,7 +98,7 @@ def _lie_with_their_nodes(x: DTensor, index: DTensor) -> bool:
 
 def _learnt(x: DTensor, index: DTensor) -> _EdgeList:
     mesh, home = x.device_mesh, layout_of(x)
-    if is_cut_by_rows(index) and _lie_with_their_nodes(x, index):
+    if _lie_with_their_nodes(x, _cut_like(x, index)):
         return _EdgeList(None)
     nodes = boundary.whole(lookup.narrowed(index, len(x)) if is_cut_by_rows(index) else index, mesh)
     shuffle = Shuffle(mesh, home, Packing(mesh, home).holders(nodes.device)[nodes.long() % len(x)])
@@ -99,29 +108,30 @@ def _learnt(x: DTensor, index: DTensor) -> _EdgeList:
 
 def _in_order(index: Tensor, shuffle: Shuffle) -> DTensor:
     """A sharded list has to be sent for this, which is done once if writes to it can be noticed."""
-    known = _lists_in(index).get(len(index))
-    is_its_order = known and known.shuffle and known.shuffle.places is shuffle.places
-    if not (known and is_its_order and isinstance(index, DTensor)) or index.is_inference():
+    known = _lists().get(len(index))
+    if not (known and known.shuffle and known.shuffle.places is shuffle.places and isinstance(index, DTensor)):
         return shuffle.stored(index)
-    versions = dtensor.version(index), dtensor.version(dtensor.local_of(index))
-    if dtensor.is_replicated(index) or layout_of(index).has_empty_shard:  # An empty shard has no place in memory.
+    # An empty shard has no place in memory.
+    if index.is_inference() or Deferred.of(index) or dtensor.is_replicated(index) or layout_of(index).has_empty_shard:
         return shuffle.stored(index)
     local = dtensor.local_of(index)
-    if (key := (local.storage_offset(), local.stride() if len(local) > 1 else (), versions)) not in known.ends:
-        known.ends[key] = shuffle.stored(index)
-    return known.ends[key]
+    key = local.storage_offset(), index.stride(), index.dtype, dtensor.version(index), dtensor.version(local)
+    if key not in (sent := known.sent.setdefault(local.untyped_storage(), {})):
+        sent[key] = shuffle.stored(index)
+    return sent[key]
 
 
-def picked(x: DTensor, index: DTensor, wraps: bool) -> Tensor | None:
-    """`x[index]`, for which `is_graph` holds. None if the usual way is as good."""
-    lists = _lists_in(index)
-    if len(index) not in lists:
+def picked(x: DTensor, index: DTensor, wraps: bool) -> Any:
+    """`x[index]`, for which `is_graph` holds."""
+    if len(index) not in (lists := _lists()):
         lists[len(index)] = _learnt(x, index)
-    if (found := lists[len(index)].shuffle) is None:
-        return None
-    shuffle, own = copy.copy(found), _in_order(index, found)
-    shuffle.bytes_saved, shuffle.bytes_sent = layout_of(x).resized(0, len(index)).nbytes, 0
+    found = lists[len(index)].shuffle
+    own = _in_order(index, found) if found else _cut_like(x, index)
     rows = at_once(torch.ops.aten.index, x, [own]) if wraps else at_once(torch.index_select, x, 0, own)
+    if found is None:
+        return rows
+    shuffle = copy.copy(found)
+    shuffle.bytes_saved, shuffle.bytes_sent = layout_of(rows).nbytes, 0
     return shuffle.restored(shuffle.sharded(rows))
 
 

@@ -79,8 +79,7 @@ def _pick(name: str, usual: hook.Handler, function: hook.Function, args: Args, k
         return NotImplemented
     x, index = _operands_of_pick(name, args, kwargs)
     if name != "embedding" and edges.is_graph(x, index):
-        rows = edges.picked(x, index, wraps=name == "index")
-        return usual(function, args, kwargs) if rows is None else rows
+        return edges.picked(x, index, wraps=name == "index")
     if not (is_here(x) and is_here(index) and x.ndim > 1 and len(x) and is_cut_by_rows(index)):
         return NotImplemented
     mesh, home = x.device_mesh, layout_of(x)

@@ -203,6 +203,8 @@ class _Follower(dispatch.EagerMode):
             if views is None or any(view.rows != range(args[0].shape[rows[0]]) for view in views):
                 raise _OrderMatters
             dims = [view.dim for view in views]
+        elif rows and noise.is_elementwise(pure) and name != "native_dropout":
+            raise _OrderMatters  # Each element must get the number that it gets in one process.
         elif rows and is_elementwise:
             described, named = _described(args, kwargs, rows)
             outputs = dispatch.fresh_tensors_returned(pure) or 1

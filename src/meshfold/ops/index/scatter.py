@@ -60,7 +60,7 @@ class Put(Indexed):
         self.saves = Saves(inputs=range(1 if adds else 0, len(self.operands)))
         along, index = self.list_dim(), self.indices[0]
         spread = along is not None and along in index.sharded
-        if along is not None and self.reduction and self.dim not in input.sharded:  # as when a graph is pooled
+        if along is not None and self.reduction:  # Totals are less to send than the updates.
             spread |= self._has_sharded_updates() and input.shape[self.dim] < index.shape[along]
         self.folds = (
             adds and spread and self.dim not in input.sharded and input.shape[self.dim] <= index.shape[along or 0]
