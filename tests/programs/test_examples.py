@@ -7,16 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import on
+from support import exhaustive_except, on
 
 import meshfold
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RANKS = {"train_lm": 2, "generate": 2, "llama_block": 4, "resnet": 2, "table_stats": 3, "long_context": 4}
-RANKS |= {"post_training": 3, "shard_logits": 4, "long_prompt": 3}
+RANKS |= {"post_training": 3, "shard_logits": 4, "long_prompt": 3, "segmentation": 3, "video": 3}
 
 
-@pytest.mark.parametrize("name", RANKS)
+@pytest.mark.parametrize("name", exhaustive_except(RANKS, *RANKS.keys() - {"video"}))
 def test_tiny(gloo, name):
     def job(mesh):
         sys.path.append(str(EXAMPLES))
