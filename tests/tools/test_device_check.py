@@ -152,7 +152,9 @@ def test_a_checkpointed_model_is_compared_with_one_process(gloo):
     assert record["peak_bytes"]["a rank"] < record["peak_bytes"]["one process"]
 
 
-@pytest.mark.parametrize(("way", "form"), [("ring", "dropout"), ("heads", "finfo.min"), ("keys", "bias")])
+@pytest.mark.parametrize(
+    ("way", "form"), [("ring", "dropout"), ("heads", "finfo.min"), ("keys", "bias"), ("ring", "documents")]
+)
 def test_attention_is_compared_on_the_plan_that_a_case_names(gloo, way, form):
     case = next(each for each in attention.cases("cpu", 8) if (each.plan, each.form) == (way, form))
     record = on(gloo, (3,), partial(attention.compare, case))[0]

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from meshfold import ops
 from meshfold._torch import dispatch
 from meshfold._torch.comm import groups
 from meshfold.mesh.comm.communicator import running_mechanism
@@ -34,10 +35,11 @@ _KERNELS = {
 }
 _UNMASKED = ("causal", "plain", "dropout")
 _MASKED = ("boolean", "padding", "bias", "finfo.min", "finfo.min with blind rows", "boolean with dropout")
+_SPARSE = {"window": (100, None), "documents": (None, 70), "windows in documents": (30, 70)}  # the two lengths
 
 # The counts of heads, for queries and for keys, that lead 3 ranks to each plan.
-_HEADS = {"ring": ((4, 2), (2, 2)), "heads": ((6, 3), (6, 6)), "keys": ((4, 2), (2, 2))}
-_MECHANISMS = {"ring": "ring", "heads": "reshard", "keys": "fold"}
+_HEADS = {"ring": ((2, 1), (2, 2)), "heads": ((6, 3), (6, 6)), "keys": ((4, 2), (2, 2))}
+_MECHANISMS = {"ring": "ring", "heads": "reshard", "keys": "fold", "teams": "heads"}
 _SHORT, _FEW_QUERIES = 1001, 40
 _LONG = 9001  # for masks of several tiles, and for idle ranks that help
 _DROPOUT, _LARGEST_ERROR = 0.25, 2e-2
@@ -72,11 +74,23 @@ def cases(device: str, shrink: int) -> Iterator[Case]:
             if device == "cuda" and plan == "ring" and form in ("causal", "finfo.min") and not is_refused:
                 length = max(_LONG // shrink, keys)
                 yield Case(plan, kernel, form, Sizes(1, heads, key_heads, length, length, features))
+    length = max(short // shrink, 4 * _FEW_QUERIES)
+    yield from (Case("ring", "any", form, Sizes(1, 2, 1, length, length, 128)) for form in _SPARSE)
+    if device == "cuda":  # Only an accelerator's prices lead to this plan.
+        yield from (Case("teams", kernel, "causal", Sizes(1, 6, 2, _SHORT, _SHORT, 128)) for kernel in ("any", "flash"))
+
+
+def _sparse(form: str, length: int, device: str) -> tuple[Callable[..., Tensor], Tensor]:
+    """A call of `ops.attention`, and the mask that it stands for."""
+    (window, document), places = _SPARSE[form], torch.arange(length, device=device)
+    ids, behind = places // (document or length), places[:, None] - places
+    attend = partial(ops.attention, causal=True, window=window, document_ids=ids[None] if document else None)
+    return attend, (behind >= 0) & (behind < (window or length)) & (ids[:, None] == ids)
 
 
 def _mask(form: str, sizes: Sizes, device: str) -> Tensor | None:
     """In the last row of the batch, half of the keys are padding: more than a rank's share."""
-    if form in _UNMASKED:
+    if form in _UNMASKED or form in _SPARSE:
         return None
     if form == "bias":
         return torch.randn(1, sizes.heads, sizes.queries, sizes.keys, device=device).bfloat16().requires_grad_()
@@ -161,9 +175,13 @@ def compare(case: Case, mesh: DeviceMesh) -> Record:
     mask = _mask(case.form, case.sizes, device)
     tensors = [*(x.requires_grad_() for x in tensors), *([] if mask is None else [mask])]
     is_causal, dropout = case.form in ("causal", "dropout"), _DROPOUT * ("dropout" in case.form)
-    attend = partial(
+    attend: Callable[..., Tensor] = partial(
         F.scaled_dot_product_attention, dropout_p=dropout, is_causal=is_causal, enable_gqa=heads > key_heads
     )
+    spelled_out = tensors
+    if case.form in _SPARSE:
+        attend, seen = _sparse(case.form, keys, device)
+        spelled_out = [*tensors, seen]
     of_queries = Replicate() if case.plan == "keys" else Shard(2)
     placements = zip(tensors, (of_queries, Shard(2), Shard(2), Replicate()), strict=False)
     placed: list[Any] = [distribute(x, mesh, [each]).requires_grad_(x.requires_grad) for x, each in placements]
@@ -179,7 +197,7 @@ def compare(case: Case, mesh: DeviceMesh) -> Record:
         kept = _kept(attend, placed) if dropout else None
         with _Witness() as witness:
             attend(*placed)
-    exact = _step(partial(_formula, is_causal, kept), tensors, cotangent)
+    exact = _step(partial(_formula, is_causal, kept), spelled_out, cotangent)
 
     error = _largest_error(got, exact)
     record: Record = {"error": error, "kernels": sorted(witness.kernels), "mechanisms": sorted(witness.mechanisms)}
