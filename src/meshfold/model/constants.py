@@ -98,7 +98,9 @@ def for_keeping(x: Tensor) -> Tensor:
 
 def after_forward(model: nn.Module) -> None:
     """What the model keeps may reach code that sees no hook, as DDP's broadcast of buffers is."""
-    if not any(isinstance(x, identity.Changeable) for x in list(base.made.values())):
+    may_keep_one = any(isinstance(x, identity.Changeable) for x in list(base.made.values()))
+    base.made.clear()
+    if not may_keep_one:
         return
     replacements: dict[int, tuple[Tensor, Tensor]] = {}  # It holds the old tensor too, so that the id stays its own.
     for module in model.modules():
@@ -106,7 +108,8 @@ def after_forward(model: nn.Module) -> None:
         for name, x in kept.items():
             source = base.source_of(x)
             # Ranks may differ in whether they get here, so nothing that communicates is settled.
-            if isinstance(x, identity.Ordinary) or (isinstance(source, Constant) and not source.inputs):
+            is_local = isinstance(source, Constant) and not any(isinstance(each, DTensor) for each in source.inputs)
+            if is_local or isinstance(x, identity.Ordinary):
                 if id(x) not in replacements:
                     replacements[id(x)] = x, for_keeping(x)
                 setattr(module, name, replacements[id(x)][1])

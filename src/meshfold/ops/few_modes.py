@@ -191,8 +191,8 @@ def _compacted(source: Constant, dims: Sequence[int], placing: Placing) -> tuple
         if not all(each is ... or (type(each) is slice and each.step in (None, 1)) for each in entries):
             return None
         view = like[subscript]
-        starts = torch.unravel_index(torch.tensor(view.storage_offset() if view.numel() else 0), like.shape)
-        boxes.append([range(int(start), int(start) + size) for start, size in zip(starts, view.shape, strict=True)])
+        corner = torch.unravel_index(torch.tensor(view.storage_offset() if view.numel() else 0), like.shape)
+        boxes.append([range(int(start), int(start) + size) for start, size in zip(corner, view.shape, strict=True)])
     used = {dim: sorted({n for box in boxes for n in box[dim]}) for dim in dims}
     shape = [len(used[dim]) if dim in used else size for dim, size in enumerate(source.shape)]
     if 2 * math.prod(shape) > like.numel() or not all(shape):
@@ -243,7 +243,7 @@ def _from_few_modes(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
                 x = zeros.index_copy(dim, constant(modes[dim], x.device), x)
             x = (kind if dim == halved else kind.on_full_spectra)(x, {dim: length}, norm)
             continue
-        waves = _waves(kind, modes[dim], length, norm, placing, dim)
+        waves: Tensor = _waves(kind, modes[dim], length, norm, placing, dim)
         if dim == halved:  # All but the first and the middle mode stand for their mirror images too.
             waves = waves * constant([1 if 2 * n % length == 0 else 2 for n in modes[dim]], x.device)
             x = _times(torch.cat([x.real, x.imag], dim), dim, torch.cat([waves.real, -waves.imag], 1).T)

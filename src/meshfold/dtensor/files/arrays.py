@@ -5,6 +5,7 @@ import operator
 import socket
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -155,7 +156,9 @@ def _turns(layout: Layout, writers: Sequence[Coordinate], block: tuple[int, ...]
     return turns
 
 
-def _write(array: Any, local: Tensor, layout: Layout, coordinate: Coordinate) -> None:
+def _write(array: Any, local: Tensor | None, layout: Layout, coordinate: Coordinate) -> None:
+    if local is None:  # It is another rank's turn.
+        return
     source = _like_array(local.resolve_conj().resolve_neg().cpu().contiguous(), array)
     for box in boxes_of(layout, coordinate):
         array[box.in_whole] = source[box.in_shard]
@@ -216,9 +219,9 @@ def store(tensor: DTensor, array: Any) -> None:
         first = next(rank for rank, kind in enumerate(kinds) if kind)
         for writer in writers:
             part = _sent_to(first, everyone, local, layout, writer)
-            _together(everyone, lambda: part is None or _write(array, part, layout, writer))  # noqa: B023
+            _together(everyone, partial(_write, array, part, layout, writer))
         return
     # Hosts write a mapped file back in whole pages.
     is_mapped_by_hosts = isinstance(array, np.ndarray | Tensor) and len(set(hosts)) > 1
     for turn in _turns(layout, writers, None if is_mapped_by_hosts else sharing.block):
-        _together(everyone, lambda: here not in turn or _write(array, local, layout, here))  # noqa: B023
+        _together(everyone, partial(_write, array, local if here in turn else None, layout, here))

@@ -32,6 +32,7 @@ from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.engine.arguments import Args, Kwargs, canonical
 from meshfold.mesh.comm.collective import Group
 from meshfold.ops.index.index_select import as_list
+from meshfold.ops.index.merged import expanded
 
 _FEWEST_EDGES = 1024  # Fewer are not worth the host's time, unless their rows are large.
 _SCATTERS = frozenset({"scatter_add", "scatter_reduce", "index_add", "index_reduce"})
@@ -159,8 +160,7 @@ def scattered(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if not _is_list(index, rows) or (name.startswith("scatter") and not is_expanded):
         return NotImplemented
     own, stored = _in_order(index, shuffle), shuffle.stored(rows)
-    own = own[(..., *[None] * (rows.ndim - 1))].expand(rows.shape) if is_expanded else own
-    return function(target, dim, own, stored, *args[4:], **given)
+    return function(target, dim, expanded(own, rows.shape, 0) if is_expanded else own, stored, *args[4:], **given)
 
 
 def _is_list(index: Any, rows: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -169,7 +170,8 @@ def rows_first(index: Operand, dim: int) -> tuple[list[int], int]:
 
 def first_of_each_row(index: Tensor, varying: int) -> Tensor:
     """Without the dims after the first `varying`, along which it repeats. A rank may hold none of such a dim."""
-    return index[(..., *[0] * (index.ndim - varying))] if index.numel() else index.new_zeros(index.shape[:varying])
+    first: tuple[Any, ...] = (..., *[0] * (index.ndim - varying))
+    return index[first] if index.numel() else index.new_zeros(index.shape[:varying])
 
 
 def without_repeats(index: Tensor, own: range = range(0)) -> tuple[Tensor, Tensor]:

@@ -28,7 +28,7 @@ from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 
 _PLACE = "_meshfold_place"
 
-# Every placeholder that is no view, by its id, whatever it has turned into since.
+# The placeholders of the running forward that are no views, by their ids, whatever they have turned into since.
 made: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
@@ -85,7 +85,7 @@ class Placeholder(identity.Changeable):
     __slots__ = ()
 
     # Tensor's own forms of these would go on in its code after the class has changed.
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(settle(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

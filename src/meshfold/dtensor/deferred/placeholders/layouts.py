@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from meshfold._torch import dtensor, hook
 from meshfold.dtensor.boundary import is_here, layout_of, layout_on
@@ -39,7 +39,7 @@ def _like(operand: DTensor, dim_in_view: Callable[[int], int], base: Tensor, vie
     mesh, layout = operand.device_mesh, layout_of(operand)
     if (shuffle := shuffle_of(operand)) and view.shape[:1] == shuffle.home.shape[:1]:
         layout = shuffle.home  # Picked rows are going back to where they came from.
-    placements, room = [], list(base.shape)
+    placements, room = list[Placement](), list(base.shape)
     for placement, ranks in zip(layout.placements, mesh.shape, strict=True):
         own, factor = dtensor.sharding(placement) or (None, 1)
         shown = -1 if own is None else dim_in_view(own)
