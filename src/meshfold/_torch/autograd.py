@@ -59,6 +59,21 @@ def unrecorded(function: Callable[..., Tensor], *args: Any) -> Tensor:
         torch._C._set_grad_enabled(True)
 
 
+def keeps_graph() -> bool:
+    """Whether the running backward was called with `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+@contextmanager
+def saving_by(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> Iterator[None]:
+    """Saved-tensor hooks of meshfold's own, which get each tensor as it is."""
+    torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+    try:
+        yield
+    finally:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+
+
 def is_on_engine_thread() -> bool:
     """Autograd runs each accelerator's nodes on a thread that Python did not start."""
     return isinstance(threading.current_thread(), threading._DummyThread)

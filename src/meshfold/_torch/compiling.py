@@ -1,17 +1,21 @@
 """Living with torch.compile, which traces through the hook without knowing that it is there."""
 
 import re
+import sys
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
+from torch.overrides import TorchFunctionMode
 
 from meshfold._torch import dispatch
 from meshfold._torch.comm import graph_collectives
-from meshfold._torch.patches import Patch, replacing
+from meshfold._torch.graphs import opaque, symbols, tangents, views
+from meshfold._torch.patches import Patch, Stack, replacing
 from meshfold._version import __version__
 
 
@@ -23,6 +27,18 @@ def _is_tracing() -> bool:
 is_active: Callable[[], bool] = _is_tracing if torch.__version__ < (2, 13) else torch.compiler.is_compiling  # type: ignore[operator]
 
 
+def _patches_for_any_graph() -> Iterator[Patch]:
+    yield tangents.for_unused_results()
+    yield symbols.chunking_without_guards()
+    yield symbols.opening_shards()
+    yield views.taken_afterwards()
+    yield views.rebuilding_strided_shards()
+
+
+_for_any_graph = Stack(_patches_for_any_graph)
+_for_inductor = Stack(lambda: [opaque.keeping_order()])
+
+
 def _set_cache_tag(ours: str) -> None:
     config = torch.compiler.config
     config.cache_key_tag = re.sub(r"<meshfold .*?>", "", config.cache_key_tag) + ours
@@ -32,14 +48,60 @@ def forget_graphs() -> None:
     """Call when the hook comes or goes: no guard would notice."""
     _set_cache_tag("")
     graph_collectives.set_pinning(False)
+    _for_inductor.remove()
+    _for_any_graph.remove()
     torch._dynamo.reset_code_caches()
+
+
+def _skip(function: Callable[..., Any], with_its_calls: bool) -> None:
+    frames = torch._C._dynamo.eval_frame  # Dynamo itself takes a second to import.
+    further = frames._FrameAction.SKIP if with_its_calls else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, further))
 
 
 def hide(function: Callable[..., Any]) -> None:
     """After a graph break, let `function` and all that it calls run as they are."""
-    types = torch._dynamo.types
-    skip = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
-    torch._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
+    _skip(function, with_its_calls=True)
+
+
+class EagerFunctionMode(TorchFunctionMode):
+    """A mode that Dynamo leaves out of its graphs. Tracing through one is slow, and breaks at some calls."""
+
+    def __init_subclass__(cls) -> None:
+        hide(cls.__torch_function__)
+
+
+def ignoring_eager_modes() -> Patch:
+    def has_mode(state: Any) -> bool:
+        return any(not isinstance(getattr(each, "value", None), EagerFunctionMode) for each in state.mode_stack)
+
+    return replacing(
+        torch._dynamo.variables.torch_function.SymbolicTorchFunctionState, "in_torch_function_mode", has_mode
+    )
+
+
+def outside_graphs(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo out of a method, but not out of the functions that it passes to its second argument."""
+    set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+
+    def compiled_by(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before = set_compiler(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_compiler(before)
+
+    def uncompiled(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = set_compiler(None)
+        try:
+            return method(self, partial(compiled_by, compiler), *args, **kwargs)
+        finally:
+            set_compiler(compiler)
+
+    uncompiled._torchdynamo_disable = True
+    uncompiled._torchdynamo_disable_msg = "shard_input cuts the input outside the graph. Compile the model's layers."
+    _skip(uncompiled, with_its_calls=False)
+    return uncompiled
 
 
 def constructing_quickly() -> Patch:
@@ -74,7 +136,10 @@ def _guard_global_shapes() -> None:
         for source, variable in translator.output.input_source_to_var.items():
             if issubclass(getattr(variable, "class_type", object), DTensor):
                 shape = dynamo.source.AttrSource(source, "shape")
-                dynamo.guards.install_guard(shape.make_guard(dynamo.guards.GuardBuilder.EQUALS_MATCH))
+                for dim, size in enumerate(variable.as_proxy().node.meta["example_value"].shape):
+                    if not isinstance(size, torch.SymInt):  # An open size has guards of its own.
+                        known = dynamo.source.GetItemSource(shape, dim)
+                        dynamo.guards.install_guard(known.make_guard(dynamo.guards.GuardBuilder.EQUALS_MATCH))
 
 
 def _static(x: Any) -> Any:
@@ -95,7 +160,7 @@ def with_static_sizes(op: str, key: Sequence[Hashable], call: Any) -> Any | None
     try:
         hash(tuple(key))
     except TypeError:
-        if may_leave_frame():
+        if is_tracing_a_line():
             raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} outside a graph of dynamic sizes") from None
         return dispatch.tree_map_only(object, _static, call)
     return None
@@ -136,6 +201,12 @@ def real_inputs(x: torch.Tensor) -> list[Any]:
     ]
 
 
+def keep_out_of_graph(tensors: Sequence[torch.Tensor], is_kept_out: Callable[[Any], bool], why: str) -> None:
+    """Break the graph before a call that reads certain watched inputs. The graph then needs none of their data."""
+    if is_tracing_a_line() and any(is_kept_out(each) for x in tensors for each in real_inputs(x)):
+        raise torch._dynamo.exc.Unsupported(f"meshfold makes this call outside the graph: {why}")
+
+
 def real_plain_operands() -> list[torch.Tensor]:
     """The real plain inputs of the function being traced, from which the current call's plain operands come."""
     node = torch._dynamo.utils.get_current_node() if is_in_frame() else None
@@ -153,5 +224,8 @@ def admit(op: str, eager: bool) -> None:
         raise torch._dynamo.exc.Unsupported(f"meshfold runs {op} outside the graph")
     _guard_global_shapes()
     graph_collectives.set_pinning(True)
+    _for_any_graph.install()
+    if "torch._inductor.compile_fx" in sys.modules:
+        _for_inductor.install()
     # A graph holds its rank's offsets, and all ranks share the cache on disk.
     _set_cache_tag(f"<meshfold {__version__} rank {dist.get_rank()}>")

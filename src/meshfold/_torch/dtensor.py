@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import itertools
-import operator
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -303,4 +302,5 @@ def has_uneven_batch(x: object) -> bool:
             if parts[dim] > 1 or hasattr(placement, "split_factor"):
                 return True
             parts[dim] = spec.mesh.size(mesh_dim)
-    return any(map(operator.mod, spec.shape, parts))
+    # A test of a size that torch.compile has left open would cost a graph for each outcome.
+    return any(n > 1 and (type(size) is not int or size % n) for size, n in zip(spec.shape, parts, strict=False))

@@ -16,6 +16,7 @@ Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
 
 unhooked: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass  # a context in which calls go straight to PyTorch
 unheard: Callable[[], Any] = torch._C.DisableTorchFunction  # one in which no mode sees them either
+heard: Callable[[], Any] = torch._C._EnableTorchFunction  # the opposite
 pass_on: Function = torch._C._disabled_torch_function_impl  # makes a call as if DTensor had no hook
 
 installed: list[None] = []  # It has an entry while the hook is installed.
@@ -34,8 +35,6 @@ def is_heard() -> bool:
 
 def is_next() -> bool:
     """In a `TorchFunctionMode`: whether the hook would be the next to see a call that has DTensors."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
     return torch._C._is_torch_function_enabled() and not torch._C._len_torch_function_stack()
 
 

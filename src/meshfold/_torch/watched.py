@@ -23,6 +23,7 @@ class WatchedSpec(DTensorSpec):
     watcher: Watcher | None = None
     tensor: "weakref.ref[Tensor]"
     local: Tensor | None = None  # DTensor may use the spec again for other data
+    is_read_by_graph = True  # If not, the graph breaks before any call that reads the tensor.
 
     @staticmethod
     def of(plain: DTensorSpec, **attributes: object) -> "WatchedSpec":
@@ -32,7 +33,8 @@ class WatchedSpec(DTensorSpec):
 
     def _check_equals(self, other: object, skip_shapes: bool = False) -> bool:
         # A compiled graph's guard, the last thing to run before the graph reads the data.
-        if skip_shapes and self.watcher and (x := self.tensor()) is not None and watcher(x):
+        is_read = skip_shapes and getattr(other, "is_read_by_graph", False)
+        if is_read and self.watcher and (x := self.tensor()) is not None and watcher(x):
             read_for_graph(cast(DTensor, x))
         return type(other) is WatchedSpec and super()._check_equals(other, skip_shapes)
 
@@ -43,7 +45,7 @@ class WatchedSpec(DTensorSpec):
         return hash(self.plain)
 
     def __deepcopy__(self, memo: Any) -> "WatchedSpec":
-        return WatchedSpec.of(self.plain)
+        return WatchedSpec.of(self.plain, is_read_by_graph=self.is_read_by_graph)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.plain.__reduce_ex__(0)
@@ -51,6 +53,7 @@ class WatchedSpec(DTensorSpec):
 
 def watch(x: DTensor, watcher: Watcher) -> DTensor:
     x._spec = spec = WatchedSpec.of(x._spec, watcher=watcher, local=x._local_tensor)
+    spec.is_read_by_graph = not getattr(watcher, "holds_no_data", False)
     # PyTorch 2.11 leaks the spec of a view's input, which must then keep no data alive.
     spec.tensor = weakref.ref(x, lambda _: vars(spec).update(watcher=None, local=None))
     return x
@@ -61,6 +64,7 @@ def read_for_graph(x: DTensor) -> None:
     spec = x._spec
     watcher(x).before_read(x)
     x._spec = spec
+    vars(spec).update(is_read_by_graph=True)
 
 
 def release(x: Any) -> None:

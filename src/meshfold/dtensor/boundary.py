@@ -12,12 +12,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from meshfold._cache import BoundedCache, cached_property
-from meshfold._torch import dispatch, dtensor, hook
+from meshfold._torch import compiling, dispatch, dtensor, hook
+from meshfold._torch.graphs import symbols
 from meshfold.dtensor.group_mesh import lengths_of
 from meshfold.dtensor.keys import plan_cache
 from meshfold.folds import Dims
 from meshfold.kernel.ir.strides import dense_strides
 from meshfold.kernel.targets import memory
+from meshfold.mesh.comm import in_graph
 from meshfold.mesh.comm.communicator import Communicator, Coordinate
 from meshfold.mesh.comm.prices import ACCELERATORS_ON_A_HOST
 from meshfold.mesh.comm.reshard import mover, resized
@@ -92,6 +94,16 @@ def in_order(local: Tensor, order: Dims | None) -> Tensor:
     return permuted.contiguous().permute(sorted(range(local.ndim), key=order.__getitem__))
 
 
+def _in_graph(local: Tensor, source: Layout, target: Layout, mesh: DeviceMesh) -> Tensor | None:
+    """A move under torch.compile. None for a mere cut of known sizes, which the compiler can trace and fuse."""
+    is_cut = all(
+        old == new or old.is_replicate() for old, new in zip(source.placements, target.placements, strict=True)
+    )
+    if (is_cut and not any(map(symbols.is_open, source.shape))) or not dispatch.is_recording():
+        return None
+    return in_graph.moved(local, source, target, communicator(mesh))
+
+
 @dataclass(frozen=True)
 class Exit:
     """How a local tensor becomes a DTensor."""
@@ -119,7 +131,8 @@ class Exit:
     def wrap(self, local: Tensor) -> DTensor:
         local = local.clone() if self.copies else local
         if self.computed is not self.returned:
-            local = self._move(local)
+            traced = _in_graph(local, self.computed, self.returned, self.mesh) if compiling.is_active() else None
+            local = self._move(local) if traced is None else traced
         if self.repeated:
             stored = local[tuple(slice(1 if dim in self.repeated else None) for dim in range(local.ndim))]
             return dtensor.wrap(stored.contiguous().expand(local.shape), self.spec)
@@ -162,8 +175,10 @@ class Entry:
         local = local.detach() if local.requires_grad else local
         if placements == self.layout.placements or (placements is None and self._is_whole):
             return local
+        mesh = self.reverse.mesh
+        if compiling.is_active() and (traced := _in_graph(local, layout_of(x, mesh), self.layout, mesh)) is not None:
+            return traced
         if not (found := self._moves.get(key := (placements, local.dtype))):
-            mesh = self.reverse.mesh
             found = self._moves[key] = mover(layout_of(x, mesh), self.layout, communicator(mesh))
         return found(local)
 

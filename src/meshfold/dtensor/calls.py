@@ -12,9 +12,11 @@ from torch.distributed.tensor import DTensor
 from meshfold import _scope
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, spellings
+from meshfold._torch.graphs import symbols
 from meshfold._torch.saved import saving, selective
 from meshfold.dtensor import keys
 from meshfold.dtensor.boundary import is_here, layout_of
+from meshfold.dtensor.compiled import tracing
 from meshfold.dtensor.crossing import Crossing
 from meshfold.dtensor.partials import assign
 from meshfold.dtensor.plain import equality
@@ -63,7 +65,7 @@ def _modes(declaration: Declaration, function: hook.Function) -> tuple[Any, ...]
     """All that decides a call's answer, apart from its arguments."""
     low_memory = (scope := _scope.running.get()) is not None and scope.low_memory
     dtypes = torch.get_default_dtype(), dispatch.autocast_dtypes()
-    return declaration, function, torch.is_grad_enabled(), dtypes, low_memory
+    return declaration, function, torch.is_grad_enabled(), dtypes, low_memory, compiling.is_active()
 
 
 def _rehearsed(
@@ -151,12 +153,34 @@ def follow(declaration: Declaration, recipe: Recipe, function: hook.Function, ar
     return out
 
 
-def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+def in_graph(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """Trace a call so that the graph serves any length. NotImplemented if it cannot be."""
+    if spellings.may_write(function) or arguments.with_numbers(declaration.parameters, args, kwargs):
+        return NotImplemented
+    values, tree = dispatch.tree_flatten((args, kwargs))
+    tensors = tensors_in(*args, *kwargs.values())
+    hinted = dispatch.tree_unflatten([*map(symbols.at_hints, values)], tree)
+    key, hinted_tensors = keys.described(_modes(declaration, function), *hinted)
+    answer = _answers.get(key) or _stored(key, _answer(declaration, function, *hinted))
+    if not isinstance(answer, _Call) or answer.out_keywords:
+        return NotImplemented
+    has_open_sizes = any(map(symbols.is_open, [*values, *(size for x in tensors for size in x.shape)]))
+    traced = tracing.Call(function, args, kwargs, tensors, hinted_tensors, answer.crossing)
+    if (results := tracing.traced(declaration.name, traced, has_open_sizes)) is None:
+        return NotImplemented
+    return answer.packed(results) if answer.packed else results[0]
+
+
+def call(
+    declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs, is_from_hook: bool = True
+) -> Any:
     with hook.unhooked():
         key, tensors = keys.described(_modes(declaration, function), args, kwargs)
         again: Any = None  # the call with plain numbers for what stands for one
         if is_compiling := compiling.is_active():
             compiling.admit(declaration.name, eager=False)
+            if is_from_hook and (result := in_graph(declaration, function, args, kwargs)) is not NotImplemented:
+                return result
             again = compiling.with_static_sizes(declaration.name, key, (args, kwargs))
         answer = None if again else _answers.get(key) or _answers_for_lists.get(key)
         if answer is None and not (again := again or arguments.with_numbers(declaration.parameters, args, kwargs)):
@@ -167,7 +191,11 @@ def call(declaration: Declaration, function: hook.Function, args: Args, kwargs: 
             if answer.is_one_shard:
                 return answer.crossing.run_on_shard(function, args, kwargs)
             return _run(declaration.name, answer, function, args, kwargs, tensors)
-    return follow(declaration, answer, function, args, kwargs) if answer else call(declaration, function, *again)
+    return (
+        follow(declaration, answer, function, args, kwargs)
+        if answer
+        else call(declaration, function, *again, is_from_hook)
+    )
 
 
 def local_outputs(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> list[Layout] | None:
@@ -204,7 +232,7 @@ def by_name(name: str, function: hook.Function, *args: Any) -> Any:
     """Straight to a declared op, so that this also works while meshfold is off."""
     with selective.shielded():
         result = equality.around(
-            function, args, {}, tensors_in(*args), partial(call, REGISTRY[name], function, args, {})
+            function, args, {}, tensors_in(*args), partial(call, REGISTRY[name], function, args, {}, False)
         )
     if result is NotImplemented:
         raise RuntimeError(f"{name} was called on a rank that is not in the mesh of its arguments")

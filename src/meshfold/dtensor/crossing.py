@@ -55,8 +55,8 @@ class Crossing:
         passed = frozenset(m for m, role in enumerate(planned.plan.roles) if isinstance(role, Pending))
         keeps = op.keeps_memory_order and operands[0].ndim == rehearsed[0].ndim
         order = self._orders[0] if keeps or (op.keeps_channels_last and self._orders[0] in _CHANNELS_LAST) else None
-        self._exits = [Exit(mesh, *each, order, passed) for each in zip(planned.outputs, planned.returned, strict=True)]
-        self._differentiable = [x.requires_grad for x in rehearsed]
+        self.exits = [Exit(mesh, *each, order, passed) for each in zip(planned.outputs, planned.returned, strict=True)]
+        self.differentiable = [x.requires_grad for x in rehearsed]
         in_place = all(old.placements == new.placements for old, new in zip(sources, planned.plan.inputs, strict=True))
         stays = in_place and all(isinstance(x, DTensor) for x in operands)
         self._direct = stays and not planned.records
@@ -69,21 +69,22 @@ class Crossing:
         unguarded = ([n for n in ours if n not in its] for ours, its in zip(op.saves, self._guarded, strict=True))
         is_safe = not planned.records or (as_called and saved and saved.is_exact)
         self._snapshots = Saves() if is_safe else Saves(*unguarded)
-        self.is_plain = stays and as_called and not (op.writes or planned.gather or any(self._snapshots))
+        self.is_bare = in_place and as_called and not (op.writes or planned.gather)  # PyTorch's op, and nothing else
+        self.is_plain = stays and self.is_bare and not any(self._snapshots)
 
     def run_on_shard(self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> DTensor:
         """A short way for a plain call of one operand: small ops should cost no more than in stock DTensor."""
         if self.planned.records:
-            output = function(enter(args[0], self._entries[0]), *args[1:], **kwargs)
-            return leave([output], self._exits, self._watched(args, 1))[0]
+            output = function(enter(args[0], self.entries[0]), *args[1:], **kwargs)
+            return leave([output], self.exits, self._watched(args, 1))[0]
         local = dtensor.local_of(args[0])
-        return self._exits[0].wrap(function(local.detach() if local.requires_grad else local, *args[1:], **kwargs))
+        return self.exits[0].wrap(function(local.detach() if local.requires_grad else local, *args[1:], **kwargs))
 
     def _watched(self, operands: Sequence[Tensor], outputs: int) -> list[Tensor | int]:
         return [operands[n] for n in self._guarded.inputs] + [n for n in self._guarded.outputs if n < outputs]
 
     @cached_property
-    def _entries(self) -> list[Entry]:
+    def entries(self) -> list[Entry]:
         # A gradient lies in memory like its operand, which spares a transposed one two copies.
         plan = self.planned.plan
         fills_in = any(each.has_empty_shard for each in (*plan.inputs, *self.planned.outputs))
@@ -109,7 +110,7 @@ class Crossing:
         if self._direct:
             inputs = [x.detach() if x.requires_grad else x for x in map(dtensor.local_of, operands)]
         else:
-            inputs = [enter(x, entry) for x, entry in zip(operands, self._entries, strict=True)]
+            inputs = [enter(x, entry) for x, entry in zip(operands, self.entries, strict=True)]
         for n in self.op.writes:
             inputs[n] = inputs[n].clone()
         for n in self._snapshots.inputs:
@@ -117,14 +118,14 @@ class Crossing:
         given = [dtensor.local_of(x) if isinstance(x, DTensor) else x for x in operands] if planned.validates else None
         if planned.finds_length:
             outputs, layouts = planned.run_and_measure(inputs, native, given)
-            exits = [*map(_with_layout, self._exits, layouts)]
+            exits = [*map(_with_layout, self.exits, layouts)]
         else:
-            outputs, exits = planned.run(inputs, native, given), self._exits
+            outputs, exits = planned.run(inputs, native, given), self.exits
         for n in self.op.writes:
             self._write_back(operands[n], inputs[n], planned.plan.inputs[n])
         if not planned.records:
             return list(map(Exit.wrap, exits, outputs))
-        outputs = [x if wanted else x.detach() for x, wanted in zip(outputs, self._differentiable, strict=True)]
+        outputs = [x if wanted else x.detach() for x, wanted in zip(outputs, self.differentiable, strict=True)]
         outputs = [saving.snapshot(x) if n in self._snapshots.outputs else x for n, x in enumerate(outputs)]
         return leave(outputs, exits, self._watched(operands, len(outputs)))
 

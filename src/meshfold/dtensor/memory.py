@@ -17,6 +17,7 @@ from meshfold._torch import compiling, dispatch, dtensor, hook, stack, watched
 from meshfold._torch.saved.hooks import Pack, Unpack
 from meshfold.dtensor import partials
 from meshfold.dtensor.boundary import communicator, in_order, is_here, layout_of, memory_order, replicated, whole
+from meshfold.dtensor.compiled.running import is_ticket
 from meshfold.dtensor.deferred.base import Deferred
 from meshfold.dtensor.plain import equality
 from meshfold.dtensor.views import copies
@@ -173,6 +174,8 @@ def on_shards(pack: Pack, unpack: Unpack) -> tuple[Pack, Unpack]:
         with hook.unhooked():
             if Deferred.of(x):  # It has no values to offload.
                 return x.detach() if x.grad_fn else x  # Its own node must not keep it alive.
+            if is_ticket(x):
+                return x
             if not (isinstance(x, DTensor) and is_here(x)) or dispatch.is_recording():
                 shard = _Saved(x)
             else:

@@ -111,8 +111,9 @@ def set_state(x: DTensor, state: Any) -> None:
 
 
 def flatten(stock: Method, x: DTensor) -> Any:
-    """Dynamo calls this when it first sees `x`, and then goes by the strides of a shard that a formula lacks."""
-    if getattr(watched.watcher(x), "holds_no_data", False) and compiling.is_in_frame():
+    """Dynamo calls this when it first sees `x`. A graph that may not break at its use needs a formula's values."""
+    must_read = compiling.is_in_frame() and not compiling.may_leave_frame()
+    if must_read and getattr(watched.watcher(x), "holds_no_data", False):
         with deferred.needed_by(torch.compile), dispatch.without_dispatch_modes():
             watched.read_for_graph(x)
     return stock(x)
@@ -121,6 +122,8 @@ def flatten(stock: Method, x: DTensor) -> Any:
 def _entering(own: Method) -> Method:
     @stack.entrance
     def method(func: Method, *args: Any, **kwargs: Any) -> Any:
+        if copies.alive and compiling.is_active():
+            deferred.before_tracing(args[:1])
         with selective.shielded() if selective.count_modes() else nullcontext():
             return own(func, *args, **kwargs)
 

@@ -42,6 +42,7 @@ def _above_autograd() -> Iterator[Patch]:
 def _while_enabled() -> Iterator[Patch]:
     """`across` does without these, since changing `Tensor` at each call would slow every tensor down."""
     yield compiling.constructing_quickly()
+    yield compiling.ignoring_eager_modes()
     yield wrapping(DTensor, "__tensor_flatten__", methods.flatten)
     yield replacing(DTensor, "__setstate__", methods.set_state)
     yield from (wrapping(DTensor, name, method) for name, method in checkpoints.METHODS.items())

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 
-from meshfold._torch import hook
+from meshfold._torch import compiling, hook
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.ops.cache import decoding
 from meshfold.ops.formulas import table as formulas
@@ -19,9 +19,11 @@ for _functions, _handler in formulas.STARTS:
 _ONLY_DTENSORS = (DTensor,)
 
 
-class Listening(TorchFunctionMode):
+class Listening(compiling.EagerFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
+        if is_dynamo_compiling():  # Dynamo gets here only through another mode.
+            return func(*args, **kwargs)
         for handler in CALLS.get(func, ()):
             if (result := handler(func, args, kwargs)) is not NotImplemented:
                 return result

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from meshfold import _scope
 from meshfold._scope import Scope
+from meshfold._torch import compiling
 from meshfold._torch.comm import data_parallel
 from meshfold.dtensor import patches
 from meshfold.engine.arguments import Args, Kwargs
@@ -70,20 +71,21 @@ class ShardedForward:
         # In a step of decoding only a cache can be sharded. To listen to every other call would double its time.
         return Scope(self.mesh, self.low_memory, nullcontext, handlers=decoding.CALLS)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @compiling.outside_graphs
+    def __call__(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.is_paused:
-            return self.forward(*args, **kwargs)
+            return compiled(self.forward, *args, **kwargs)
         patches.serve_models()
         if (outer := _scope.running.get()) and outer.mesh == self.mesh:  # A larger model has done all the rest.
             with self.inputs.sharded(args, kwargs) as (args, kwargs):
-                return self.forward(*args, **kwargs)
+                return compiled(self.forward, *args, **kwargs)
         is_recorded, versions = torch.is_grad_enabled(), self._buffers.versions()
         with (
             self.noise.shared(self.forward, args, kwargs, self.module.training and self.gradients.has_replicas_here()),
             self.inputs.sharded(args, kwargs) as (args, kwargs),
         ):
             with self._new_scope(args, kwargs).entered():
-                result = self.forward(*args, **kwargs)
+                result = compiled(self.forward, *args, **kwargs)
             constants.after_forward(self.module)
             result, tensors, has_sharded = outputs.for_caller(self.forward, result, self.mesh)
         self._buffers.after_forward(versions)

@@ -22,6 +22,8 @@ from torch._library.fake_class_registry import FakeScriptObject
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import CheckpointPolicy
 
+from meshfold._torch.graphs import opaque
+
 _KEPT = "meshfold keeps this"
 _BEFORE_ANY_START = -(1 << 60)
 _aten = torch.ops.aten
@@ -69,6 +71,10 @@ def _mark_start_of_backward(graph: fx.Graph, first: fx.Node) -> None:
 
 
 def _pin(graph: fx.Graph) -> None:
+    for number, node in enumerate(graph.find_nodes(op="call_function", target=opaque.OP)):
+        node.update_arg(opaque.PLACE, number)
+        if _is_in_backward(node):
+            node.meta["partitioner_tag"] = "must_be_in_backward"
     collectives = [node for node in graph.nodes if _is_collective(node)]
     for number, node in enumerate(collectives):
         if not (_is_wait(node) or _is_even(node)):

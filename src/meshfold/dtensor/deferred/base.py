@@ -12,7 +12,7 @@ A kind subclasses `Deferred`, watches its tensors (`watched.watch`), and adds th
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar, Self
@@ -178,9 +178,18 @@ def _first_answer(handlers: Iterable[hook.Handler], function: hook.Function, arg
     return next((each for each in answers if each is not NotImplemented), NotImplemented)
 
 
+def before_tracing(tensors: Sequence[Tensor]) -> None:
+    """A compiled graph would need all values of a tensor that holds none, such as a mask."""
+    spread = [x for x in tensors if isinstance(x, DTensor)]
+    compiling.keep_out_of_graph(spread, lambda x: getattr(Deferred.of(x), "holds_no_data", False), "it is deferred")
+
+
 def watch(function: hook.Function, args: Args, kwargs: Kwargs, work: Callable[[], Any]) -> Any:
     """Make a call while watched tensors are alive: by one of the `uses`, or else by `work`."""
-    is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__")
+    is_attribute = (name := getattr(function, "__name__", "")) in ("__get__", "__set__")
+    if compiling.is_active() and name not in ("size", "stride", "is_contiguous", "storage_offset"):
+        with hook.unhooked():
+            before_tracing(tensors_in(*args, *kwargs.values()))
     if is_attribute or not (kinds := kinds_among(tensors_in(*args, *kwargs.values()))):
         return copies.watch(function, args, kwargs, work)
     with _set(_running_call, _running_call.get() or function):

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, propagation, spellings, stack, watched
+from meshfold._torch.graphs import symbols
 from meshfold._torch.propagation import Proposal, Sharding
 from meshfold._torch.short import ops
 from meshfold.dtensor import calls, keys, partials
@@ -253,10 +254,19 @@ def _run(call: Proposal, key: tuple[Any, ...], choice: _Choice) -> Any:
 
 def _with_symbolic_sizes(call: Proposal, key: tuple[Any, ...]) -> Any:
     """A plan needs numbers, so DTensor's own way is preferred while sizes are dynamic."""
+    op, args, kwargs = call.op, call.args, call.kwargs
+    if partials.is_at_risk(call) and (result := partials.finishing_if_needed(op, args, kwargs)) is not NotImplemented:
+        return result
+    if (declaration := _declaration(call)) and not isinstance(declaration.decide, Recipe):
+        result = calls.in_graph(declaration, op, args, kwargs)
+        if result is not NotImplemented:
+            return result
     changes_target = call.op.is_view or dispatch.mutates(call.op)
     is_usable = call.exists and not (changes_target and any(x is call.args[0] for x in stock.moved(call)))
-    if is_usable and not stock.leaves_small_partial(call) and not noise.draws(call.op, call.args, call.kwargs):
-        return call.accept()
+    if is_usable and not noise.draws(call.op, call.args, call.kwargs):
+        # Whether a result of an open size is small would depend on the length that is being compiled.
+        is_open = any(symbols.is_open(size) for spec in call.outputs if spec.tensor_meta for size in spec.shape)
+        return call.accept() if is_open or not stock.leaves_small_partial(call) else partials.for_user(call.run())
     args, kwargs = compiling.with_static_sizes(dispatch.op_name(call.op), key, (call.args, call.kwargs)) or ((), {})
     return call.op(*args, **kwargs)
 
@@ -289,6 +299,8 @@ def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs)
         return call.accept_unchecked()
     elif not all(map(is_here, spread)):
         return call.accept()
+    if compiling.is_active():
+        compiling.admit(dispatch.op_name(func), eager=False)
     key, has_numbers = (*described, has_copies), not compiling.is_active() or _is_hashable(described)
     choice = _choices.get((key, 0)) if has_numbers else None
     if has_numbers and not choice and WAYS[0].test(call):

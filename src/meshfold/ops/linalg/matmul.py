@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dtensor
+from meshfold._torch import compiling, dtensor
 from meshfold.engine.empty_shards import on_nonempty
 from meshfold.engine.op import Op, Operand, Runs, Saves, Tensors
 from meshfold.engine.registry import Recipe, op
@@ -65,6 +65,9 @@ def _is_awkward_linear(input: Any = None, weight: Any = None, bias: Any = None, 
     """A batch gets its bias added in place, so the product must be sharded like the bias already."""
     if _is_awkward(input, weight):
         return True
+    is_by_rows = compiling.is_active() and dtensor.is_whole_along(input, -1)
+    if is_by_rows and isinstance(weight, DTensor) and dtensor.is_replicated(weight):
+        return True  # A graph is then the same for even lengths as for uneven ones.
     if not (isinstance(bias, DTensor) and isinstance(input, DTensor) and isinstance(weight, DTensor)):
         return False
     for of_input, of_weight, of_bias in zip(input.placements, weight.placements, bias.placements, strict=False):

@@ -39,6 +39,8 @@ def _scale_or_default(scale: float | None, features: int) -> float:
 
 def _is_worth_a_table(query: Operand, key: Operand, value: Operand, mask: Operand) -> bool:
     """Only a mask that each rank has whole can guide the plan. On an accelerator, a look would make the host wait."""
+    if compiling.is_active():  # The call is made again when the graph runs.
+        return False
     if query.on_accelerator or mask.sharded or mask.needs_gradient or {query.ndim, key.ndim, value.ndim} != {4}:
         return False
     return mask.ndim > 1 and min(mask.shape[-2:]) > 2 * side_for(0, 0, torch.device("cpu"))

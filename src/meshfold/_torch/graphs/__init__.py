@@ -1,0 +1,1 @@
+"""What meshfold puts into the graphs of torch.compile, and mends around them."""
