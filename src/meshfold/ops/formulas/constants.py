@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshfold import _scope
-from meshfold._torch import compiling, dispatch, dtensor, hook, spellings, watched
+from meshfold._torch import dispatch, dtensor, hook, spellings, watched
 from meshfold.dtensor.boundary import layout_on
 from meshfold.dtensor.deferred.formulas.expressions import Leaf
 from meshfold.dtensor.deferred.formulas.formula import Formula
@@ -23,7 +23,7 @@ from meshfold.dtensor.deferred.placeholders import constant
 from meshfold.dtensor.deferred.placeholders.base import Placeholder, root_of, source_of
 from meshfold.dtensor.deferred.placeholders.constant import Constant
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
-from meshfold.ops.formulas import attention, operands, starts
+from meshfold.ops.formulas import attention, operands
 from meshfold.ops.formulas.calls import spelled
 
 _TRIANGLES = spelled("tril", "triu", "tril_", "triu_")
@@ -31,7 +31,7 @@ _WRITES = spelled(
     *("masked_fill_", "add_", "sub_", "mul_", "copy_", "logical_and_", "logical_or_", "bitwise_and_", "bitwise_or_"),
     *("__setitem__", "__iadd__", "__isub__", "__imul__", "__iand__", "__ior__"),
 )
-FUNCTIONS = starts.FUNCTIONS | _TRIANGLES | _WRITES | attention.FUSED | spelled("cat", "concat")
+FUNCTIONS = _TRIANGLES | _WRITES | attention.FUSED | spelled("cat", "concat")
 
 
 def _may_be_mask(x: Tensor, mesh: DeviceMesh) -> bool:
@@ -70,14 +70,12 @@ def _become_formula(x: Tensor, mesh: DeviceMesh) -> None:
     watched.watch(root, watched.watcher(made))  # type: ignore[arg-type]
 
 
+def are_among(args: Args, kwargs: Kwargs) -> bool:
+    given = (*args, *kwargs.values()) if kwargs else args
+    return Placeholder in map(type, given[0] if given and type(given[0]) in (list, tuple) else given)
+
+
 def adopt(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    if compiling.is_active():
-        return NotImplemented
-    for each in (*args, *kwargs.values()):
-        if type(each) is Placeholder or (type(each) in (list, tuple) and Placeholder in map(type, each)):
-            break
-    else:
-        return NotImplemented
     scope, given = _scope.running.get(), tensors_in(*args, *kwargs.values())
     if not scope or dispatch.is_transforming():
         return NotImplemented

@@ -3,10 +3,11 @@
     places[:, None] >= places[None, :]  # a formula, if `places` is long
     padding[:, None, :].expand(-1, length, -1).float()  # one too, since an expanded tensor is small
 
-The scope calls `start` for each such call of a forward, so a call that starts nothing must be quick.
+The scope asks `may_start` for each such call of a forward, so a call that starts nothing must be quick.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -16,11 +17,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshfold import _scope
-from meshfold._torch import compiling, dispatch, hook, stack, watched
+from meshfold._torch import dispatch, dtensor, hook, stack, watched
 from meshfold.dtensor.boundary import on_mesh
 from meshfold.dtensor.deferred.formulas import views
 from meshfold.dtensor.deferred.formulas.views import has_two_long_dims, is_large
-from meshfold.dtensor.deferred.placeholders.base import Placeholder
 from meshfold.dtensor.plain import equality
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 from meshfold.ops.formulas import recording
@@ -36,6 +36,7 @@ FUNCTIONS = spelled(
     *("where", "masked_fill", "minimum", "maximum", "min", "max", "clamp", "tril", "triu", "clone", "contiguous"),
     *("to", "type", "type_as", "bool", "byte", "int", "long", "half", "bfloat16", "float", "double", "repeat", "tile"),
 )
+_PLAIN = Tensor, torch.nn.Parameter
 _GROW_BY_THEMSELVES = spelled("repeat", "tile", "outer")
 
 
@@ -50,7 +51,7 @@ def _makes_a_large_tensor(op: dispatch.Overload, args: Args, given: Sequence[Ten
     if not given or dispatch.mutates(op) or dispatch.is_view(op) or any(map(watched.is_marked, given)):
         return False
     for x in given:
-        is_dense = type(x) in (Tensor, DTensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested
+        is_dense = type(x) in (DTensor, *_PLAIN) and x.layout == torch.strided and not x.is_nested
         if not is_dense or is_large(x) or (x.ndim and x.device.type not in (mesh.device_type, "meta")):
             return False
         if x.requires_grad and torch.is_grad_enabled() and not isinstance(x, DTensor):
@@ -84,17 +85,28 @@ class _Starting(dispatch.EagerMode):
             return func(*args, **kwargs)
 
 
-def _may_start(args: Args) -> bool:
+@lru_cache(maxsize=1024)
+def _long_dims(shape: torch.Size, long: int) -> int:
+    """A bit for each, from the last dim on."""
+    return sum(1 << n for n, size in enumerate(reversed(shape)) if size >= long)
+
+
+def may_start(function: hook.Function, args: Args) -> bool:
     """Whether the operands have two long dims between them, and none is large by itself."""
-    long_dims: list[int] = []
-    with hook.unhooked():
-        for x in args:
-            if isinstance(x, Tensor) and x.numel() >= views.LONG and x.layout == torch.strided and not x.is_nested:
-                own = [dim for dim, size in enumerate(x.shape, -x.ndim) if size >= views.LONG]
-                if len(own) > 1 and is_large(x):
+    found = 0
+    for x in args:
+        if type(x) is DTensor:
+            own = _long_dims(dtensor.shape(x), views.LONG)
+        elif type(x) in _PLAIN and not x.is_nested:
+            own = _long_dims(x.shape, views.LONG)
+        else:
+            continue
+        if own & (own - 1):
+            with hook.unhooked():
+                if x.layout != torch.strided or 0 not in x.stride() or is_large(x):
                     return False
-                long_dims += own
-    return len(set(long_dims)) > 1
+        found |= own
+    return bool(found & (found - 1)) or function in _GROW_BY_THEMSELVES or dispatch.is_transforming()
 
 
 def _is_square(given: Sequence[Tensor]) -> bool:
@@ -104,10 +116,8 @@ def _is_square(given: Sequence[Tensor]) -> bool:
 
 
 def start(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    if compiling.is_active() or not (_may_start(args) or function in _GROW_BY_THEMSELVES or dispatch.is_transforming()):
-        return NotImplemented
     scope, given = _scope.running.get(), tensors_in(*args, *kwargs.values())
-    if not scope or any(watched.is_marked(x) or isinstance(x, Placeholder) for x in given):
+    if not scope or any(map(watched.is_marked, given)):
         return NotImplemented
     # A learned slope must be on the mesh to take a gradient from there.
     if torch.is_grad_enabled() and not dispatch.is_transforming() and _is_square(given):

@@ -11,6 +11,20 @@ from meshfold.engine.arguments import Args, Kwargs
 from meshfold.ops.formulas import attention, calls, constants, products, recording, repeated, starts
 
 
+def _pointwise(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """Most calls of a forward come here, and start nothing."""
+    if compiling.is_active():
+        return NotImplemented
+    if constants.are_among(args, kwargs):
+        return constants.adopt(function, args, kwargs)
+    return starts.start(function, args, kwargs) if starts.may_start(function, args) else NotImplemented
+
+
+def _with_constants(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    may_adopt = not compiling.is_active() and constants.are_among(args, kwargs)
+    return constants.adopt(function, args, kwargs) if may_adopt else NotImplemented
+
+
 def _step_into(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     """A mode does not hear the calls inside one of PyTorch's own functions, unless it is entered again."""
     if compiling.is_active() or not (scope := _scope.running.get()):
@@ -21,9 +35,9 @@ def _step_into(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
 
 # For the scope of a forward, which sees calls on plain tensors too.
 STARTS: list[tuple[frozenset[hook.Function], hook.Handler]] = [
-    (constants.FUNCTIONS, constants.adopt),
+    (constants.FUNCTIONS - starts.FUNCTIONS, _with_constants),
     (repeated.FUNCTIONS, repeated.start),
-    (starts.FUNCTIONS, starts.start),
+    (starts.FUNCTIONS, _pointwise),
     (products.FUNCTIONS, products.multiply),
     (attention.FUSED, attention.fused),
     (frozenset({F.multi_head_attention_forward}), _step_into),
