@@ -11,6 +11,7 @@ JOBS = Path(__file__).with_name("trainer_jobs.py")
 IN_16_BITS = ["mixed_precision", "recipe_of_the_guide"]
 OTHERS = [
     "resuming", "resuming_with_fsdp", "streams", "loaders", "own_loss_and_loader", "smoothing_and_checkpoints",
+    "compiled", "predictions_by_generating",
     "classification", "refusals", "sft", "sft_with_lora", "sft_with_packing", "dpo", "dpo_with_lora", "dpo_with_fsdp",
 ]  # fmt: skip
 

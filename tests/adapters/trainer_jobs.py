@@ -92,13 +92,17 @@ class Run:
     def options(self, kind=TrainingArguments, **changed):
         return kind(str(self.folder), **OPTIONS | changed)
 
-    def sharded(self, trainer, **options):
+    def sharded(self, trainer, is_watched=True, **options):
+        """A hook on a layer shows that its input was sharded. In a compiled model it would break the graph."""
+
         def note(module, args, output):
             self.sharded_calls += isinstance(output, DTensor) and output.to_local().shape[1] < output.shape[1]
 
         trainer.remove_callback(transformers.PrinterCallback)
-        for model in filter(None, [trainer.model, getattr(trainer, "ref_model", None)]):
-            next(each for name, each in model.named_modules() if name.endswith(".mlp")).register_forward_hook(note)
+        self.is_watched = is_watched
+        for model in filter(None, [trainer.model, getattr(trainer, "ref_model", None)] * is_watched):
+            layers = (each for name, each in model.named_modules() if name.endswith((".mlp", ".DenseReluDense")))
+            next(layers).register_forward_hook(note)
         return meshfold.hf.shard_input(trainer, self.ranks, **options) if self.ranks > 1 else trainer
 
 
@@ -243,6 +247,27 @@ def classification(run):
     return outcome(trainer), found, predicted(trainer, rows(3))
 
 
+def compiled(run):
+    options = run.options(torch_compile=True, torch_compile_backend="aot_eager", eval_strategy="epoch")
+    data = rows(8, lengths=(9, 9))
+    trainer = Trainer(llama(), options, collate, data, data[:3])
+    run.sharded(trainer, is_watched=False).train()
+    return outcome(trainer)
+
+
+def predictions_by_generating(run):
+    def model():
+        torch.manual_seed(0)
+        sizes = {"vocab_size": WORDS, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+        return transformers.T5ForConditionalGeneration(config)
+
+    options = run.options(transformers.Seq2SeqTrainingArguments, predict_with_generate=True, generation_max_length=4)
+    trainer = run.sharded(transformers.Seq2SeqTrainer(model(), options, collate, rows(4)))
+    trainer.train()
+    return outcome(trainer) | predicted(trainer, rows(3))
+
+
 def refusals(run):
     def failing(rows):
         raise KeyError("no such column")
@@ -336,10 +361,10 @@ def _as_rank(folder, job, rank, world, ranks):
     warnings.simplefilter("error", meshfold.GatherWarning)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world, rank)
+    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=300), world, rank)
     run = Run(folder, ranks)
     found = globals()[job](run)
-    assert (run.sharded_calls > 0) == (ranks > 1)
+    assert (run.sharded_calls > 0) == (ranks > 1 and run.is_watched)
     (folder / f"rank {rank}").write_bytes(pickle.dumps(found))
     dist.barrier()
 
