@@ -90,6 +90,20 @@ def test_python_values(ranks):
     sweep(ranks, values, torch.arange(6).view(2, 3).double() * 8, meshes=[(4,)])
 
 
+COMPLEX_NUMBERS = {
+    "power of a real tensor": (lambda x: x.abs() ** 1j, torch.float64),
+    "comparison": (lambda x: x == 1j, torch.complex128),
+    "fill": (lambda x: x.masked_fill(x.real > 0, value=2j), torch.complex128),
+    "in a derivative": (torch.angle, torch.complex128),
+}
+
+
+@pytest.mark.parametrize("name", COMPLEX_NUMBERS)
+def test_a_complex_number_among_the_arguments(ranks, name):
+    call, dtype = COMPLEX_NUMBERS[name]
+    agree(ranks, call, (leaf(3, 5, dtype=dtype), S(1)), mesh=(2,))
+
+
 def test_a_shape_that_depends_on_values(ranks):
     assert placements_of(agree(ranks, F.one_hot, (torch.arange(3), S(0)), mesh=(3,))) == (S(0),)
 

@@ -29,6 +29,7 @@ from meshfold._torch.short.calls import sort_out
 from meshfold._torch.stack import HISTORY
 from meshfold.dtensor import history
 from meshfold.dtensor.deferred import base as deferred
+from meshfold.dtensor.dispatch.table import expect_complex_numbers
 from meshfold.dtensor.dispatch.writes import each_by_itself
 from meshfold.dtensor.handlers import HANDLERS, READERS, TAKE_PLAIN
 from meshfold.dtensor.history import doubted
@@ -211,6 +212,8 @@ def _with_care(func: Function, types: Any, args: Args, kwargs: Kwargs) -> Any:
             return _with_care(func, types, args, kwargs)
     if unchecked:
         propagation.check_again()
+    if complex in map(type, (*args, *kwargs.values())):
+        expect_complex_numbers()
     if len(types) > 1 and (others := hook.foreign_types(types)):
         return _for_subclasses(func, others, args, kwargs)
     if type(func) is FunctionType and func not in HANDLERS and _enters(func, kwargs):

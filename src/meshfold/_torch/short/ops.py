@@ -175,6 +175,20 @@ def take_over(op: dispatch.Overload, ask: Ask) -> Ask | None:
     return handler if DTensor._op_dispatcher._custom_op_handlers.setdefault(op, handler) is handler else None
 
 
+@cache
+def with_hashed_numbers() -> list[dispatch.Overload]:
+    """The ops that may get a complex number which DTensor's dispatcher would try to hash, and cannot."""
+    rules = DTensor._op_dispatcher.sharding_propagator
+    infos = {**rules.op_to_schema_info, **getattr(rules, "op_to_schema_info_for_single_dim_strategy", {})}
+    return [
+        op
+        for op, info in infos.items()
+        if any(
+            str(each.type) == "number" and not each.kwarg_only for each in op._schema.arguments[info.static_argnum :]
+        )
+    ]
+
+
 def learn(op: dispatch.Overload, args: Args, kwargs: Kwargs, step: Step) -> bool:
     """False if no step can take such arguments."""
     if (key := _key_by_value(op, args, kwargs)) is not None:

@@ -301,6 +301,8 @@ def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs)
         return call.accept()
     if compiling.is_active():
         compiling.admit(dispatch.op_name(func), eager=False)
+    if any(x.is_complex() for x in spread):
+        expect_complex_numbers()  # Derivatives make some of their own.
     key, has_numbers = (*described, has_copies), not compiling.is_active() or _is_hashable(described)
     choice = _choices.get((key, 0)) if has_numbers else None
     if has_numbers and not choice and WAYS[0].test(call):
@@ -323,6 +325,12 @@ def _ask(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     call = Proposal.of(op, args, kwargs)
     with hook.unhooked():
         return call.carry_out(_answer(call, op, args, kwargs))
+
+
+def expect_complex_numbers() -> None:
+    """Keep ops such as `x ** 1j` from DTensor's dispatcher, which would fail on the number before it asks."""
+    for op in ops.with_hashed_numbers():
+        ops.take_over(op, _ask)
 
 
 def answer(call: Proposal) -> Any:
