@@ -202,7 +202,10 @@ def test_second_gradient_along_features(ranks, name):
     agree(ranks, nonlinear, *along_features(build(10), 1 if "tokens" in name else -1), mesh=(3,), order=2)
 
 
-@pytest.mark.parametrize(("name", "backward"), [("rms_norm", 1), ("add_rms_norm", 1), ("cross_entropy", 0)])
+@pytest.mark.parametrize(
+    ("name", "backward"),
+    [pytest.param("rms_norm", 1, marks=pytest.mark.exhaustive), ("add_rms_norm", 1), ("cross_entropy", 0)],
+)
 def test_features_cost_one_collective_on_generated_kernels(gloo, name, backward):
     function, _, build = CASES[name]
     observed = agree(gloo, function, *along_features(as_dtype(build(20_011), torch.float32), -1), mesh=(2,))
@@ -298,4 +301,7 @@ def test_errors_name_the_argument_and_its_value(ranks, error, message, call):
 
 
 def test_only_the_fused_ops_are_public():
-    assert sorted(meshfold.ops.__all__) == sorted([*OPCHECKS, "attention", "linear_cross_entropy", "sample"])
+    recurrences = ["gated_delta_rule", "mamba2_scan", "selective_scan"]
+    assert sorted(meshfold.ops.__all__) == sorted(
+        [*OPCHECKS, *recurrences, "attention", "linear_cross_entropy", "sample"]
+    )
