@@ -76,7 +76,7 @@ def test_nan_infinity_and_ties(launches, dim):
 
 
 EDGES = [0, -0.0, 0.5, -0.5, 1, -1, 2.5, 20, -20, 88.7, -87, -100, 709, -740, 1e-40, 1e-310, 1e30, INF, -INF, NAN]
-OWN_MATH = [torch.exp, torch.expm1, torch.log, torch.tanh, torch.sigmoid, torch.rsqrt, torch.abs]
+OWN_MATH = [torch.exp, torch.expm1, torch.log, torch.log1p, torch.tanh, torch.sigmoid, torch.rsqrt, torch.abs]
 UNARY = [
     *(torch.sin, torch.erf, torch.log1p, torch.floor, torch.round, torch.frac, torch.neg, torch.isnan, torch.isfinite),
     *(torch.relu, torch.nan_to_num, F.softplus, F.logsigmoid, F.leaky_relu, F.elu, F.hardtanh, torch.logical_not),
@@ -89,6 +89,22 @@ def test_own_math_is_within_a_few_ulps(launches, dtype):
     x = torch.cat([torch.tensor(EDGES, dtype=dtype), *(torch.randn(3000, dtype=dtype) * s for s in (1e-4, 1, 30))])
     limits = torch.finfo(dtype)
     check(launches, lambda x: [f(x) for f in OWN_MATH], x, rtol=4 * limits.eps, atol=limits.tiny)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.exhaustive)])
+def test_other_math_runs_on_vectors_and_is_right_at_the_edges(launches, dtype):
+    def functions(x):
+        names = "exp2 log2 log10 sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc".split()
+        return [*(getattr(x, name)() for name in names), x.abs().lgamma(), x.atan2(x + 1), x.hypot(x + 1), x.abs() ** x]
+
+    x = torch.cat([torch.tensor(EDGES, dtype=dtype), *(torch.randn(1000, dtype=dtype) * s for s in (1e-4, 1, 30))])
+    fused, limits = meshfold.fuse(functions), torch.finfo(dtype)
+    for n, (got, expected) in enumerate(zip(fused(x), functions(x), strict=True)):
+        exact = functions(x.double())[n].to(dtype)  # PyTorch's own sinh and cosh overflow early.
+        expected = expected.where(expected.isfinite(), exact)
+        is_known = expected.isfinite() | ~got.isfinite()
+        torch.testing.assert_close(got[is_known], expected[is_known], rtol=8 * limits.eps, atol=limits.tiny, equal_nan=True)
+    assert launches and "= lane_by_lane" not in fused.passes(x)["source"]
 
 
 def test_an_exponential_does_not_depend_on_its_neighbours(launches):

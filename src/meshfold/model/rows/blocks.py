@@ -119,7 +119,7 @@ class Program:
         found: dict[int, Tensor] = {}
         chosen = [n for n, each in enumerate(wanted) if each]
         for rows in self._blocks(device_type, at_once=is_recorded):
-            with autograd.autograd_of_its_own(device_type):
+            with autograd.autograd_of_its_own("cpu" if device_type == "meta" else device_type):
                 block = self._cut(by_row, rows) if is_recorded else self._cut([x.detach() for x in by_row], rows)
                 for n in () if is_recorded else chosen:
                     block[n] = block[n].detach().requires_grad_()

@@ -141,3 +141,9 @@ template <class V> INLINE V log(V x) {
   const V y = n * F::ln2_high + (f - (s * (f - z * log_series<1>(z)) - n * F::ln2_low));
   return x > 0 ? (x == T(infinity()) ? x : y) : x == 0 ? filled<V>(-infinity()) : filled<V>(not_a_number());
 }
+
+// The sum loses low bits of x, which the logarithm's slope puts back.
+template <class V> INLINE V log1p(V x) {
+  const V sum = 1 + x, y = log(sum);
+  return sum == 1 ? x : y - y == 0 ? y + (x - (sum - 1)) / sum : y;
+}
