@@ -103,8 +103,20 @@ def test_other_math_runs_on_vectors_and_is_right_at_the_edges(launches, dtype):
         exact = functions(x.double())[n].to(dtype)  # PyTorch's own sinh and cosh overflow early.
         expected = expected.where(expected.isfinite(), exact)
         is_known = expected.isfinite() | ~got.isfinite()
-        torch.testing.assert_close(got[is_known], expected[is_known], rtol=8 * limits.eps, atol=limits.tiny, equal_nan=True)
+        torch.testing.assert_close(
+            got[is_known], expected[is_known], rtol=8 * limits.eps, atol=limits.tiny, equal_nan=True
+        )
     assert launches and "= lane_by_lane" not in fused.passes(x)["source"]
+
+
+@pytest.mark.parametrize("length", [5000, pytest.param(140_000, marks=pytest.mark.exhaustive)])
+def test_a_costly_value_is_computed_once_for_all_passes_over_a_row_that_fits_the_cache(launches, length):
+    def scores(x):
+        y = F.softplus(x)
+        return (y.softmax(-1) * y).sum(-1), y - y.mean(-1, keepdim=True)
+
+    check(launches, scores, x := torch.randn(3, length))
+    assert (meshfold.fuse(scores).passes(x)["nest"].count("log1p") == 1) == (length == 5000)
 
 
 def test_an_exponential_does_not_depend_on_its_neighbours(launches):

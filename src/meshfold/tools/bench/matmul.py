@@ -28,6 +28,11 @@ def _policy(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return log_p.gather(-1, labels[:, None])[:, 0] - (log_p.exp() * log_p).sum(-1)
 
 
+def _spread(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    scores = F.softplus(x @ weight.T)
+    return (scores.softmax(-1) * scores).sum(-1) + scores.var(-1)
+
+
 def _step(function: Callable[..., Tensor], x: Tensor, weight: Tensor, labels: Tensor) -> list[Any]:
     leaves = [each.detach().requires_grad_() for each in (x, weight)]
     result = function(*leaves, labels)
@@ -52,8 +57,11 @@ def measured(arena: Arena) -> Iterator[Row]:
         x, labels = (distribute(each, arena.mesh, [Replicate()]) for each in given)
         return partial(_step, function, x, sharded, labels)
 
-    fused = fuse(_policy, target=device)
-    jobs = ("linear cross entropy", _loss, ops.linear_cross_entropy, 3), ("log-probs and entropy", _policy, fused, 4)
+    jobs = (
+        ("linear cross entropy", _loss, ops.linear_cross_entropy, 3),
+        ("log-probs and entropy", _policy, fuse(_policy, target=device), 4),
+        ("softplus, weighted sum and variance", _spread, fuse(_spread, target=device), 4),
+    )
     for name, plain, ours, count in jobs:
         (x, labels), logits = batch(tokens), own.new_zeros((tokens, len(own)))
         few = x[:64], labels[:64]

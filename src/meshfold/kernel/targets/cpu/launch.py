@@ -16,7 +16,13 @@ from meshfold.kernel.passes.segment import Buffer
 from meshfold.kernel.passes.stage import Binding, Stage
 from meshfold.kernel.targets.base import Kernel, Launch, Target
 from meshfold.kernel.targets.cpu.printer import print_cpp
-from meshfold.kernel.targets.cpu.scheduler import element_bytes, has_short_rows, schedule_for_cpu, vector_bytes
+from meshfold.kernel.targets.cpu.scheduler import (
+    element_bytes,
+    has_short_rows,
+    keeps_rows,
+    schedule_for_cpu,
+    vector_bytes,
+)
 from meshfold.kernel.targets.cpu.toolchain import Compiler, find_compiler
 from meshfold.kernel.targets.memory import with_huge_pages
 
@@ -35,8 +41,8 @@ def _generate(stage: Stage, schedule: Schedule) -> Kernel:
 
 
 @lru_cache(maxsize=1024)
-def _automatic(stage: Stage, width: int, short_rows: bool) -> Kernel:
-    return _generate(stage, schedule_for_cpu(stage, width // element_bytes(stage), short_rows))
+def _automatic(stage: Stage, width: int, short_rows: bool, is_kept: bool) -> Kernel:
+    return _generate(stage, schedule_for_cpu(stage, width // element_bytes(stage), short_rows, is_kept))
 
 
 @lru_cache(maxsize=1024)
@@ -76,7 +82,9 @@ class Cpu(Target):
     def generate(self, stage: Stage, binding: Binding, schedule: Schedule | None) -> Kernel:
         if schedule:
             return _generate(stage, schedule)
-        return _automatic(stage, vector_bytes(), has_short_rows(stage, binding.extents))
+        return _automatic(
+            stage, vector_bytes(), has_short_rows(stage, binding.extents), keeps_rows(stage, binding.extents)
+        )
 
     def load(self, kernel: Kernel, binding: Binding, device: torch.device) -> Launch:
         return CpuLaunch(kernel, binding)

@@ -1,13 +1,15 @@
 """Choose a CPU schedule from a stage's structure, so that one kernel serves every size but that of many short rows."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import compress
 
 import torch
 
 from meshfold.kernel.frontend import fold_code
-from meshfold.kernel.ir.kinds import ACCESSES, TILE_REDUCTIONS, Kind
+from meshfold.kernel.ir.kinds import ACCESSES, MATH_FUNCTIONS, TILE_REDUCTIONS, Kind
 from meshfold.kernel.ir.loops import Dim
 from meshfold.kernel.ir.nodes import Node, walk
 from meshfold.kernel.passes.schedule import Schedule
@@ -25,6 +27,8 @@ _LEAST_TILES_PER_CHUNK = 16
 _SHORT_ROW = 32  # elements; up to here, finishing a row costs more than reading it
 _MANY_ROWS = 4096  # enough to pay for a kernel of their own
 _SHORT_ROW_BLOCK = 16  # vectors of rows that a thread takes at once
+_LONGEST_KEPT_ROW = 1 << 17  # elements; a longer one would not stay in the L2 cache
+_MOST_KEPT_VALUES = 2
 
 
 def vector_bytes() -> int:
@@ -56,14 +60,42 @@ def has_short_rows(stage: Stage, sizes: Sequence[int]) -> bool:
     return stage.reduced[-1] and length <= _SHORT_ROW and rows >= _MANY_ROWS
 
 
-def schedule_for_cpu(stage: Stage, lanes: int, short_rows: bool = False) -> Schedule:
+@lru_cache(maxsize=1024)
+def _costly_inputs_of_folds(stage: Stage) -> list[Node]:
+    """The values with a function such as `exp` in them that several passes over a row would each compute."""
+    rounds = stage.fold_rounds()
+    passes = [[arg for fold in folds for arg in fold.args] for folds in rounds]
+    passes.append([value for access, value in stage.writes if stage.accesses[access].strides[-1] != 0])
+
+    def is_costly(value: Node) -> bool:
+        steps = list(walk([value]))
+        varies = any(each.op is Kind.LOAD and stage.accesses[each.index].strides[-1] != 0 for each in steps)
+        is_early = all(each.op is not Kind.DOMAIN_FOLD for each in steps)
+        return varies and is_early and any(each.op in MATH_FUNCTIONS for each in steps)
+
+    uses = Counter(each for roots in passes for each in {*walk(roots, lambda x: x.op is not Kind.DOMAIN_FOLD)})
+    repeated = [each for each in stage.names() if uses[each] > 1 and is_costly(each)]
+    inner = {arg for each in repeated for arg in each.args}
+    return [each for each in repeated if each not in inner][:_MOST_KEPT_VALUES]
+
+
+def keeps_rows(stage: Stage, sizes: Sequence[int]) -> bool:
+    """Whether to compute those values once for each row, and hold them in the cache."""
+    if not stage.reduced[-1] or all(stage.reduced) or math.prod(compress(sizes, stage.reduced)) > _LONGEST_KEPT_ROW:
+        return False
+    return bool(_costly_inputs_of_folds(stage))
+
+
+def schedule_for_cpu(stage: Stage, lanes: int, short_rows: bool = False, is_kept: bool = False) -> Schedule:
     schedule = Schedule(stage)
     kept = [dim for dim in schedule.axes if not dim.reduced]
     reduced = [dim for dim in schedule.axes if dim.reduced]
     if short_rows:
         _row_per_lane(schedule, stage, kept, reduced, lanes)
     elif stage.reduced[-1]:
-        _along_rows(schedule, kept, reduced, lanes)
+        rows = _along_rows(schedule, kept, reduced, lanes)
+        for value in _costly_inputs_of_folds(stage) if is_kept else ():
+            schedule.compute_at(stage.names()[value], rows[0])
     else:
         _across_columns(schedule, kept, reduced, lanes)
     return schedule
@@ -77,8 +109,8 @@ def _tiles(schedule: Schedule, reduced: list[Dim], length: int) -> tuple[Dim, Di
     return chunks, tiles, elements
 
 
-def _along_rows(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: int) -> None:
-    """Neighbours in memory are reduced together: lanes run along the row."""
+def _along_rows(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: int) -> list[Dim]:
+    """Neighbours in memory are reduced together: lanes run along the row. Gives the loop over rows, if any."""
     rows = [schedule.merge(*kept)] if kept else []
     chunks, tiles, elements = _tiles(schedule, reduced, _ROW_TILE)
     steps, step = schedule.split(elements, _ACCUMULATORS * lanes)
@@ -90,6 +122,7 @@ def _along_rows(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: 
     schedule.prefetch(_PREFETCH)
     for dim in rows:
         schedule.bind(dim, "parallel")
+    return rows
 
 
 def _across_columns(schedule: Schedule, kept: list[Dim], reduced: list[Dim], lanes: int) -> None:
