@@ -11,6 +11,7 @@ from meshfold.folds import Fold, RuleError
 from meshfold.mesh.plan.reports import GatherError, GatherWarning
 from meshfold.model.wrap import shard_input
 from meshfold.tools.explain import explain
+from meshfold.tools.memory import imagined_mesh
 from meshfold.tools.traffic import traffic
 from meshfold.tools.verify import VerificationError, verify
 
@@ -29,6 +30,7 @@ __all__ = [
     "from_array",
     "fuse",
     "hf",
+    "imagined_mesh",
     "kernel",
     "ops",
     "rule",

@@ -20,11 +20,12 @@ from meshfold._version import __version__
 from meshfold.cli.options import positive
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
 from meshfold.tools import launch
-from meshfold.tools.bench import attention, gpu_model, lengths, local, matmul, model, pieces, sharded, steps
+from meshfold.tools.bench import attention, gpu_model, lengths, local, longest, matmul, model, pieces, sharded, steps
 from meshfold.tools.bench.race import Row, Settings
 from meshfold.tools.tables import table
 
 _ALONE = local.SUITES | model.SUITES | gpu_model.SUITES | {"attention-model": attention.modelled}
+_ALONE |= {"longest": longest.modelled}
 _ON_MESH = sharded.SUITES | {"attention": attention.measured, "matmul": matmul.measured, "across": pieces.measured}
 _ON_MESH |= {"lengths": lengths.measured}
 _ON_MESH |= {"steps": steps.measured}
@@ -93,8 +94,10 @@ def main(options: argparse.Namespace) -> int:
         options.parser.error("--device cuda needs a GPU")
     options.device = options.device or ("cuda" if torch.cuda.device_count() >= options.ranks else "cpu")
     settings, chosen = Settings(options.device, options.rounds, options.shrink), options.suites or _SUITES
-    if "steps" in chosen and not importlib.util.find_spec("transformers"):
-        options.parser.error("the suite 'steps' needs transformers: install meshfold[examples], or name other suites")
+    if (needing := {"steps", "longest"}.intersection(chosen)) and not importlib.util.find_spec("transformers"):
+        options.parser.error(
+            f"the suite {min(needing)!r} needs transformers: install meshfold[examples], or name others"
+        )
     on_mesh, found = [name for name in chosen if name in _ON_MESH], {}
     if launch.is_rank():
         found = _as_rank(on_mesh, settings, options.json)

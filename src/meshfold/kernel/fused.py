@@ -4,6 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
@@ -151,3 +152,7 @@ def local_kernel(function: Callable[Arguments, Returned]) -> Callable[Arguments,
         return function(*args, **kwargs)
 
     return run
+
+
+def runs_local_kernel(frame: FrameType) -> bool:
+    return frame.f_code.co_qualname == "local_kernel.<locals>.run"

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -24,13 +25,13 @@ from meshfold.dtensor.dispatch.table import DECLARED, bypassed, running_way
 from meshfold.mesh.comm.communicator import running_mechanism
 from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
+from meshfold.tools.memory import MOST_RANKS, is_imagining, is_wrapped_on_meta, peak_of
 from meshfold.tools.meter import Listener
 from meshfold.tools.tables import table
 
 Transfers = list[groups.Transfer]
 Placements = Sequence[Sequence[Placement] | None]
 
-MOST_RANKS = 2**17  # planning looks at the shard of every rank
 MOST_ELEMENTS = 2**56  # so that the bytes of a widened copy can be counted in 64 bits
 
 _FOOTNOTE = (
@@ -253,17 +254,36 @@ def explanation(found: Sequence[Step]) -> str:
     return "\n".join([*text, *remaining, "", _FOOTNOTE])
 
 
+def _is_about_memory(fn: Callable[..., Any], given: Sequence[Tensor]) -> bool:
+    if is_wrapped_on_meta(fn):
+        return True
+    return not any(isinstance(x, DTensor) for x in given) and (is_imagining.get() or any(x.is_meta for x in given))
+
+
 def explain(
     fn: Callable[..., Any],
     *args: Any,
     mesh: Mapping[str, int] | Sequence[int] | None = None,
     placements: Placements | None = None,
+    **kwargs: Any,
 ) -> None:
     """Print each op of `fn(*args)`: placements, algorithm, collectives and bytes, beside those of stock DTensor.
 
     On DTensors, all ranks must call this. `fn` runs once, and the first rank prints. With `mesh`, such as
     `{"dp": 128, "tp": 8}`, and `placements`, a list for each tensor, it needs only shapes: use meta tensors.
+
+    For a model from `shard_input` on meta tensors, it instead prints a rank's peak memory in a training step, and the
+    lines that hold the most. `fn` is that model, or a function that takes a step with it. See `imagined_mesh`.
+    Other keywords are passed on to `fn`.
     """
-    text = explanation(steps(fn, args, mesh, placements))
+    if mesh is None and placements is None and _is_about_memory(fn, _tensors((args, kwargs))):
+        try:
+            print(peak_of(fn, *args, **kwargs))
+        except (RuntimeError, NotImplementedError) as error:
+            if _needs_values(error):
+                error.add_note("On meta tensors, explain cannot follow a model whose shapes depend on values.")
+            raise
+        return
+    text = explanation(steps(partial(fn, **kwargs), args, mesh, placements))
     if mesh is not None or not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
         print(text)

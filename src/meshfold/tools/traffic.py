@@ -114,7 +114,9 @@ class Traffic:
         return "\n\n".join(table(rows, right=range(3)) for rows in parts)
 
 
-class _Recorder(Listener):
+class Recorder(Listener):
+    """It knows the op and the line that are running, also in a backward."""
+
     def __init__(self, found: Traffic) -> None:
         super().__init__()
         self._found, self._nodes = found, stack.nodes_made()
@@ -130,8 +132,9 @@ class _Recorder(Listener):
             self._paths[root] = {id(each): re.sub(r"\.\d+(?=\.|$)", ".*", name) for name, each in named}
         return _Cause("", _line(frames, True), module=self._paths[root].get(id(modules[0]), type(modules[0]).__name__))
 
-    def _cause(self, unnamed: str) -> _Cause:
-        frames = list(stack.outward(sys._getframe()))
+    def cause(self, unnamed: str) -> _Cause:
+        # With this frame in the list there would be a cycle, which would keep the tensors of all frames alive.
+        frames = list(stack.outward(sys._getframe(1)))
         own = stack.library_frames(frames)
         node, implicit = stack.running_node(), stack.is_implicit(own)
         op = stack.outermost_op(own)
@@ -142,16 +145,16 @@ class _Recorder(Listener):
 
     def heard(self, transfer: groups.Transfer | None) -> None:
         if (made := stack.nodes_made()) != self._nodes and stack.running_node() is None:
-            cause = self._cause("")
+            cause = self.cause("")
             for number in range(max(self._nodes, made - 64), made):
                 self._forward.store(number, cause)
             self._nodes = made
         if transfer:
-            self._found._add(self._cause(transfer.name), transfer)
+            self._found._add(self.cause(transfer.name), transfer)
 
 
 @contextmanager
 def traffic() -> Iterator[Traffic]:
     """Record this rank's collectives inside a `with` block, whoever makes them. It slows every op down."""
-    with _Recorder(found := Traffic()):
+    with Recorder(found := Traffic()):
         yield found

@@ -67,14 +67,14 @@ _imagined = itertools.count(1)
 
 
 @contextmanager
-def imagined_mesh(shape: Sequence[int], names: Sequence[str] | None) -> Iterator[DeviceMesh]:
+def imagined_mesh(shape: Sequence[int], names: Sequence[str] | None, device: str = "cuda") -> Iterator[DeviceMesh]:
     """The first rank of a mesh of GPUs that do not exist, for tensors on the meta device."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     with threaded_world():
         dist.init_process_group("fake", rank=0, world_size=math.prod(shape), store=FakeStore())
         try:
-            mesh = init_device_mesh("cuda", tuple(shape), mesh_dim_names=tuple(names) if names else None)
+            mesh = init_device_mesh(device, tuple(shape), mesh_dim_names=tuple(names) if names else None)
             mesh._thread_id, mesh._hash = -next(_imagined), None  # or DTensor's caches would take it for a real one
             yield mesh
         finally:
