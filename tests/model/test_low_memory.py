@@ -72,6 +72,8 @@ class Products(Listener):
 
     def run(self, func, args, kwargs):
         result = func(*args, **kwargs)
+        if func.is_view:
+            return result
         if isinstance(result, torch.Tensor) and result.is_floating_point() and result.ndim > 1 and not result.is_meta:
             self.largest = max(self.largest, result.untyped_storage().nbytes() // result.element_size())
             if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):

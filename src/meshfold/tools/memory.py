@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -101,6 +101,14 @@ def _on_device(*values: Any) -> list[Tensor]:
     return [x for x in tensors_in(*values) if type(x) in (Tensor, nn.Parameter) and x.is_meta]
 
 
+class _Kernel(NamedTuple):
+    """A function that on the CPU is one generated kernel, so that only its results take memory."""
+
+    place: Place
+    found: Counter[Place]  # what was held when it began
+    made: set[int]
+
+
 class _Memory(Recorder):
     """Counts each storage from the op that makes it until it is freed. It also does what meta tensors cannot."""
 
@@ -108,6 +116,7 @@ class _Memory(Recorder):
         super().__init__(Traffic())
         self._peak, self._by_place, self._total, self._most, self._on_host = peak, Counter[Place](), 0, 0, 0
         self._live: dict[int, tuple[Place, int]] = {}
+        self._kernel: _Kernel | None = None
 
     def _here(self, op: str) -> Place:
         cause = self.cause(op)
@@ -145,8 +154,15 @@ class _Memory(Recorder):
             self._look("FSDP")
 
     def _look(self, op: str) -> None:
-        if self._total > self._most and not _is_in_kernel():
+        if self._total > self._most:
             self._most, self._peak.by_place, self._peak.reached_at = self._total, self._by_place.copy(), self._here(op)
+
+    def _after_kernel(self, kernel: _Kernel) -> None:
+        """Its results were there together with all that it found, of which some may since have been freed."""
+        for place, nbytes in (self._live[key] for key in kernel.made if key in self._live):
+            kernel.found[place] += nbytes
+        if (total := kernel.found.total()) > self._most:
+            self._most, self._peak.by_place, self._peak.reached_at = total, kernel.found, kernel.place
 
     def _offloaded(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         made, nbytes = torch.zeros((), dtype=dtype).expand(tuple(shape)), math.prod(shape) * dtype.itemsize
@@ -168,17 +184,24 @@ class _Memory(Recorder):
         return args[0] if name == "copy_" and read and args[0].is_cpu else func(*args, **kwargs)
 
     def run(self, func: dispatch.Overload, args: Any, kwargs: Any) -> Any:
+        name, is_in_kernel = dispatch.op_name(func), _is_in_kernel()
         self.count_as_old(read := _on_device(*args, *kwargs.values()))
-        result = self._result(name := dispatch.op_name(func), func, args, kwargs, read)
+        if self._kernel and not is_in_kernel:
+            self._after_kernel(self._kernel)
+        if not (self._kernel and is_in_kernel):
+            self._kernel = _Kernel(self._here(name), self._by_place.copy(), set()) if is_in_kernel else None
+        result = self._result(name, func, args, kwargs, read)
         for storage in (x.untyped_storage() for x in _on_device(result)):
             if id(storage) not in self._live:
                 self._add(storage, self._here(name) if storage.nbytes() >= _FEWEST_BYTES_TO_TRACE else _SMALL)
-        self._look(name)
+                if self._kernel:
+                    self._kernel.made.add(id(storage))
+        if not is_in_kernel:
+            self._look(name)
         return result
 
 
 def _is_in_kernel() -> bool:
-    """On the CPU such a function is one generated kernel, and its steps take no memory."""
     return not is_accelerator("meta") and any(map(fused.runs_local_kernel, stack.outward(sys._getframe())))
 
 

@@ -56,7 +56,7 @@ class Program:
         self.exit = root.rows.exit(root.features, root.dtype)
         self._features, self._inputs = root.features, [x.features if x.rows else None for x in stored]
         self._last_uses = {slot: n for n, (_, args) in enumerate(self.steps) for slot in args}
-        self._shape = root.rows.layout().local_shape(communicator(root.rows.mesh).coordinate)
+        self._shape = root.rows.local_shape
         self._widest = max(x.width for x in nodes if x.rows)
         self._input_width = max(x.width for x in stored if x.rows)
         self._largest_matrix = max((x.width for x in stored if not x.rows), default=0)
@@ -75,7 +75,9 @@ class Program:
         count = math.prod(self._shape)
         by_share = int(_SHARE_OF_INPUT * count * self._input_width) // max(self._widest, 1)
         length = max(block_length(self._widest, self._largest_matrix, device_type), by_share, count * at_once)
-        return [slice(start, start + length) for start in range(0, count, length)]
+        # Blocks are equal, and rather a little longer, since each reads all weights and adds to their gradients.
+        blocks = max(round(count / length), 1) if count else 0
+        return [slice(count * n // blocks, count * (n + 1) // blocks) for n in range(blocks)]
 
     def _by_row(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         count, pairs = math.prod(self._shape), zip(inputs, self._inputs, strict=True)
@@ -155,7 +157,7 @@ class _InBlocks(dispatch.AutogradFunction):
         if target is not None:
             ctx.mark_dirty(target)
             return target
-        shape = layout.local_shape(communicator(ctx.mesh).coordinate)
+        shape = *program.rows.local_shape, *layout.shape[len(program.rows.shape) :]
         return dtensor.wrap(placeholder(shape, layout.dtype, inputs[0].device), program.exit.spec)
 
     @staticmethod

@@ -15,16 +15,19 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
-from meshfold._cache import cached_property
+from meshfold._cache import BoundedCache, cached_property
 from meshfold._torch import dtensor, hook
 from meshfold._torch.saved.once import Kept
 from meshfold._torch.saved.saving import snapshot
-from meshfold.dtensor.boundary import Entry, Exit, enter, layout_of, layout_on, leave, on_mesh
+from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, layout_on, leave, on_mesh
+from meshfold.dtensor.keys import plan_cache
 from meshfold.mesh.layout import Layout
 
 Shape = tuple[int, ...]
 
 VERY_WIDE = 8  # Logits are more than this many times as wide as their input, and a feed-forward block is not.
+
+_exits: BoundedCache[Exit] = plan_cache(256)
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,14 @@ class Rows:
         return layout_on(self.mesh, (*self.shape, *features), dtype, self.placements)
 
     def exit(self, features: Shape, dtype: torch.dtype) -> Exit:
-        layout = self.layout(features, dtype)
-        return Exit(self.mesh, layout, layout)
+        if (found := _exits.get(key := (self, id(self.mesh), features, dtype))) is None:
+            layout = self.layout(features, dtype)
+            found = _exits.store(key, Exit(self.mesh, layout, layout))
+        return found
+
+    @cached_property
+    def local_shape(self) -> Shape:
+        return self.layout().local_shape(communicator(self.mesh).coordinate)
 
 
 class Role(Enum):
@@ -85,7 +94,7 @@ class Leaf:
         # A backward gets a weight back from FSDP, so its copy can go as soon as the formula has been computed.
         is_weight = not has_rows and is_recorded and (x.requires_grad or x.ndim > 1)
         self._for_backward = dtensor.local_of(given if is_weight else self.tensor)
-        self.has_rows = has_rows
+        self.has_rows, self._entered = has_rows, dict[tuple[Rows, bool], Tensor]()
 
     @cached_property
     def kept(self) -> Kept:
@@ -93,11 +102,14 @@ class Leaf:
 
     def entered(self, rows: Rows) -> Tensor:
         """This rank's part, which autograd follows. Each rank's rows give a share of a weight's gradient."""
+        if (known := self._entered.get(key := (rows, torch.is_grad_enabled()))) is not None:
+            return known
         layout = of_gradient = layout_of(self.tensor)
         if not self.has_rows:
             shares = rows.layout().sharding_mesh_dims
             of_gradient = layout.placed([Partial() if m in shares else Replicate() for m in range(rows.mesh.ndim)])
-        return enter(self.tensor, Entry(layout, Exit(rows.mesh, of_gradient, of_gradient), fills_in=False))
+        entry = Entry(layout, Exit(rows.mesh, of_gradient, of_gradient), fills_in=False)
+        return self._entered.setdefault(key, enter(self.tensor, entry))
 
 
 @dataclass(eq=False)
@@ -119,14 +131,14 @@ class Node:
         features = tuple(x.shape[len(rows.shape) if has_rows else 0 :])
         return Node(rows if has_rows else None, features, x.dtype, leaf=Leaf(x, rows, has_rows, is_recorded))
 
-    @property
+    @cached_property
     def width(self) -> int:
         return math.prod(self.features)
 
     def has_role(self, role: Role) -> bool:
         return self.step is not None and self.step.role is role
 
-    @property
+    @cached_property
     def is_dense(self) -> bool:
         """Whether it has activations, rather than labels, a mask or a weight."""
         return self.rows is not None and self.dtype.is_floating_point

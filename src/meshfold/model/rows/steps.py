@@ -33,8 +33,9 @@ class _Slot:
 
 
 def _filled(values: Any, tensors: Any) -> Any:
-    if isinstance(values, list | tuple) and not isinstance(values, torch.Size):
-        return (list if isinstance(values, list) else tuple)(_filled(each, tensors) for each in values)
+    if isinstance(values, (list, tuple)) and not isinstance(values, torch.Size):
+        filled = [_filled(each, tensors) for each in values]
+        return filled if isinstance(values, list) else tuple(filled)
     return next(tensors) if values is _Slot or isinstance(values, Tensor) else values
 
 
@@ -64,7 +65,8 @@ class Call:
             (others[-1] if others and not first.ndim else first).device.type,
             self.autocast is not None,
         )
-        with nullcontext() if device_type == "meta" else torch.autocast(device_type, self.autocast, is_cast, False):
+        is_as_now = not is_cast and autocast_on(torch.device(device_type)) is None
+        with nullcontext() if is_as_now else torch.autocast(device_type, self.autocast, is_cast, cache_enabled=False):
             return self.function(*args, **kwargs)
 
 
@@ -176,8 +178,8 @@ class Returns(Enum):
 
 
 def _returned(function: hook.Function, args: Args, kwargs: Kwargs) -> Returns:
-    given = [*map(as_meta, tensors_in(*args, *kwargs.values()))]
     try:
+        given = [*map(as_meta, tensors_in(*args, *kwargs.values()))]
         made = tensors_in(Call.of(function, args, kwargs, torch.device("meta"))(*given))
     except Exception:  # It needs values, or is wrong.
         return Returns.UNKNOWN
@@ -188,7 +190,18 @@ def _returned(function: hook.Function, args: Args, kwargs: Kwargs) -> Returns:
     return Returns.NEW_TENSORS if is_new else Returns.UNKNOWN
 
 
+_returns: BoundedCache[Returns] = keys.plan_cache(1024)
+
+
 def what_it_returns(function: hook.Function, args: Args, kwargs: Kwargs) -> Returns:
     """For a call that writes to nothing. It is tried on meta tensors."""
+    key, given = keys.described(function, args, kwargs)
+    try:
+        known = _returns.get(key := (key, *(x.stride() for x in given if x.layout == torch.strided)))
+    except TypeError:  # An argument cannot be hashed, as a slice cannot before Python 3.12.
+        key, known = (), None
+    if known:
+        return known
     with on_local_tensors(), dispatch.without_dispatch_modes():
-        return _returned(function, args, kwargs)
+        found = _returned(function, args, kwargs)
+    return _returns.store(key, found) if key else found
