@@ -94,8 +94,14 @@ def test_own_math_is_within_a_few_ulps(launches, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.exhaustive)])
 def test_other_math_runs_on_vectors_and_is_right_at_the_edges(launches, dtype):
     def functions(x):
-        names = "exp2 log2 log10 sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc".split()
-        return [*(getattr(x, name)() for name in names), x.abs().lgamma(), x.atan2(x + 1), x.hypot(x + 1), x.abs() ** x]
+        names = "exp2 log2 log10 sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc"
+        return [
+            *(getattr(x, name)() for name in names.split()),
+            x.abs().lgamma(),
+            x.atan2(x + 1),
+            x.hypot(x + 1),
+            x.abs() ** x,
+        ]
 
     x = torch.cat([torch.tensor(EDGES, dtype=dtype), *(torch.randn(1000, dtype=dtype) * s for s in (1e-4, 1, 30))])
     fused, limits = meshfold.fuse(functions), torch.finfo(dtype)

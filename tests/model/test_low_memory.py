@@ -247,6 +247,8 @@ OTHERS = {
     "a second derivative": second_derivative,
     "a tied head": lambda m, x: entropy(m.head(x + m.head.weight[LABELS])),
     "tensors like it": lambda m, x: m.down(torch.ones_like(hidden := m.up(x)) * hidden + hidden.new_ones(())),
+    "a kept memory order": lambda m, x: x.unflatten(2, (2, 3)).transpose(1, 2).pow(2).transpose(1, 2).view(x.shape),
+    "a new leaf": lambda m, x: m.down(m.up(x).detach().mul(2).requires_grad_()),
     "a deep stack": lambda m, x: [x := m.mlp(x) + x for _ in range(4)][-1],
 }
 
@@ -291,6 +293,17 @@ def test_logits_keep_their_values_when_the_weights_change(ranks):
         return whole(entropy(logits)), whole(logits)
 
     torch.testing.assert_close(on(ranks, (3,), job)[0], (entropy(model(X)), model(X)))
+
+
+def test_inference_mode(ranks):
+    model = Model(lambda m, x: m.head(x + m.mlp(m.rms(x))))
+
+    def job(mesh):
+        own = lean(model, mesh)
+        with torch.inference_mode():
+            return whole(in_place(own(X))), whole(own(X)[:, -1].argmax(-1))
+
+    torch.testing.assert_close(on(ranks, (3,), job)[0], (in_place(model(X).detach()), model(X)[:, -1].argmax(-1)))
 
 
 def test_a_weight_written_before_the_backward_raises(ranks):

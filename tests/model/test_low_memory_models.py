@@ -17,11 +17,9 @@ from meshfold.local import matmul
 from meshfold.tools.bench.race import peak_bytes
 from meshfold.tools.memory import peak_of
 
-SMALL = {
-    **{"vocab_size": 200, "hidden_size": 16, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 4},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "use_cache": False, "tie_word_embeddings": True},
-    **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
-}
+SMALL = {"vocab_size": 200, "hidden_size": 16, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 4}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "use_cache": False, "tie_word_embeddings": True}
+SMALL |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 IDS = torch.randint(3, 200, (2, 37), generator=torch.Generator().manual_seed(0))
 
 

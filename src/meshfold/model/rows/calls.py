@@ -98,6 +98,8 @@ def record(function: hook.Function, args: Args, kwargs: Kwargs, writes: bool = F
         x.device_mesh == rows.mesh and is_here(x) if isinstance(x, DTensor) else _is_plain(x, device) for x in given
     ):
         return NotImplemented
+    if function not in _PRODUCTS and not all(_is_row_major(x) for x in given if not _is_whole(x)):
+        return NotImplemented
     call, count = Call.of(function, args, kwargs, device, writes), len(rows.shape)
     tries = ((each, steps.row_by_row(call, each, count, device)) for each in _readings(given, rows))
     operands, found = next((each for each in tries if each[1]), ([], None))
@@ -127,6 +129,12 @@ def record(function: hook.Function, args: Args, kwargs: Kwargs, writes: bool = F
     if any(x.leaf and x.rows and not x.is_dense and x.dtype != torch.bool for x in inputs):
         deferred.compute(made)  # A bad index raises at its call, and on all ranks.
     return made[0] if found.container is None else found.container(made)
+
+
+def _is_row_major(x: Tensor) -> bool:
+    """A formula's tensors are. Otherwise PyTorch would keep the order of `x`, and a later `view` may rely on that."""
+    strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if stride and size != 1]
+    return strides == sorted(strides, reverse=True)
 
 
 def _is_plain(x: Tensor, device: torch.device) -> bool:

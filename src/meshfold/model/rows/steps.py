@@ -140,7 +140,7 @@ def _tried(call: Call, operands: Sequence[Operand], leading_dims: int, device: t
     is_whole_result = isinstance(result, Tensor) or len(made) == len(result)
     if not is_whole_result or any(x.device != blocks[0].device or x.is_complex() or x is given[0] for x in made):
         return None
-    if dtensor.version(blocks[0]):  # It writes, though its spelling does not tell.
+    if dtensor.version(blocks[0]) or (call.writes and not dtensor.version(made[0])):  # Its spelling has misled us.
         return None
     return Found([(tuple(x.shape[leading_dims:]), x.dtype) for x in made], None if made[0] is result else type(result))
 
@@ -157,7 +157,7 @@ def row_by_row(call: Call, operands: Sequence[Operand], leading_dims: int, devic
     except TypeError:  # An argument cannot be hashed.
         return None
     if not known:
-        with on_local_tensors(), torch.no_grad():
+        with on_local_tensors(), torch.inference_mode(False), torch.no_grad():
             known = _found.store(key, (_tried(call, operands, leading_dims, device),))
     return known[0]
 
