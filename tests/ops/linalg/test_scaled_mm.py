@@ -11,7 +11,10 @@ def product(a, b, scale_a, scale_b, bias):
     return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=torch.float32)
 
 
-@pytest.mark.parametrize("by_row", [False, True])
+needs_row_scales = pytest.mark.skipif(torch.__version__ < (2, 13), reason="the CPU has no such kernel")
+
+
+@pytest.mark.parametrize("by_row", [False, pytest.param(True, marks=needs_row_scales)])
 @pytest.mark.parametrize(
     ("of_a", "of_b", "result", "count"), [(S(0), R, S(0), 0), (R, S(0), S(1), 0), (S(1), S(1), R, 1)]
 )
@@ -22,7 +25,7 @@ def test_rows_and_columns_are_free_and_the_inner_dim_is_summed(ranks, by_row, of
     assert (placements_of(seen), collectives(seen)) == ((result,), count)
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 13), reason="the CPU has no such kernel")
+@needs_row_scales
 def test_the_public_spelling(ranks):
     def call(a, b, scale_a, scale_b):
         a, b, kind = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).T, F.ScalingType.RowWise
