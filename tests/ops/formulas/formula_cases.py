@@ -109,12 +109,19 @@ def in_blocks(ids):
     return mask
 
 
+def by_subscripts(ids):
+    mask = as_floats(causal(ids))
+    mask[..., ~windowed(ids)[0, 0]] = LOWEST
+    mask[0, 0, 3][torch.tensor([1, 5])] = torch.tensor([2.0, 3]).double()
+    return mask
+
+
 def with_memory(ids):
     return torch.cat([(ids > 0)[:, None, :, None].expand(-1, -1, -1, 5) | True, packed(ids)[..., 5:]], -1)
 
 
 MASKS = [causal, padded, packed, windowed, chunked, dilated, with_prefix, alibi, expanded, mapped, with_memory]
-MASKS += [written, filled_in_place, in_blocks]
+MASKS += [written, filled_in_place, in_blocks, by_subscripts]
 
 
 def documents(length):

@@ -343,6 +343,17 @@ def test_a_mask_of_meta_tensors_counts_as_causal_if_it_orders_places(ranks):
     assert shapes[0] == (2, 4, 1 << 16, 4)
 
 
+def test_a_chunked_recurrence_is_left_alone(ranks, never_stored):
+    def model(x):
+        with Meter() as meter:
+            pairs = x[..., 0, None].expand(-1, -1, -1, LENGTH).masked_fill(torch.ones(LENGTH, LENGTH).tril() == 0, 0)
+            result = (x @ x.mT * pairs.cumsum(-2)) @ x
+        assert not meter.sent
+        return result
+
+    agree(ranks, model, [torch.randn(2, 6, LENGTH, 4, dtype=torch.float64, requires_grad=True)], {0: 1})
+
+
 def test_a_miss_is_reported_with_its_op(ranks):
     def model(ids):
         return cases.packed(ids).cumsum(-1)

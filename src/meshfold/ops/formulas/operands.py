@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from meshfold import _scope
 from meshfold._torch import dtensor
-from meshfold.dtensor.boundary import layout_on
+from meshfold.dtensor.boundary import layout_of, layout_on
+from meshfold.dtensor.deferred.formulas import views
 from meshfold.dtensor.deferred.formulas.expressions import Expression, Factor, Leaf
 from meshfold.dtensor.deferred.formulas.formula import Formula, moved
 from meshfold.dtensor.deferred.formulas.views import Inexpressible, is_large, widened
@@ -45,6 +46,14 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 def is_sharded(x: Tensor) -> bool:
     return isinstance(x, DTensor) and not dtensor.is_replicated(x)
+
+
+def is_in_blocks(x: Tensor) -> bool:
+    """Whether `x` is data whose long dim is whole on each rank, as in a chunked recurrence. It should stay sharded."""
+    if not (is_sharded(x) and x.is_floating_point()) or Formula.of(x):
+        return False
+    is_cut = [bool(cuts) for size, cuts in zip(x.shape, layout_of(x).cuts, strict=True) if size >= views.LONG]
+    return bool(is_cut) and not any(is_cut)
 
 
 def aligned(x: Tensor, ndim: int) -> Expression:

@@ -58,9 +58,12 @@ def _are_queries_and_keys(left: Tensor, right: Tensor) -> bool:
         return False
     if not (left.is_floating_point() and left.numel() and right.numel()) or _is_weight(left) or _is_weight(right):
         return False
-    has_sharded_keys = isinstance(right, DTensor) and bool(layout_of(right).cuts[-1])
-    is_square, is_batched = rows == columns, min(left.ndim, right.ndim) > 2
-    return (is_square or has_sharded_keys) if is_batched else (is_square and has_sharded_keys)
+    of_left, of_right = ([bool(cuts) for cuts in layout_of(x).cuts] for x in (left, right))
+    if min(left.ndim, right.ndim) < 3:
+        return rows == columns and of_right[-1]
+    # Attention within blocks of the sequence is linear already. Its blocks have a dim of their own.
+    is_in_blocks = not of_left[-2] and (left.ndim > 4 or any(of_left[1:]))
+    return of_right[-1] or (rows == columns and not is_in_blocks)
 
 
 def _placements(left: DTensor, right: DTensor) -> list[Placement]:

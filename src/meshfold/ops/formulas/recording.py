@@ -94,6 +94,14 @@ def _written_back(new: Expression, found: Formula) -> Expression:
     return steps.chosen(inside, new, found.memory.expression)
 
 
+def _written_aside(pure: dispatch.Overload, args: Args, kwargs: Kwargs) -> Expression:
+    """Any write to a small view, such as one row, is computed, and becomes a leaf."""
+    given = tensors_in(*args, *kwargs.values())
+    if has_two_long_dims(args[0].shape) or not args[0].ndim or any(x.requires_grad for x in given):
+        raise Inexpressible
+    return Leaf.of(_with_values(pure, args, kwargs))
+
+
 def _write(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     """The target may be a box within its base, as in `mask[:, :, 5:9, 5:9] = 0`."""
     target, found, pure = args[0], Formula.of(args[0]), spellings.functional(op)
@@ -106,7 +114,10 @@ def _write(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
         raise Inexpressible
     if dispatch.is_pointwise(pure):
         steps.dtype_of(op, args, kwargs)  # which raises if the result does not fit the target's dtype
-    ((new, shape),) = steps.described(pure, args, kwargs)
+    try:
+        ((new, shape),) = steps.described(pure, args, kwargs)
+    except Inexpressible:
+        new, shape = _written_aside(pure, args, kwargs), target.shape
     # Views that exist must be able to follow the new expression.
     may_break_views = new.has_product != old.has_product or found.memory.has_merged_view
     if tuple(shape) != tuple(target.shape) or may_break_views:
@@ -121,9 +132,11 @@ def record(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
         if dispatch.mutates(op):
             return _write(op, args, kwargs)
         given = tensors_in(*args, *kwargs.values())
-        is_mask_step = dispatch.is_pointwise(op) and not any(map(operands.has_scores, given))
-        if is_mask_step and not has_two_long_dims(torch.broadcast_shapes(*(x.shape for x in given))):
-            return NotImplemented  # before any operand is gathered
+        if not any(map(operands.has_scores, given)):  # These tests come before any operand is gathered.
+            if any(map(operands.is_in_blocks, given)):
+                return NotImplemented
+            if dispatch.is_pointwise(op) and not has_two_long_dims(torch.broadcast_shapes(*(x.shape for x in given))):
+                return NotImplemented
         results = steps.described(op, args, kwargs)
         if all(x.has_product or isinstance(x, Factor) or has_two_long_dims(shape) for x, shape in results):
             made = tuple(operands.result(x, shape, given) for x, shape in results)

@@ -78,6 +78,21 @@ def _filled(x: Tensor, value: Any = 0, **options: Any) -> Described:
     return Described(constant(value, _dtype_for(x, options), x.ndim, x.device), x.shape)
 
 
+def _put(x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Described:
+    """`x[mask] = number`, where whole dims may come before the mask."""
+    *whole, mask = indices
+    if accumulate or mask is None or mask.dtype != torch.bool or any(each is not None for each in whole):
+        raise Inexpressible
+    if mask.shape != x.shape[len(whole) :][: mask.ndim] or value.ndim or value.requires_grad or value.dtype != x.dtype:
+        raise Inexpressible
+    if not mask.ndim or mask.device != x.device:
+        raise Inexpressible
+    shape = (*[1] * len(whole), *mask.shape, *[1] * (x.ndim - len(whole) - mask.ndim))
+    where = aligned(mask, mask.ndim).viewed([Reshape(tuple(mask.shape), shape)] if mask.ndim < x.ndim else [])
+    parts = aligned(x, x.ndim), where, aligned(value, x.ndim)
+    return Described(step(aten.masked_fill.Tensor, x.dtype, *parts), x.shape)
+
+
 def chosen(conditions: Sequence[Expression], one: Expression, other: Expression) -> Expression:
     """`one` where all conditions hold."""
     if not conditions:
@@ -238,6 +253,7 @@ _BY_OP: dict[dispatch.Overload, Callable[..., Any]] = {
     aten.constant_pad_nd.default: _padded,
     aten.flip.default: _flipped,
     aten.repeat.default: _repeated,
+    aten.index_put.default: _put,
     aten.index.Tensor: _looked_up,
     aten.embedding.default: _embedded,
     aten._softmax.default: _softmax,

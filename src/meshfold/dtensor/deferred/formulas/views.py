@@ -11,7 +11,9 @@ from torch import Tensor
 from meshfold._cache import cached_property
 from meshfold._torch import dispatch
 
-LONG = 256  # A tensor is large if two of its dims are this long. Below that, storing a mask is quicker.
+# A tensor is large if two of its dims are this long. A smaller mask is quicker to store, and the blocks of a chunked
+# recurrence, which often have 256 positions, must not count.
+LONG = 257
 
 
 class Inexpressible(Exception):
