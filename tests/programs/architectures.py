@@ -50,7 +50,7 @@ SMALL = {
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 4),
     **dict.fromkeys(("head_dim", "d_kv", "d_head", "v_head_dim", "qk_rope_head_dim", "qk_nope_head_dim"), 8),
     **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "rotary_dim"), 8),
-    **dict.fromkeys(("max_position_embeddings", "n_positions", "max_seq_len"), 1024),
+    **dict.fromkeys(("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions"), 1024),
     **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace", "bos_token_id"), 1),
     "vocab_size": WORDS,
     "pad_token_id": 0,
@@ -84,7 +84,11 @@ def shrunk(config, sizes, narrowing):
     """The arguments that make `config` small, and the configs inside it too."""
     default = config.to_dict()
     changed = {key: new for key, new in sizes.items() if key in default and not isinstance(default[key], list)}
-    changed |= {key: 0.0 for key, value in default.items() if type(value) is float and re.search("drop|jitter", key)}
+    changed |= {
+        key: 0.0
+        for key, value in default.items()
+        if type(value) is float and re.search("drop|jitter|mask_.*_prob", key)
+    }
     if "conv_dim" in default:
         changed["conv_dim"] = (16,) * len(default["conv_dim"])
     if isinstance(default.get("depths"), list):  # stages of a vision model, whose widths go with its heads

@@ -354,6 +354,18 @@ def test_a_chunked_recurrence_is_left_alone(ranks, never_stored):
     agree(ranks, model, [torch.randn(2, 6, LENGTH, 4, dtype=torch.float64, requires_grad=True)], {0: 1})
 
 
+def test_an_expanded_formula_is_stored_as_a_view(ranks, small):
+    def model(q, k, v, ids, table):
+        rows, columns = cases.grid(ids)
+        return q.gather(-1, (rows - columns).clamp(0, 3).expand(2, 4, -1, -1)) * cases.causal(ids).expand(2, 4, -1, -1)
+
+    def strides(ids):
+        return torch.tensor(Formula.of(cases.causal(ids).expand(2, 4, -1, -1)).stored().to_local().stride())
+
+    agree(ranks, model, attention_inputs())
+    assert sharded(ranks, strides, [documents(LENGTH)], {})[0].tolist() == [0, 0, LENGTH, 1]
+
+
 def test_a_miss_is_reported_with_its_op(ranks):
     def model(ids):
         return cases.packed(ids).cumsum(-1)

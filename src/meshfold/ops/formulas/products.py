@@ -54,7 +54,7 @@ def _is_weight(x: Tensor) -> bool:
 def _are_queries_and_keys(left: Tensor, right: Tensor) -> bool:
     """The result must outgrow both. It is square, or else its columns are sharded positions."""
     (rows, features), columns = left.shape[-2:], right.shape[-1]
-    if min(rows, columns) < views.LONG or min(rows, columns) <= features or features != right.shape[-2]:
+    if min(rows, columns) < views.LONG or not 1 < features < min(rows, columns) or features != right.shape[-2]:
         return False
     if not (left.is_floating_point() and left.numel() and right.numel()) or _is_weight(left) or _is_weight(right):
         return False

@@ -150,13 +150,15 @@ def _values(x: Tensor, found: Formula, beside: DTensor | None) -> Tensor:
     if beside is None or expression.has_product or isinstance(expression, Factor) or x.ndim > beside.ndim:
         return found.stored()
     mesh, extra = beside.device_mesh, beside.ndim - x.ndim
+    shape = [size if expression.varies_along(dim) else 1 for dim, size in enumerate(x.shape)]
     placements = [
         dtensor.make_shard(cut[0] - extra, cut[1])
-        if cut and cut[0] >= extra and x.shape[cut[0] - extra] > 1
+        if cut and cut[0] >= extra and shape[cut[0] - extra] > 1
         else Replicate()
         for cut in map(dtensor.sharding, beside.placements)
     ]
-    return storing.stored(expression, mesh, layout_on(mesh, x.shape, x.dtype, placements), found.memory.device)
+    made = storing.stored(expression, mesh, layout_on(mesh, shape, x.dtype, placements), found.memory.device)
+    return made if made.shape == x.shape else made.expand(x.shape)
 
 
 def _with_values(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:

@@ -9,7 +9,7 @@ inputs as it did the first time. Only a call that may write to the memory, or ha
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -105,12 +105,24 @@ class Formula(Deferred):
             self._seen, self._expression, self._stored = self.memory.expression, found, None
         return self._expression
 
+    def _stored_layout(self) -> Layout:
+        """An expanded view is stored as one, with a size of 1 along the dims in which nothing varies."""
+        expression, layout = self.expression, self.layout
+        if expression.has_product or isinstance(expression, Factor) or all(link.is_writable for link in self.path):
+            return layout
+        for dim, cuts in enumerate(layout.cuts):
+            layout = layout if cuts or expression.varies_along(dim) else layout.resized(dim, 1)
+        return layout
+
     def stored(self) -> DTensor:
         """An ordinary tensor with the values, to be read only. All ranks call this."""
         expression = self.expression
         if self._stored is None:
             self._report()
-            self._stored = storing.stored(expression, self.memory.mesh, self.layout, self.memory.device)
+            self._stored = storing.stored(expression, self.memory.mesh, self._stored_layout(), self.memory.device)
+            if self._stored.shape != self.layout.shape:
+                with copies.below_autograd():
+                    self._stored = cast(DTensor, self._stored.expand(self.layout.shape))
         return dtensor.detached_alias(self._stored)
 
     def report(self) -> None:
@@ -119,9 +131,10 @@ class Formula(Deferred):
 
     def cost(self) -> str | None:
         """Repeated keys, or one row of a mask, cost what the model has asked for."""
-        if isinstance(self.expression, Factor) or not has_two_long_dims(self.layout.shape):
+        layout = self._stored_layout()
+        if isinstance(self.expression, Factor) or not has_two_long_dims(layout.shape):
             return None
-        return f"stores {reports.format_bytes(self.layout.largest_shard * self.layout.dtype.itemsize)} on each rank"
+        return f"stores {reports.format_bytes(layout.largest_shard * layout.dtype.itemsize)} on each rank"
 
     def compute(self) -> None:
         memory = self.memory
