@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import whole_models
-from support import R, S, agree, leaf, on, sent
+from support import R, S, agree, exhaustive_except, leaf, on, sent
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
@@ -78,7 +78,7 @@ FILLED = {
 }
 
 
-@pytest.mark.parametrize("name", FILLED)
+@pytest.mark.parametrize("name", exhaustive_except(FILLED, "views", "a mask", "one-hot", "read", "checkpoint"))
 def test_sharded_data_gives_a_constant_its_layout_and_no_data_is_sent(gloo, name):
     function, dim = FILLED[name]
     placements, count = compared(gloo, function)

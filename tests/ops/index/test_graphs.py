@@ -46,7 +46,7 @@ LAYERS |= {f"{how} with self": reduced(how, True) for how in ("sum", "mean", "am
 LAYERS |= {"attention": attention, "self loops": with_self_loops}
 
 
-@pytest.mark.parametrize("name", exhaustive_except(LAYERS, "mean", "amax", "attention"))
+@pytest.mark.parametrize("name", exhaustive_except(LAYERS, "mean", "attention"))
 @pytest.mark.parametrize("dims", [{0: 0}, {0: 0, 1: 1}], ids=["plain edges", "sharded edges"])
 def test_only_crossing_edges_send_rows(gloo, name, dims):
     x, edges = ring()
@@ -55,6 +55,7 @@ def test_only_crossing_edges_send_rows(gloo, name, dims):
     assert found.sent < 0.25 * x.nbytes + 3 * edges.nbytes * (len(dims) - 1)
 
 
+@pytest.mark.exhaustive
 def test_a_graph_without_locality_sends_each_node_once_to_each_rank(gloo):
     x, _ = ring()
     edges = torch.randint(NODES, (2, 20 * NODES))
@@ -83,6 +84,7 @@ def test_pooling_by_a_whole_index_sends_only_totals(ranks, how):
     assert sent(agree(ranks, pooled, (x, S(0)), (torch.arange(400) // 200, R))) < 0.2 * x.nbytes
 
 
+@pytest.mark.exhaustive
 def test_inference_mode_and_noise_for_each_edge(gloo):
     def layer(x, edges):
         torch.manual_seed(0)

@@ -59,6 +59,7 @@ def test_a_small_flow_sends_a_halo_and_a_turn_is_reported(ranks):
 
 
 @may_gather
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "window",
     [{"kernel_size": 3, "padding": 1}, {"kernel_size": (2, 3), "dilation": 2, "stride": (3, 2), "padding": (0, 2)}],
