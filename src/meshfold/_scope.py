@@ -16,7 +16,7 @@ class Scope:
     mesh: DeviceMesh
     low_memory: bool
     listening: Callable[[], AbstractContextManager[object]]  # Inside, meshfold also sees calls on plain tensors.
-    checked: dict[int, tuple[object, int]] = field(default_factory=dict)  # weights and their versions, by their ids
+    checked: dict[int, tuple[Callable[[], object], int]] = field(default_factory=dict)  # tensors and versions, by id
     # DTensor's hook tries these handlers first, by the function that is called. Each may give NotImplemented.
     handlers: Mapping[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
 

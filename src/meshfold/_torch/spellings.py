@@ -25,6 +25,7 @@ _IN_PYTHON = {
     "__rmatmul__": torch.Tensor,
     "linear_cross_entropy": torch.nn.functional,
 }
+_SIMPLE_COMPOSITES = frozenset({"__getitem__", "contiguous", "log_softmax", "reshape", "softmax"})
 TOTAL_NORM = (torch.nn.utils, "get_total_norm"), (torch.nn.utils.clip_grad, "_get_total_norm")
 _PUBLIC_NAMES = {
     "cross_entropy_loss": "cross_entropy",
@@ -79,6 +80,21 @@ def is_op(function: object) -> bool:
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket | torch.library.CustomOpDef):
         return True
     return isinstance(function, BuiltinFunctionType) and str(function.__module__).partition(".")[0] == "torch"
+
+
+def is_simple(function: Callable[..., Any]) -> bool:
+    """Whether it is a function of PyTorch's, written in C++, that makes no plain tensor on its way."""
+    if (name := getattr(function, "__name__", "")) in _SIMPLE_COMPOSITES:
+        return not isinstance(function, FunctionType)
+    if isinstance(function, FunctionType) or not any(
+        function is each for each in (getattr(torch, name, None), getattr(torch.Tensor, name, None))
+    ):
+        return False
+    overloads = [each for each in spellings(name) if isinstance(each, torch._ops.OpOverload)]
+    usual = (each for each in overloads if "imname" not in str(each._schema))
+    return bool(overloads) and not any(
+        dispatch.is_composite(each) or torch.Tag.inplace_view in each.tags for each in usual
+    )
 
 
 def overload_of(op: object) -> dispatch.Overload:

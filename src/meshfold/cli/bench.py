@@ -20,12 +20,25 @@ from meshfold._version import __version__
 from meshfold.cli.options import positive
 from meshfold.mesh.plan.reports import GatherWarning, format_bytes
 from meshfold.tools import launch
-from meshfold.tools.bench import attention, gpu_model, lengths, local, longest, matmul, model, pieces, sharded, steps
+from meshfold.tools.bench import (
+    attention,
+    gpu_model,
+    host,
+    lengths,
+    local,
+    longest,
+    matmul,
+    model,
+    pieces,
+    sharded,
+    steps,
+)
 from meshfold.tools.bench.race import Row, Settings
 from meshfold.tools.tables import table
 
 _ALONE = local.SUITES | model.SUITES | gpu_model.SUITES | {"attention-model": attention.modelled}
 _ALONE |= {"longest": longest.modelled}
+_ALONE |= {"host": host.measured}
 _ON_MESH = sharded.SUITES | {"attention": attention.measured, "matmul": matmul.measured, "across": pieces.measured}
 _ON_MESH |= {"lengths": lengths.measured}
 _ON_MESH |= {"steps": steps.measured}

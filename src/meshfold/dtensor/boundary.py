@@ -296,7 +296,7 @@ def _replicated_spec(x: Tensor, mesh: DeviceMesh) -> dtensor.Spec:
 
 
 def _on_device(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    return x if x.device.type in (mesh.device_type, "meta") else x.to(mesh.device_type)
+    return x if x.device.type == mesh.device_type or x.is_meta else x.to(mesh.device_type)
 
 
 def replicated(x: Tensor, mesh: DeviceMesh) -> DTensor:

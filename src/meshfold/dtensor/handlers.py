@@ -10,6 +10,7 @@ from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 
 HANDLERS: dict[hook.Function, hook.Handler] = dict(memory.HANDLERS)  # Each may give NotImplemented.
 READERS: set[hook.Function] = set(memory.HANDLERS)  # Their results have no derivative.
+TESTS: dict[hook.Function, Callable[..., bool] | None] = {}  # A handler declines the calls that fail its test.
 # For calls in which plain tensors meet sharded ones. These get them as they are, and may also give NotImplemented.
 TAKE_PLAIN: dict[hook.Function, hook.Handler] = {}
 
@@ -28,6 +29,7 @@ def add(declaration: Declaration) -> None:
         HANDLERS.update(dict.fromkeys(spellings.spellings(f"{declaration.name}_"), partial(in_place.call, declaration)))
     run = deferred.starting(declaration.name, run)
     HANDLERS.update(dict.fromkeys(functions, _only(when, run) if when else run))
+    TESTS.update(dict.fromkeys(functions, when))
 
 
 def _only(when: Callable[..., bool], run: hook.Handler) -> hook.Handler:

@@ -12,6 +12,7 @@ from threading import get_ident
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -31,7 +32,7 @@ from meshfold.dtensor import history
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.dispatch.table import expect_complex_numbers
 from meshfold.dtensor.dispatch.writes import each_by_itself
-from meshfold.dtensor.handlers import HANDLERS, READERS, TAKE_PLAIN
+from meshfold.dtensor.handlers import HANDLERS, READERS, TAKE_PLAIN, TESTS
 from meshfold.dtensor.history import doubted
 from meshfold.dtensor.plain import equality, operands
 from meshfold.dtensor.views import bases, chains
@@ -42,6 +43,8 @@ from meshfold.engine.arguments import Args, Kwargs, tensors_in
 
 _POINTWISE = frozenset({F.relu, F.silu, F.leaky_relu, F.elu, F.dropout})  # Out of place, they call none of our ops.
 _TYPES = (DTensor,)
+_USUAL = frozenset({DTensor, int, float, bool, str, type(None), torch.dtype, torch.Size, slice})
+_GET_ITEM = Tensor.__getitem__  # Its own test finds any tensor in a subscript.
 # The answers of these depend on no values, and are no tensors.
 _QUESTIONS = frozenset(
     {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "layout")}
@@ -54,6 +57,7 @@ class _Traits(NamedTuple):
     """What the hook knows of a function, whatever its arguments."""
 
     is_question: bool
+    is_simple: bool  # Without a handler, it needs nothing around it.
     needs_care: bool
     writes_first: bool  # to its first argument, which it also returns
     reads_all: bool  # of its plain tensors
@@ -71,15 +75,35 @@ def _learn(func: Function) -> _Traits:
     reads_all = equality.reads_all(func) and not writes_first
     name = stack.function_name(func)
     return _traits.store(
-        func, _Traits(func in _QUESTIONS, needs_care, writes_first, reads_all, history.code_of(func), name)
+        func,
+        _Traits(
+            func in _QUESTIONS,
+            spellings.is_simple(func),
+            needs_care,
+            writes_first,
+            reads_all,
+            history.code_of(func),
+            name,
+        ),
     )
 
 
 @stack.entrance
 def torch_function(cls: type, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-    is_question, needs_care, writes_first, reads_all, code, name = _recall(func) or _learn(func)
+    is_question, is_simple, needs_care, writes_first, reads_all, code, name = _recall(func) or _learn(func)
     if is_question:
         return pass_on(func, types, args)
+    keeps_history = _options.current.replicate_plain
+    if is_simple and not (keeps_history or kwargs or alive or doubted or count_modes() or is_transforming()):
+        # With nothing to keep track of, a small op must cost no more than in stock DTensor.
+        for each in args:
+            if type(each) not in _USUAL and not (func is _GET_ITEM and type(each) is tuple):
+                break
+        else:
+            is_declined = func not in HANDLERS or ((test := TESTS.get(func)) and not test(*args))
+            if is_declined and not (unchecked and get_ident() in unchecked):
+                result = pass_on(func, types, args)
+                return _attached(func, args, {}, result) if unattached else result
     kwargs = kwargs or {}
     handler = scope.handlers.get(func) if (scope := running.get()) else None
     if handler and (result := handler(func, args, kwargs)) is not NotImplemented:
@@ -100,7 +124,6 @@ def torch_function(cls: type, func: Function, types: Any, args: Args = (), kwarg
         or (type(func) is FunctionType and func not in HANDLERS and _enters(func, kwargs))
     ):
         return _with_care(func, types, args, kwargs)
-    keeps_history = _options.current.replicate_plain
     if not plain:
         result = _run(func, args, kwargs)
     elif reads_all and keeps_history and operands.are_beside_shards(spread) and not operands.has_sparse(func, plain):
@@ -137,11 +160,13 @@ def _run(func: Function, args: Args, kwargs: Kwargs, allows_plain: bool = True) 
     finally:
         if is_set_here:
             set_takes_plain(False)
-    if unattached:
-        with hook.unhooked():
-            bases.attach(
-                [*tensors_in(result), *map(dtensor.base_of, tensors_in(*spellings.written(func, args, kwargs)))]
-            )
+    return _attached(func, args, kwargs, result) if unattached else result
+
+
+def _attached(func: Function, args: Args, kwargs: Kwargs, result: Any) -> Any:
+    """Tell the views that the call has made how their bases are laid out."""
+    with hook.unhooked():
+        bases.attach([*tensors_in(result), *map(dtensor.base_of, tensors_in(*spellings.written(func, args, kwargs)))])
     return result
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import _functional_collectives
 
 
 def _start(name: str, *args: object) -> Callable[[], Tensor]:
@@ -38,6 +39,13 @@ def all_gather(data: Tensor, ranks: int, group: str) -> Tensor:
 
 def start_all_to_all(data: Tensor, received: list[int], sent: list[int], group: str | None) -> Callable[[], Tensor]:
     return _start("all_to_all_single", data, received, sent, group or process_group(None).group_name)
+
+
+def recorded_all_to_all(pieces: Tensor) -> Tensor:
+    """Among all ranks, as a program written by hand would make it. Autograd follows this."""
+    started = _functional_collectives.all_to_all_single_autograd(pieces, None, None, process_group(None))
+    found: Tensor = _functional_collectives.wait_tensor(started)
+    return found
 
 
 def process_group(name: str | None) -> dist.ProcessGroup:

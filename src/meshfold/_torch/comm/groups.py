@@ -81,6 +81,23 @@ def imagined_mesh(shape: Sequence[int], names: Sequence[str] | None, device: str
             dist.destroy_process_group()
 
 
+@contextmanager
+def pretending(ranks: int, rank: int) -> Iterator[None]:
+    """This process is one of several CPU ranks, and its collectives send nothing. An all-to-all gives zeros."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def arrived(x: torch.Tensor, received: Sequence[int], *others: object) -> torch.Tensor:
+        return x.new_zeros(sum(received), *x.shape[1:])
+
+    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+    try:
+        with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+            library.impl("all_to_all_single", arrived, "CPU")  # The fake group's own refuses uneven pieces.
+            yield
+    finally:
+        dist.destroy_process_group()
+
+
 class Transfer(NamedTuple):
     name: str
     sent: int

@@ -1,5 +1,6 @@
 """Plain operands must be equal on all ranks. This module says when each is compared; `agreement` compares them."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,17 +72,18 @@ def enter(notes: Sequence[Note], meshes: Sequence[DeviceMesh]) -> None:
 
 
 def _unchecked(read: Sequence[Tensor], mesh: DeviceMesh) -> Sequence[Tensor]:
-    """For a call that all ranks make. A model's weight is compared at its first use in each forward."""
+    """For a call that all ranks make. In a model's forward, a tensor is compared once for each of its versions."""
     if (scope := _scope.running.get()) is None or scope.mesh is not mesh or _options.current.check_plain:
         return read
     found = []
     for x in read:
-        if type(x) is not Parameter:
-            found.append(x)
-        elif (known := scope.checked.get(id(x))) is None or known[1] != dtensor.version(x):
-            scope.checked[id(x)] = x, dtensor.version(x)
-            is_gathered = known is None and (own := averagers.get(x)) and own.gathers_weights and own.mesh is mesh
-            found += [] if is_gathered else [x]
+        known, version = scope.checked.get(id(x)), dtensor.version(x)
+        if known and known[0]() is not x:
+            known = None
+        if not known or known[1] != version or (type(x) is not Parameter and x.is_inference()):
+            scope.checked[id(x)] = weakref.ref(x), version
+            own = averagers.get(x) if type(x) is Parameter and not known else None
+            found += [] if own and own.gathers_weights and own.mesh is mesh else [x]
     return found
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial
 
+from meshfold._cache import cached_property
 from meshfold._torch.comm import collectives
 from meshfold.folds import is_accelerator
 from meshfold.mesh.comm.agreement.ledger import Ledger, ledger_of
@@ -66,7 +67,15 @@ class Communicator:
 
     def ledger(self, mesh_dim: int | None) -> Ledger:
         """A `mesh_dim` of None means `world`, here and below."""
-        return ledger_of(self._group(mesh_dim), self.device_type)
+        if mesh_dim is None:
+            return ledger_of(None, self.device_type)
+        return self._ledgers.get(mesh_dim) or self._ledgers.setdefault(
+            mesh_dim, ledger_of(self.groups[mesh_dim], self.device_type)
+        )
+
+    @cached_property
+    def _ledgers(self) -> dict[int, Ledger]:
+        return {}
 
     def compare(
         self, error: Exception | None = None, mesh_dims: Iterable[int] | None = None, waits: bool = False

@@ -53,7 +53,8 @@ def moved(local: Tensor, source: Layout, target: Layout, comm: Communicator) -> 
 
 
 def _move(details: Any, tensors: list[Tensor], shape: list[int]) -> list[Tensor]:
-    (local,), comm = tensors, Communicator(*map(tuple, details[:3]), details[3])  # type: ignore[call-arg, arg-type]
+    (local,), (mesh_shape, coordinate, groups, device_type) = tensors, details[:4]
+    comm = Communicator(tuple(mesh_shape), tuple(coordinate), tuple(groups), device_type)
     source, target = (Layout(comm.shape, placements_in(each), tuple(shape), local.dtype) for each in details[4:])
     return [move(local, source, target, comm)]
 

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from meshfold._torch import dtensor
 from meshfold.engine.op import Gradients, Op, Operand, Saved, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import op
 from meshfold.folds import Dims, LogSumExp, State, Sum, TypedFold, compute_dtype, reusing, uses_library
@@ -133,6 +134,13 @@ op("_log_softmax_backward_data")(partial(SoftmaxBackward, True))
 
 _ALONG = "two numbers a row, and one in the backward"
 
-op("softmax", also=["_softmax"], sends=_ALONG, sample="torch.OP(x, 1)")(partial(Softmax, "plain"))
-op("log_softmax", also=["_log_softmax"], sends=_ALONG, sample="torch.OP(x, 1)")(partial(Softmax, "log"))
+
+def _may_cross_ranks(x: object = None, dim: object = None, *dtype: object, **options: object) -> bool:
+    """Otherwise the ATen op takes the short path, which costs less than a crossing to the shard and back."""
+    return type(dim) is not int or not dtensor.is_whole_along(x, dim)
+
+
+for _name, _kind in ("softmax", "plain"), ("log_softmax", "log"):
+    op(_name, when=_may_cross_ranks, sends=_ALONG, sample="torch.OP(x, 1)")(partial(Softmax, _kind))
+    op(f"_{_name}")(partial(Softmax, _kind))
 op("_safe_softmax", sends=_ALONG, sample="torch.OP(x, 1)")(partial(Softmax, "safe"))
