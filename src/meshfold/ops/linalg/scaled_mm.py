@@ -54,15 +54,19 @@ class ScaledProduct(Op):
 def _product(left: Operand, right: Operand, scales: list[Operand], bias: Operand | None, *others: Operand) -> Op | None:
     """Scales for blocks are laid out in ways that a shard would break."""
     terms: list[Term] = [["row", "inner"], ["inner", "column"]]
+    along: tuple[dict[tuple[int, ...], Term], ...]
     along = {(left.shape[0], 1): ["row", "1"]}, {(1, right.shape[1]): ["1", "column"]}
     for scale, forms in zip([*scales, *others], [*along, *[{}] * len(others)], strict=True):
-        term = ["1"] * scale.ndim if set(scale.shape) <= {1} else forms.get(scale.shape)  # type: ignore[call-overload]
+        term: Term | None = ["1"] * scale.ndim if set(scale.shape) <= {1} else forms.get(scale.shape)
         if term is None or scale.dtype != torch.float32:
             return None
         terms.append(term)
     if bias and bias.shape != right.shape[1:]:
         return None
-    return ScaledProduct([left, right, *scales, *others, *[bias] * bool(bias)], terms + [["column"]] * bool(bias), bias)  # type: ignore[list-item]
+    operands = [left, right, *scales, *others]
+    return (
+        ScaledProduct([*operands, bias], [*terms, ["column"]], bias) if bias else ScaledProduct(operands, terms, None)
+    )
 
 
 def _rehearse(place: int, /, *args: Any, **kwargs: Any) -> Tensor:
