@@ -3,14 +3,17 @@
 Importing this registers PyTorch's PrivateUse1 backend for good, so it belongs in a process of its own.
 """
 
+import sys
 import threading
 import traceback
 from contextlib import contextmanager
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from meshfold.engine.arguments import replaced, tensors_in
 
 _setup_privateuseone_for_python_backend("pretend")
 torch.pretend.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
@@ -37,13 +40,14 @@ def noting():
 
 def _note(kind, what):
     if hasattr(_thread, "notes"):
-        ours = [each for each in traceback.extract_stack() if "/meshfold/" in each.filename]
-        if ours and "/tools/" not in ours[-1].filename:
-            _thread.notes.add((kind, what, f"{ours[-1].filename.rpartition('/meshfold/')[2]}:{ours[-1].lineno}"))
+        places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+        file, line = next((place for place in places if "/meshfold/" in place[0]), (None, None))
+        if file and "/tools/" not in file:
+            _thread.notes.add((kind, what, f"{file.rpartition('/meshfold/')[2]}:{line}"))
 
 
 def _inspect(name, args, kwargs):
-    on_host = [x for x in tree_leaves((args, kwargs)) if type(x) is torch.Tensor and x.is_cpu]
+    on_host = [x for x in tensors_in(args, *kwargs.values()) if type(x) is torch.Tensor and x.is_cpu]
     counts_on_device = name == "repeat_interleave" and kwargs.get("output_size") is None
     if (
         name in _WAITING
@@ -86,9 +90,11 @@ class OnDevice(torch.Tensor):
         _inspect(name, args, kwargs)
         op = torch.ops.aten.conj_physical.default if name == "_conj" else op  # the wrapper has no lazy bit
         leaves = kwargs.get("device") is not None and kwargs["device"].type != DEVICE.type
-        plain_args, plain_kwargs = tree_map_only(cls, lambda x: x.values_on_host, (args, kwargs))
+        tensors = tensors_in(args, *kwargs.values())
+        plain = [x.values_on_host if isinstance(x, cls) else x for x in tensors]
+        plain_args, plain_kwargs = replaced(args, kwargs, plain)
         result = op(*plain_args, **plain_kwargs | ({"device": CPU} if "device" in kwargs and not leaves else {}))
-        given = {id(getattr(x, "values_on_host", x)): x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
+        given = dict(zip(map(id, plain), tensors, strict=True))
 
         def on_device(values):
             if id(values) not in given or not (op._schema.is_mutable or name == "wait_tensor"):
@@ -97,7 +103,9 @@ class OnDevice(torch.Tensor):
                 written.data = cls(values)
             return written
 
-        return result if leaves else tree_map_only(torch.Tensor, on_device, result)
+        if leaves:
+            return result
+        return on_device(result) if torch.is_tensor(result) else tree_map_only(torch.Tensor, on_device, result)
 
 
 def _upload(source, target, non_blocking=False):
