@@ -25,19 +25,15 @@ options = parser.parse_args()
 
 
 def step(model, ids):
-    model.zero_grad()
-    loss = model(input_ids=ids, labels=ids).loss
-    loss.backward()
-    return loss.item()
-
-
-def peak_of_step(model, ids):
-    """The weights, and the most that the allocator hands out besides."""
+    """The loss, the CPU seconds, and the bytes of the weights with the most that the allocator hands out besides."""
     model.zero_grad()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step(model, ids)
+        started = time.process_time()
+        (loss := model(input_ids=ids, labels=ids).loss).backward()
+        seconds = time.process_time() - started
     events = sorted((x.start_ns(), x.nbytes()) for x in profile.kineto_results.events() if x.name() == "[memory]")
-    return sum(weight.nbytes for weight in model.parameters()) + max(itertools.accumulate(n for _, n in events))
+    peak = sum(weight.nbytes for weight in model.parameters()) + max(itertools.accumulate(n for _, n in events))
+    return loss.item(), torch.tensor(seconds), peak
 
 
 dist.init_process_group("gloo")
@@ -49,13 +45,13 @@ ids = torch.randint(model.config.vocab_size, (1, options.length), generator=torc
 without_data = copy.deepcopy(model).to("meta")
 without_data.tie_weights()
 
+step(meshfold.shard_input(model, mesh), ids[:, :32])  # The first step makes plans and kernels.
 for low_memory in (False, True):
     meshfold.shard_input(model, mesh, low_memory=low_memory)
-    peak, started = peak_of_step(model, ids), time.process_time()
-    loss = step(model, ids)
-    dist.all_reduce(seconds := torch.tensor(time.process_time() - started))
+    loss, seconds, peak = step(model, ids)
+    dist.all_reduce(seconds)
     if dist.get_rank() == 0:
-        print(f"low_memory={low_memory}: loss {loss:.5f}, peak {peak / 1e9:.2f} GB, {seconds:.1f} s", flush=True)
+        print(f"low_memory={low_memory}: loss {loss:.5f}, peak {peak / 1e9:.3f} GB, {seconds:.1f} s", flush=True)
 
 is_first = dist.get_rank() == 0
 dist.destroy_process_group()
