@@ -51,8 +51,8 @@ class Ordinary(Changeable):
     def _as_tensor(self) -> Tensor:
         return Tensor.detach(self).requires_grad_(self.requires_grad) if self.is_leaf else self.as_subclass(Tensor)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return str(self._as_tensor().__repr__(tensor_contents=tensor_contents))
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return str(self._as_tensor().__repr__(**options))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_tensor().__reduce_ex__(protocol)

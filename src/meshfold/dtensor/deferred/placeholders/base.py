@@ -85,7 +85,7 @@ class Placeholder(identity.Changeable):
     __slots__ = ()
 
     # Tensor's own forms of these would go on in its code after the class has changed.
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(settle(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -2,10 +2,11 @@
 
 from functools import cache
 from types import FunctionType
+from typing import Any
 
 import torch
 
-from meshfold._torch import dispatch, hook, spellings, stack
+from meshfold._torch import hook, spellings, stack
 from meshfold.engine.arguments import Args, Kwargs
 
 METADATA = frozenset(
@@ -38,7 +39,7 @@ def name_of(func: hook.Function) -> str:
     return str(getattr(func.__self__, "__name__", name)) if name == "get" else name  # type: ignore[attr-defined]
 
 
-def _overloads(name: str) -> list[dispatch.Overload]:
+def _overloads(name: str) -> list[Any]:
     return [each for each in spellings.spellings(name) if hasattr(each, "tags")]
 
 
