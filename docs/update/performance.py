@@ -1,4 +1,4 @@
-"""Rewrite the tables and the chart of performance.md from the output of `meshfold bench --json`."""
+"""Rewrite the tables of performance.md and jobs/memory.md, and the chart, from `meshfold bench --json`."""
 
 import json
 import math
@@ -10,12 +10,13 @@ from meshfold.cli.bench import cells
 
 suites = json.loads(Path(sys.argv[1]).read_text())["suites"]
 page = Path(__file__).parents[1] / "performance.md"
-text = page.read_text()
-for name, rows in suites.items():
-    head, *body = cells(rows)
-    table = "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *body])
-    text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", lambda found, table=table: found[1] + table, text)
-page.write_text(text)
+for each in (page, page.parent / "jobs" / "memory.md"):
+    text = each.read_text()
+    for name, rows in suites.items():
+        head, *body = cells(rows)
+        table = "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *body])
+        text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", lambda found, table=table: found[1] + table, text)
+    each.write_text(text)
 
 
 if "mesh" not in suites:

@@ -31,7 +31,7 @@ RESPELLINGS: dict[str, hook.Function] = {}
 # A formula starts at a wide product, or at the first call of a norm, whose steps would each store all rows.
 _PRODUCTS = F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm, torch.addmm
 _NORMS = Tensor.to, Tensor.float, Tensor.pow, Tensor.__pow__, torch.pow, Tensor.square, F.layer_norm, F.rms_norm
-_STARTS = frozenset({*_PRODUCTS, *_NORMS, torch.layer_norm, torch.rms_norm})
+_STARTS: frozenset[Any] = frozenset({*_PRODUCTS, *_NORMS, torch.layer_norm, torch.rms_norm})
 _OBSERVERS = Tensor.register_hook, Tensor.retain_grad
 _ABOUT_LAYOUT = frozenset({"size", "dim", "numel", "stride", "__len__", "is_contiguous", "is_floating_point"})
 _LIKE_ANOTHER = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
@@ -88,7 +88,7 @@ def _rows_of(function: hook.Function, given: Sequence[Tensor], nodes: Sequence[N
 def record(function: hook.Function, args: Args, kwargs: Kwargs, writes: bool = False) -> Any:
     """Write a call down. NotImplemented if it does not treat each row by itself, or is better made at once."""
     given = tensors_in(*args, *kwargs.values())
-    nodes = [found.node() if (found := followed(x)) else None for x in given]
+    nodes = [watcher.node() if (watcher := followed(x)) else None for x in given]
     if any(followed(x) and not node for x, node in zip(given, nodes, strict=True)):
         return NotImplemented
     if not (rows := _rows_of(function, given, nodes)):

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -84,7 +85,11 @@ class Leaf:
         self._reference, given = reference, on_mesh(x, rows.mesh)
         if has_rows:
             features = tuple(x.shape[len(rows.shape) :])
-            given = given if given.shape[: len(rows.shape)] == rows.shape else given.expand(*rows.shape, *features)
+            given = (
+                given
+                if given.shape[: len(rows.shape)] == rows.shape
+                else cast(DTensor, given.expand(*rows.shape, *features))
+            )
             own = rows.exit(features, x.dtype)
             local = enter(given, Entry(own.computed, Exit(rows.mesh, own.computed, layout_of(given).settled())))
             self.tensor: DTensor = leave([snapshot(local) if local.is_contiguous() else local], [own])[0]

@@ -74,13 +74,12 @@ def _bare_product(node: Node, device: torch.device) -> Node | None:
     return None
 
 
-def _fused_loss(logits: Node, product: Node, target: Tensor, *settings: Any) -> Tensor:
+def _fused_loss(logits: Node, product: Node, target: Tensor, **settings: Any) -> Tensor:
     """It makes its gradients while it has each block, and so needs three matmuls where a formula needs four."""
     with hook.unhooked():
         x, matrix, *bias = map(stored, product.args)
-    return bypassing(
-        in_order([logits]), linear_loss(x, matrix, target, next(iter(bias), None), *settings, dtype=logits.dtype)
-    )
+    loss = linear_loss(x, matrix, target, next(iter(bias), None), dtype=logits.dtype, **settings)
+    return bypassing(in_order([logits]), loss)
 
 
 def _by_row(losses: Callable[[int], Tensor], target: Tensor, weight: Any, reduction: int, ignored: int) -> Any:
@@ -122,7 +121,8 @@ def _loss_of_classes(
     if is_fusable and target.shape == x.shape[:1] and (product := _bare_product(node, x.device)):
         how = "mean" if reduction == _MEAN else "sum"
         if weight is None or (weight.dtype == x.dtype == product.dtype and not weight.requires_grad):
-            return _fused_loss(node, product, target, weight, how, ignored, rest[0] if rest else 0.0)
+            settings = {"reduction": how, "ignore_index": ignored, "label_smoothing": rest[0] if rest else 0.0}
+            return _fused_loss(node, product, target, weight=weight, **settings)
     return _by_row(
         lambda how: record(function, (x, target, weight, how, ignored, *rest), {}), target, weight, reduction, ignored
     )

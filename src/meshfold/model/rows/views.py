@@ -175,7 +175,7 @@ def _again(op: dispatch.Overload, others: Args, kwargs: Kwargs, number: int, x: 
     return tensors_in(op(x, *others, **kwargs))[number]
 
 
-def view(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+def view(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """The same op on a DTensor without data tells how the view is laid out."""
     if dispatch.is_composite(op) or not (dispatch.is_view(op) and (source := OfRows.of(x := args[0]))):
         return NotImplemented
