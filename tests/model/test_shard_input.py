@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import gc
 import io
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -174,13 +176,32 @@ def test_weights_and_buffers_are_the_first_ranks(gloo):
     on(gloo, (2, 2), job)
 
 
-def test_a_buffer_that_the_forward_replaces_stays_plain(ranks):
+def test_arguments_and_results_are_freed_without_the_garbage_collector(ranks):
+    def job(mesh):
+        model = meshfold.shard_input(Function(lambda x: (x * 2, [x + 1])), mesh)
+        rows, (more,) = model(x := noise(1, 9))
+        references = [*map(weakref.ref, (x, rows, more))]
+        del x, rows, more
+        return [each() is None for each in references]
+
+    gc.disable()
+    try:
+        assert on(ranks, (2,), job) == [[True] * 3] * 2
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("is_registered_late", [False, True])
+def test_a_buffer_that_the_forward_replaces_stays_plain(ranks, is_registered_late):
     class Centre(nn.Module):
         def __init__(self):
             super().__init__()
-            self.register_buffer("centre", torch.zeros(4))
+            if not is_registered_late:
+                self.register_buffer("centre", torch.zeros(4))
 
         def forward(self, x):
+            if is_registered_late:
+                self.register_buffer("centre", torch.zeros(4))
             self.centre = 0.5 * self.centre + x.mean((0, 1))
             return x
 

@@ -83,7 +83,12 @@ class Buffers:
     """A forward may change buffers, by kernels that round differently on each rank, or replace them by DTensors."""
 
     def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
-        self._mesh, self._owners = mesh, [each for each in model.modules() if data_parallel.buffers_of(each)]
+        self._mesh, self._modules = mesh, [*model.modules()]
+
+    @property
+    def _owners(self) -> list[nn.Module]:
+        """A module may register its first buffer in a forward."""
+        return [*filter(data_parallel.buffers_of, self._modules)]
 
     def _changing(self) -> dict[int, Tensor]:
         tables = ((each, data_parallel.buffers_of(each)) for each in self._owners if each.training)

@@ -25,7 +25,9 @@ def mapped(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
         parts = {each.name: getattr(tree, each.name, None) for each in dataclasses.fields(tree)}
         put = object.__setattr__  # It may be frozen.
     else:
-        old, structure = dispatch.tree_flatten(tree, is_leaf=lambda each: each is not tree)
+        # PyTorch leaves `is_leaf` in a reference cycle, where it must not keep logits or a cache alive.
+        own_id = id(tree)
+        old, structure = dispatch.tree_flatten(tree, is_leaf=lambda each: id(each) != own_id)
         new = old if structure.is_leaf() else [mapped(function, each) for each in old]
         return tree if all(a is b for a, b in zip(old, new, strict=True)) else dispatch.tree_unflatten(new, structure)
     if not (changed := {key: new for key, old in parts.items() if (new := mapped(function, old)) is not old}):
