@@ -12,6 +12,8 @@ from torch.distributed.tensor import DTensor
 from meshfold._torch import autograd, compiling, dispatch, dtensor, hook, propagation, stack
 from meshfold.dtensor import history
 from meshfold.dtensor.boundary import communicator
+from meshfold.dtensor.deferred import base as deferred
+from meshfold.dtensor.deferred.formulas.formula import Formula
 from meshfold.dtensor.dispatch import table
 from meshfold.dtensor.plain import averages, equality, gradients
 from meshfold.dtensor.views import bases
@@ -105,6 +107,7 @@ def run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **options:
             propagation.check_device_threads({x.device for x in (*spread, *survey.leaves.values())}, engine)
     given = dict(zip(_ENGINE_PARAMETERS, args, strict=False)) | options
     creates_graph, inputs = given.get("create_graph", False), given.get("inputs") or ()
+    deferred.compute(filter(Formula.of, inputs))  # Otherwise attention would lead the gradient round them.
     is_averaged = averages.averagers and given.get("accumulate_grad")
     with _compared(spread, survey) if is_outermost else nullcontext():
         with (

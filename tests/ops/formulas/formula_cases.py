@@ -120,8 +120,17 @@ def with_memory(ids):
     return torch.cat([(ids > 0)[:, None, :, None].expand(-1, -1, -1, 5) | True, packed(ids)[..., 5:]], -1)
 
 
+def with_own_key(ids):
+    return padded(ids) | torch.eye(ids.shape[1], dtype=torch.bool)
+
+
+def for_each_head(ids):
+    return torch.stack([causal(ids)[0, 0].fill_diagonal_(False), windowed(ids)[0, 0]]).repeat_interleave(2, 0)
+
+
 MASKS = [causal, padded, packed, windowed, chunked, dilated, with_prefix, alibi, expanded, mapped, with_memory]
 MASKS += [written, filled_in_place, in_blocks, by_subscripts]
+MASKS += [with_own_key, for_each_head]
 
 
 def documents(length):
@@ -230,6 +239,32 @@ def fused_in_three_dims(q, k, v, ids, table):
     return F.scaled_dot_product_attention(q[:, 0], k[:, 0], v[:, 0], packed(ids)[:, 0])
 
 
+def fused_with_one_key_head(q, k, v, ids, table):
+    return F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], packed(ids))
+
+
+def written_out(q, k, v, ids, table):
+    scores = q @ repeated(k).mT
+    powers = (scores - scores.amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True) @ repeated(v)
+
+
+def with_factors_for_rows(q, k, v, ids, table):
+    weights = (q @ repeated(k).mT).masked_fill(~padded(ids), -math.inf).softmax(-1).nan_to_num()
+    return (table[0].view(4, 1, 1) * weights).masked_fill((ids == 2)[:, None, :, None], 0) / 3 @ repeated(v)
+
+
+def straight_through(q, k, v, ids, table):
+    scores = q @ repeated(k).mT
+    return (scores + (scores.round() - scores).detach()).softmax(-1) @ repeated(v)
+
+
+def with_dropped_mean(q, k, v, ids, table):
+    x, weight = q[:, 0].transpose(0, 1), table.repeat(2, 1)[:12]
+    return F.multi_head_attention_forward(x, x, x, 4, 2, weight, None, None, None, False, 0, table[:4], None)[0]
+
+
 ATTENTIONS = [plain, capped, with_sinks, with_learned_bias, with_learned_slopes, filled, merged_heads, by_einsum]
 ATTENTIONS += [in_groups, one_head, with_log_totals, fused_with_learned_bias, zeroed_again, with_gate_for_each_key]
 ATTENTIONS += [in_a_module, fused_in_three_dims]
+ATTENTIONS += [fused_with_one_key_head, written_out, with_factors_for_rows, straight_through, with_dropped_mean]

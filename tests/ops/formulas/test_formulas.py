@@ -238,6 +238,42 @@ def test_returned_weights_have_their_gradient(ranks, small):
         torch.testing.assert_close(found, finish(model(*args), args))
 
 
+def test_weights_that_the_model_keeps_have_their_gradient(ranks, small):
+    def model(q, k, v, ids, table):
+        weights = _weights(q, k, ids)
+        return weights @ cases.repeated(v), weights.mean(1), lambda: weights
+
+    def finish(made, args):
+        return [*map(whole, (made[1], *torch.autograd.grad(whole(made[0]).sin().sum(), made[2]())))]
+
+    def without_mean(*args):
+        result, mean, weights = model(*args)
+        return result, mean.detach(), weights
+
+    args = attention_inputs()
+    for function in (model, without_mean):
+        for found in sharded(ranks, function, args, {0: 2, 1: 2, 2: 2}, finish=finish):
+            torch.testing.assert_close(found, finish(model(*args), args))
+
+
+@pytest.mark.parametrize(("fill", "divisor"), [(-1e6, 1), (-1e8, 32)])
+def test_a_query_that_a_moderate_fill_hides_all_keys_from(ranks, fill, divisor):
+    def model(q, k, v, ids, table):
+        scores = (q @ cases.repeated(k).mT).masked_fill(~cases.padded(ids), fill) / divisor
+        return scores.softmax(-1) @ cases.repeated(v)
+
+    agree(ranks, model, attention_inputs(300, torch.float32), atol=1e-4, rtol=1e-4)
+
+
+def test_a_formula_says_where_to_write_to_sharded_scores(ranks, small):
+    def model(q, k, v, ids, table):
+        scores = (q @ cases.repeated(k).mT).cumsum(-1)
+        scores[~cases.causal(ids).expand_as(scores)] = -math.inf
+        return scores.softmax(-1) @ cases.repeated(v)
+
+    agree(ranks, model, attention_inputs())
+
+
 def test_a_hook_or_a_custom_function_on_scores_runs(ranks, small):
     class Reversed(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 1)

@@ -44,8 +44,14 @@ def _is_linear(call: Proposal, target: DTensor) -> bool:
     return name in _SCALINGS and factors and _is_pending_sum(target) and not call.kwargs.get("rounding_mode")
 
 
+def _puts_by_mask(call: Proposal) -> bool:
+    """DTensor takes a mask for an index into one dim, and a meta kernel does not notice."""
+    is_put = dispatch.op_name(call.op) in ("index_put_", "_index_put_impl_")
+    return is_put and any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in call.args[1])
+
+
 def _is_stock_right(call: Proposal, written: list[Tensor]) -> bool:
-    if not all(isinstance(x, DTensor) for x in written) or not stock.is_sound(call):
+    if not all(isinstance(x, DTensor) for x in written) or _puts_by_mask(call) or not stock.is_sound(call):
         return False
     if any(x is target for x in stock.moved(call) for target in written):
         return False

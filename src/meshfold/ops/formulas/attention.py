@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling, dispatch, hook
@@ -56,7 +57,9 @@ def _fused(
     if 2 <= query.ndim == key.ndim == value.ndim < 4 and attn_mask is not None and attn_mask.ndim <= query.ndim:
         query, key, value = (x.unsqueeze(0) for x in (query, key, value))
         return _fused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa).squeeze(0)
-    if not query.ndim == key.ndim == value.ndim == 4 or not (enable_gqa or query.shape[1] == key.shape[1]):
+    if not query.ndim == key.ndim == value.ndim == 4:
+        raise Inexpressible
+    if not (enable_gqa or {key.shape[1], value.shape[1]} <= {1, query.shape[1]}):
         raise Inexpressible
     shape, (fewer_keys, fewer_values) = (*query.shape[:3], key.shape[2]), _grouped(key, value)
     if attn_mask is None or not _is_formula(attn_mask):
@@ -152,9 +155,15 @@ def _as_heads(x: Tensor, shape: Sequence[int], four: Sequence[int], may_be_fewer
     return x.expand(*shape[:-2], -1, -1).reshape(*four[:2], *x.shape[-2:])
 
 
-def _sinks(x: Expression) -> Tensor:
+def _of_leaf(x: Expression) -> Tensor:
     leaf = scores.uncast(x)
     return scores.with_gradient(leaf) if isinstance(leaf, Leaf) else operands.refuse()
+
+
+def _for_rows(x: Expression, mesh: DeviceMesh) -> Tensor:
+    """A number may lie on the host, whatever the mesh."""
+    values = _of_leaf(x).to(x.dtype)
+    return on_mesh(values, mesh) if values.ndim else values
 
 
 def _arguments(x: Expression, like: Tensor) -> tuple[scores.Attention, list[Reshape]]:
@@ -177,16 +186,24 @@ def weighted(weights: Tensor, value: Tensor) -> Tensor:
     (query, key, mask, scale, score), views = _arguments(parts.scores, weights)
     fewer = _as_heads(_unrepeated(value) if weights.ndim == 4 else value, weights.shape, query.shape, may_be_fewer=True)
     common = torch.promote_types(query.dtype, dtype)  # Some models multiply queries and keys in float32.
-    sinks = _sinks(parts.sinks.viewed(views)) if parts.sinks else None
+    sinks = _of_leaf(parts.sinks.viewed(views)) if parts.sinks else None
     chance, seed = (parts.noise.chance, parts.noise.seed) if parts.noise else (0.0, None)
     with dispatch.without_autocast():
         query, key, fewer = (x.to(common) for x in (query, key, fewer))
-        result = attend(query, key, fewer, mask, scale=scale, score=score, sinks=sinks, dropout=chance, seed=seed)
-    result = result.to(dtype).reshape(*weights.shape[:-1], value.shape[-1])
+        options: Kwargs = {"scale": scale, "score": score, "sinks": sinks, "dropout": chance, "seed": seed}
+        if parts.clears_nan:
+            result, log_total, _ = attend_with_statistics(query, key, fewer, mask, **options)
+            result = result.masked_fill(log_total.isnan(), 0)
+        else:
+            result = attend(query, key, fewer, mask, **options)
+    mesh, result = cast(DTensor, weights).device_mesh, result.reshape(*weights.shape[:-1], value.shape[-1])
+    for step in parts.row_steps:
+        result = step.apply(*(result if x.has_product else _for_rows(x, mesh) for x in step.parts))
+    result = result.to(dtype)
     if not expression.needs_gradient:
         return result
     watched = [leaf.is_watched for leaf in expression.leaves() if leaf.needs_gradient]
-    followed: Tensor = _EitherWay.apply(result, weights, on_mesh(value, cast(DTensor, weights).device_mesh), watched)
+    followed: Tensor = _EitherWay.apply(result, weights, on_mesh(value, mesh), watched)
     return followed
 
 

@@ -4,8 +4,10 @@ Most calls go on to the dispatcher, where `recording` sees their ops. An op that
 instead. So it is either sent on to the dispatcher too, or given the values in a tensor of their own.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -18,6 +20,7 @@ from meshfold.dtensor.deferred.formulas.formula import Formula
 from meshfold.dtensor.handlers import HANDLERS
 from meshfold.dtensor.plain import operands as plain
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
+from meshfold.ops.formulas import operands
 
 
 def spelled(*names: str) -> frozenset[hook.Function]:
@@ -31,7 +34,7 @@ _VIEWS = spelled("__getitem__", "flatten", "unflatten", "reshape", "narrow", "ch
 _RECORDED = spelled(
     *("__setitem__", "where", "tril", "triu", "tril_", "triu_", "flip", "pad", "constant_pad_nd", "embedding", "index"),
     *("cat", "concat", "concatenate", "softmax", "_softmax", "max", "min", "amax", "amin", "argmax", "argmin"),
-    *("all", "any", "sum", "mean", "count_nonzero", "logsumexp", "new_empty_strided"),
+    *("all", "any", "sum", "mean", "count_nonzero", "logsumexp", "new_empty_strided", "repeat_interleave"),
 )
 _EQUAL = spelled("equal")
 # These need the tensor's own memory, or want to see its gradient.
@@ -75,10 +78,28 @@ def _on_widest_mesh(given: list[Tensor]) -> list[Tensor]:
     return [moved(x, Formula.of(x)) for x in given]
 
 
+def _stacked(tensors: Sequence[Tensor], dim: int = 0, **others: Any) -> Any:
+    if others or len({x.shape for x in tensors}) > 1:
+        return NotImplemented
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+def _with_diagonal(x: DTensor, fill_value: Any, wrap: bool = False) -> Any:
+    if x.ndim != 2 or wrap:
+        return NotImplemented
+    return x.masked_fill_(operands.diagonal(x.shape, x.device_mesh, x.device), fill_value)
+
+
+# These are made of calls that can be recorded.
+_RESPELLED: dict[hook.Function, Callable[..., Any]] = {torch.stack: _stacked, Tensor.fill_diagonal_: _with_diagonal}
+
+
 def use(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if function in _MAKE_ORDINARY:
         deferred.compute(args[:1])
         return NotImplemented
+    if function in _RESPELLED and (result := _RESPELLED[function](*args, **kwargs)) is not NotImplemented:
+        return result
     given, written = tensors_in(*args, *kwargs.values()), tensors_in(*spellings.written(function, args, kwargs))
     if len(given) > 1 and not any(map(Formula.of, written)):
         moved = _on_widest_mesh(given)

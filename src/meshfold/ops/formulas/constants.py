@@ -26,7 +26,7 @@ from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
 from meshfold.ops.formulas import attention, operands
 from meshfold.ops.formulas.calls import spelled
 
-_TRIANGLES = spelled("tril", "triu", "tril_", "triu_")
+_TRIANGLES = spelled("tril", "triu", "tril_", "triu_", "fill_diagonal_")
 _WRITES = spelled(
     *("masked_fill_", "add_", "sub_", "mul_", "copy_", "logical_and_", "logical_or_", "bitwise_and_", "bitwise_or_"),
     *("__setitem__", "__iadd__", "__isub__", "__imul__", "__iand__", "__ior__"),

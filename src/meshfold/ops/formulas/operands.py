@@ -2,22 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from meshfold import _scope
-from meshfold._torch import dtensor
+from meshfold._torch import dtensor, hook
 from meshfold.dtensor.boundary import layout_of, layout_on
 from meshfold.dtensor.deferred.formulas import views
-from meshfold.dtensor.deferred.formulas.expressions import Expression, Factor, Leaf
+from meshfold.dtensor.deferred.formulas.expressions import Expression, Factor, Leaf, places, step
 from meshfold.dtensor.deferred.formulas.formula import Formula, moved
 from meshfold.dtensor.deferred.formulas.views import Inexpressible, is_large, widened
 
 _MOST_NODES = 4096  # Each tile runs all steps, so a longer formula is better stored.
+
+
+class Described(NamedTuple):
+    expression: Expression
+    shape: Sequence[int]
 
 
 def expression_of(x: Tensor) -> Expression:
@@ -82,6 +87,8 @@ def _placements(operands: Sequence[Tensor], ndim: int, mesh: DeviceMesh) -> Sequ
     """Those of the scores, or else of the first sharded operand."""
     for x in (*filter(has_scores, operands), *filter(is_sharded, operands)):
         assert isinstance(x, DTensor)
+        if x.ndim > ndim:  # The heads were added up, so the later dims have moved.
+            return [Shard(min(cut[0], ndim - 2)) if (cut := dtensor.sharding(each)) else each for each in x.placements]
         return moved(x.placements, widened(x.shape, ndim))
     return [Replicate()] * mesh.ndim
 
@@ -92,6 +99,13 @@ def whole_along(x: DTensor, dim: int) -> DTensor:
     return x.redistribute(
         placements=[Replicate() if cut else own for cut, own in zip(is_cut, x.placements, strict=True)]
     )
+
+
+def diagonal(shape: Sequence[int], mesh: DeviceMesh, device: torch.device) -> DTensor:
+    """A formula for the boolean identity matrix."""
+    with hook.unheard():
+        is_own = step(torch.ops.aten.eq.Tensor, torch.bool, places(0, shape, device), places(1, shape, device))
+        return Formula.tensor(is_own, mesh, layout_on(mesh, shape, torch.bool), device)
 
 
 def checked(expression: Expression) -> Expression:

@@ -2,8 +2,8 @@
 
     dropout(softmax(cap(query @ key.mT * 0.125) + mask)) @ value
 
-From the outside in, there may be casts and dropout; a softmax, perhaps with a sink; steps that add a mask, fill or
-scale; and any other pointwise steps around one product. Those last ones become attention's score function.
+From the outside in, there may be casts, dropout and factors for whole rows; a softmax, perhaps with a sink; steps that
+add a mask, fill or scale; and any other pointwise steps around one product. Those become attention's score function.
 """
 
 import math
@@ -44,6 +44,10 @@ class Weights(NamedTuple):
     scores: Expression
     sinks: Expression | None
     noise: Noise | None
+    row_steps: list[
+        Step
+    ]  # They scale or clear whole rows, so they may as well be applied to the result, in this order.
+    clears_nan: bool
 
 
 def uncast(x: Expression) -> Expression:
@@ -82,25 +86,51 @@ def _hidden_for_good(scores: Expression, zeroed: Expression) -> Expression:
     return expressions.step(torch.ops.aten.masked_fill.Scalar, scores.dtype, scores.parts[0], zeroed, -math.inf)
 
 
+def _before_softmax(x: Expression) -> Expression | None:
+    """The argument of a softmax, which may be written out as `exp(x) / exp(x).sum(-1, keepdim=True)`."""
+    if isinstance(x, expressions.Softmax):
+        return x.parts[0]
+    if not (isinstance(x, Step) and x.name == "div" and len(x.parts) == 2) or x.kwargs.get("rounding_mode"):
+        return None
+    powers, total = x.parts
+    is_own = isinstance(total, expressions.RowSum) and total.parts[0].key() == powers.key()
+    return powers.parts[0] if is_own and total.needs_gradient == powers.needs_gradient else None
+
+
+def _treats_rows_as_wholes(x: Step) -> bool:
+    others = [part for part in x.parts if not part.has_product]
+    if len(others) != len(x.parts) - 1 or not all(type(uncast(y)) is Leaf and not y.varies_along(-1) for y in others):
+        return False
+    is_divided = x.name == "div" and x.parts[0].has_product and not x.kwargs.get("rounding_mode")
+    return x.name == "mul" or is_divided or _filler(x) == 0
+
+
 def taken_apart(weights: Expression) -> Weights:
-    x, noise, drops_sink, zeroed = uncast(weights), None, False, None
-    while not isinstance(x, expressions.Softmax):
+    x, noise, drops_sink, zeroed, row_steps, clears_nan = uncast(weights), None, False, None, list[Step](), False
+    while not (logits := _before_softmax(x)):
+        if clears_nan:
+            raise Inexpressible
         if isinstance(x, expressions.WithoutSink) and not drops_sink:
             drops_sink = True
+        elif isinstance(x, Step) and x.name == "nan_to_num" and x.args[1:2] in ((), (None,), (0,)):
+            clears_nan = True
+        elif isinstance(x, Step) and _treats_rows_as_wholes(x):
+            row_steps.insert(0, x)
         elif isinstance(x, Step) and x.name == "mul" and isinstance(x.parts[-1], Noise) and not (noise or drops_sink):
             noise = x.parts[-1]
         elif isinstance(x, Step) and _filler(x) == 0 and not (zeroed or drops_sink):
             zeroed = x.parts[1]
         else:
             raise Inexpressible
-        x = uncast(x.parts[0])
-    x = _unshifted(uncast(x.parts[0]))
+        x = uncast(next(part for part in x.parts if part.has_product))
+    x = _unshifted(uncast(logits))
     x = _hidden_for_good(x, zeroed) if zeroed else x
     # Dropout counts the heads in their order, which only a reshape keeps.
     is_reordered = noise and not all(isinstance(each, Reshape) for each in cast(Leaf, noise.parts[0]).views)
     if drops_sink != isinstance(x, expressions.WithSink) or is_reordered:
         raise Inexpressible
-    return Weights(x.parts[0], x.parts[1], noise) if drops_sink else Weights(x, None, noise)
+    scores, sinks = x.parts if drops_sink else (x, None)
+    return Weights(scores, sinks, noise, row_steps, clears_nan)
 
 
 def in_four_dims(x: Expression, shape: Sequence[int]) -> tuple[int, ...]:
@@ -160,7 +190,7 @@ class _Masking(NamedTuple):
     core: Expression
     scale: float
     has_mask: bool
-    fills: list[Expression | float]  # the values that replace scores
+    fills: list[Expression | float]  # the values that replace scores, as later steps scale them
 
 
 def _masking(scores: Expression) -> _Masking:
@@ -173,7 +203,7 @@ def _masking(scores: Expression) -> _Masking:
         elif (x.name == "add" or (x.name == "sub" and inner is x.parts[0])) and x.kwargs.get("alpha", 1) == 1:
             has_mask = True
         elif x.name in ("masked_fill", "where") and not x.parts[x.name == "masked_fill"].has_product:
-            has_mask, fills = True, [*fills, others[1] if len(others) > 1 else x.args[2]]
+            has_mask, fills = True, [*fills, others[1] if len(others) > 1 else x.args[2] * scale]
         elif x.name in ("maximum", "clamp_min") or (x.name == "clamp" and x.args[2:] in ((), (None,))):
             fills.append(math.nan)  # A floor, which leaves hidden keys hidden.
         elif x.name != "_to_copy" or not x.dtype.is_floating_point:
@@ -190,15 +220,19 @@ def _is_added(masking: _Masking, mask: FormulaMask) -> bool:
     return all(each == -math.inf for each in numbers) or not table_of(mask).has_hidden_rows
 
 
+_SCORES = Leaf((), torch.float32, torch.empty((), device="meta"))  # In a score function, it stands for the product.
+
+
 def _score(x: Expression, applies_mask: bool) -> Score:
     """The function holds no leaf's source, nor the product's sides, which would defeat a checkpoint."""
-    stand_in = Leaf((), x.dtype, torch.empty((), device="meta"))
-    x = x.rebuilt(lambda node: stand_in if isinstance(node, Product) else None)
+    # A straight-through estimator uses the same product both with its gradient and without.
+    detached = expressions.step(torch.ops.aten.detach.default, x.dtype, _SCORES)
+    x = x.rebuilt(lambda node: (_SCORES if node.needs_gradient else detached) if isinstance(node, Product) else None)
     learned = [leaf for leaf in x.leaves() if leaf.needs_gradient]
     tables = [leaf for leaf in learned if isinstance(leaf, Table) or not leaf.values.ndim]
     biases = [leaf for leaf in learned if leaf not in tables]
     bare = {leaf: replace(leaf, source=None) for leaf in (*biases, *tables)}
-    x, given = x.rebuilt(lambda node: bare.get(node)), [stand_in, *bare.values()]  # type: ignore[call-overload]
+    x, given = x.rebuilt(lambda node: bare.get(node)), [_SCORES, *bare.values()]  # type: ignore[call-overload]
 
     def function(scores: Tensor, tile: Tile, *tensors: Tensor) -> Tensor:
         known = dict(zip(given, (scores, *tensors), strict=True))
@@ -209,8 +243,7 @@ def _score(x: Expression, applies_mask: bool) -> Score:
 
 def with_bias(bias: Expression) -> Score:
     """The score function that adds a mask which needs a gradient."""
-    product = Product((), bias.dtype)
-    return _score(expressions.step(torch.ops.aten.add.Tensor, bias.dtype, product, bias), applies_mask=True)
+    return _score(expressions.step(torch.ops.aten.add.Tensor, bias.dtype, _SCORES, bias), applies_mask=True)
 
 
 class Attention(NamedTuple):
@@ -223,7 +256,8 @@ class Attention(NamedTuple):
 
 def attention_of(scores: Expression, shape: Sequence[int], device: torch.device) -> Attention:
     """Both have four dims."""
-    products = {node.key(): node for node in scores.nodes() if isinstance(node, Product)}
+    uses = sorted((node for node in scores.nodes() if isinstance(node, Product)), key=lambda x: x.needs_gradient)
+    products = {node.key(): node for node in uses}
     is_pointwise = all(isinstance(node, Step | Leaf | Product) for node in scores.nodes())
     if len(products) != 1 or not is_pointwise or not scores.dtype.is_floating_point:
         raise Inexpressible

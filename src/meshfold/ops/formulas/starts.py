@@ -17,13 +17,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshfold import _scope
-from meshfold._torch import dispatch, dtensor, hook, stack, watched
+from meshfold._torch import compiling, dispatch, dtensor, hook, stack, watched
 from meshfold.dtensor.boundary import on_mesh
 from meshfold.dtensor.deferred.formulas import views
 from meshfold.dtensor.deferred.formulas.views import has_two_long_dims, is_large
 from meshfold.dtensor.plain import equality
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
-from meshfold.ops.formulas import recording
+from meshfold.ops.formulas import operands, recording
 from meshfold.ops.formulas.calls import spelled
 
 _OPERATORS = ("add", "sub", "mul", "and", "or", "xor")
@@ -124,3 +124,14 @@ def start(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = replaced(args, kwargs, [on_mesh(x, scope.mesh) if x.requires_grad else x for x in given])
     with _Starting(scope.mesh):
         return function(*args, **kwargs)
+
+
+def identity(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """`torch.eye` of booleans lets each query see itself. With numbers it is more likely a matrix, so it is made."""
+    if compiling.is_active() or kwargs.get("dtype") is not torch.bool or not kwargs.keys() <= {"dtype", "device"}:
+        return NotImplemented
+    scope, shape = _scope.running.get(), args * 2 if len(args) == 1 else args
+    if not (scope and [*map(type, shape)] == [int, int] and has_two_long_dims(shape)) or dispatch.is_transforming():
+        return NotImplemented
+    device = torch.empty(0, **kwargs).device
+    return operands.diagonal(shape, scope.mesh, device) if device.type == scope.mesh.device_type else NotImplemented

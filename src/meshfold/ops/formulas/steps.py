@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +13,11 @@ from meshfold.dtensor.deferred.formulas.expressions import Expression, Factor, L
 from meshfold.dtensor.deferred.formulas.formula import Formula
 from meshfold.dtensor.deferred.formulas.views import Inexpressible, Reshape, Take, has_two_long_dims, is_large
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
-from meshfold.ops.formulas.operands import aligned, expression_of, is_sharded, refuse
+from meshfold.ops.formulas import score_steps
+from meshfold.ops.formulas.operands import Described, aligned, expression_of, is_sharded, refuse
 from meshfold.ops.formulas.reductions import holds_anywhere
 
 aten = torch.ops.aten
-
-
-class Described(NamedTuple):
-    expression: Expression
-    shape: Sequence[int]
 
 
 def _miniature(x: Tensor) -> Tensor:
@@ -217,29 +213,6 @@ def _embedded(
     return _looked_up(table, [rows], features_at)
 
 
-def _scores_of(x: Tensor, dim: int) -> Expression:
-    if not Formula.of(x) or dim not in (-1, x.ndim - 1) or not (found := expression_of(x)).has_product:
-        raise Inexpressible
-    return found
-
-
-def _softmax(x: Tensor, dim: int, half_to_float: bool = False) -> Described:
-    return Described(expressions.Softmax((_scores_of(x, dim),), torch.float32 if half_to_float else x.dtype), x.shape)
-
-
-def _largest(x: Tensor, dims: Sequence[int] = (), keepdim: bool = False) -> Described:
-    if len(dims) != 1 or not keepdim:
-        raise Inexpressible
-    return Described(expressions.RowMaximum((_scores_of(x, dims[0]),), x.dtype), (*x.shape[:-1], 1))
-
-
-def _largest_and_where(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Described, Described]:
-    values = _largest(x, [dim], keepdim)
-    return values, Described(
-        expressions.RowMaximum((values.expression.parts[0].detached(),), torch.int64), values.shape
-    )
-
-
 _BY_OP: dict[dispatch.Overload, Callable[..., Any]] = {
     aten._to_copy.default: _copy,
     aten.clone.default: _copy,
@@ -256,9 +229,7 @@ _BY_OP: dict[dispatch.Overload, Callable[..., Any]] = {
     aten.index_put.default: _put,
     aten.index.Tensor: _looked_up,
     aten.embedding.default: _embedded,
-    aten._softmax.default: _softmax,
-    aten.amax.default: _largest,
-    aten.max.dim: _largest_and_where,
+    **score_steps.BY_OP,
 }
 
 

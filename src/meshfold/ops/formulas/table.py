@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from meshfold import _scope
@@ -38,6 +39,7 @@ STARTS: list[tuple[frozenset[hook.Function], hook.Handler]] = [
     (constants.FUNCTIONS - starts.FUNCTIONS, _with_constants),
     (repeated.FUNCTIONS, repeated.start),
     (starts.FUNCTIONS, _pointwise),
+    (frozenset({torch.eye}), starts.identity),
     (products.FUNCTIONS, products.multiply),
     (attention.FUSED, attention.fused),
     (frozenset({F.multi_head_attention_forward}), _step_into),

@@ -120,10 +120,10 @@ def _attended(share: Share, inputs: Inputs) -> _Attended:
         output = output.mul_(factor)
     # The backward must find no weight in a row of -inf, and only NaN in a row with +inf.
     log_total = (peak + total.log()).nan_to_num(math.nan, math.nan, 0)
-    # Where a huge mask has swallowed the logarithm, the backward would find weights that add up to this.
+    # A large mask rounds the logarithm, or swallows it. The backward would find weights that add up to this.
     mask = tiling.mask if inputs.leaves.mask is None else inputs.leaves.mask
     may_swallow = tiling.score or (mask is not None and mask.dtype.is_floating_point)
-    excess = torch.where(log_total == peak, total, 1) if may_swallow else None
+    excess = torch.where(peak.isfinite(), total * (peak - log_total).exp(), 1) if may_swallow else None
     return _Attended(tiling, output.to(inputs.query.dtype).detach(), log_total, peak, excess)
 
 

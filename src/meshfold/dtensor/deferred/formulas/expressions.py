@@ -260,6 +260,11 @@ class RowMaximum(Expression):
         return values[0].max(-1, keepdim=True)[0 if self.dtype.is_floating_point else 1]
 
 
+class RowSum(Expression):
+    def apply(self, *values: Tensor) -> Tensor:
+        return values[0].sum(-1, keepdim=True)
+
+
 class WithSink(Expression):
     """Scores, and one more column."""
 
