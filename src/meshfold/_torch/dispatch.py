@@ -205,7 +205,7 @@ def stored_values(x: torch.Tensor) -> torch.Tensor:
 
 def shares_memory(x: torch.Tensor, y: torch.Tensor) -> bool:
     """This also works on the meta device, where all addresses are 0."""
-    return torch._C._is_alias_of(x, y)
+    return bool(torch._C._is_alias_of(x, y))
 
 
 def is_dense(x: torch.Tensor) -> bool:

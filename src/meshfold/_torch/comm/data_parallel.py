@@ -79,7 +79,8 @@ def is_fsdp_hook(hook: object) -> bool:
 
 def fsdp_groups(model: nn.Module) -> Iterator[FsdpGroup]:
     # Importing FSDP2 for its class would register ops.
-    for state in dict.fromkeys(each._get_fsdp_state() for each in model.modules() if hasattr(each, "_get_fsdp_state")):
+    wrapped: list[Any] = [each for each in model.modules() if hasattr(each, "_get_fsdp_state")]
+    for state in dict.fromkeys(each._get_fsdp_state() for each in wrapped):
         # PyTorch 2.11 has one group at most.
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         yield from map(FsdpGroup, filter(None, groups))

@@ -80,7 +80,8 @@ def _look_at(mask: Mask, tile: Tile, side: int, sight: _Sight, kinds: Tensor) ->
     anchored.bitwise_or_(anchors.amax(-1).amin(1))
 
     def in_any(columns: Tensor) -> Tensor:
-        return torch.nn.functional.pad(columns, (0, -len(tile.keys) % side)).unflatten(1, (-1, side)).amax(-1)
+        padded = torch.nn.functional.pad(columns, (0, -len(tile.keys) % side))
+        return torch.unflatten(padded, 1, (-1, side)).amax(-1)
 
     # The product is EMPTY, FULL or MIXED.
     found = in_any(seen.amax(1)) * (1 + (Kind.MIXED - 1) * in_any(1 - unbiased.amin(1)))
