@@ -75,7 +75,7 @@ class Expression:
         return any(x.values.ndim and x.values.shape[dim] > 1 for x in self.leaves() if not isinstance(x, Table))
 
     def _own_key(self) -> Hashable:
-        return type(self), self.dtype
+        return type(self).__name__, self.dtype
 
     def key(self) -> Hashable:
         """Equal for the same steps over the same leaves, as when each layer converts a mask in the same way."""
