@@ -213,6 +213,13 @@ def is_dense(x: torch.Tensor) -> bool:
     return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
 
 
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether they lie in one storage, or one is a snapshot of the other."""
+    if not all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided for x in (first, second)):
+        return False
+    return bool(torch._C._data_address(first) == torch._C._data_address(second))
+
+
 def is_recording() -> bool:
     """Whether a tracer is watching ops, and so would miss what a kernel does behind PyTorch's back."""
     if torch._C._get_tracing_state() is not None:

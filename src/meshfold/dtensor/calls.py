@@ -191,11 +191,9 @@ def call(
             if answer.is_one_shard:
                 return answer.crossing.run_on_shard(function, args, kwargs)
             return _run(declaration.name, answer, function, args, kwargs, tensors)
-    return (
-        follow(declaration, answer, function, args, kwargs)
-        if answer
-        else call(declaration, function, *again, is_from_hook)
-    )
+    if answer:
+        return follow(declaration, answer, function, args, kwargs)
+    return call(declaration, function, again[0], again[1], is_from_hook)
 
 
 def local_outputs(declaration: Declaration, function: hook.Function, args: Args, kwargs: Kwargs) -> list[Layout] | None:

@@ -19,7 +19,6 @@ from torch._subclasses.fake_tensor import is_fake
 
 from meshfold._torch import dispatch
 from meshfold._torch.patches import Patch, wrapping
-from meshfold._torch.saved import saving
 
 # Each gets its JSON, the tensors and the numbers, and gives tensors of the promised shapes.
 Runner = Callable[[Any, list[Tensor], list[int]], Sequence[Tensor]]
@@ -81,7 +80,7 @@ def as_promised(x: Tensor, order: Sequence[int] | None, others: Sequence[Tensor]
     """`x` as the compiler takes a result to be: with memory of its own, and dense in this order."""
     order = [*(order or range(x.ndim))]
     is_fit = x.permute(order).is_contiguous() and not (x.storage_offset() or x.is_conj() or x.is_neg())
-    if is_fit and not (x.numel() and any(saving.share_memory(x, other) for other in others)):
+    if is_fit and not (x.numel() and any(dispatch.share_memory(x, other) for other in others)):
         return x
     return _empty(Promise(x.shape, order, x.dtype, x.device)).copy_(x)
 

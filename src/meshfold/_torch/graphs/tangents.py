@@ -56,7 +56,7 @@ def _mend(function: Any) -> None:
 def for_unused_results() -> Patch:
     """AOTAutograd defines an autograd Function for each graph, inside a function of its own."""
 
-    def __init_subclass__(cls: Any, **options: Any) -> None:
+    def __init_subclass__(cls: Any, /, **options: Any) -> None:
         super(torch.autograd.Function, cls).__init_subclass__(**options)
         if cls.__name__ == "CompiledFunction" and cls.__module__.startswith("torch._functorch."):
             _mend(cls)

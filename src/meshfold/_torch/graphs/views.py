@@ -57,7 +57,7 @@ def _split(module: fx.GraphModule) -> fx.GraphModule | None:
         return None
     rest = fx.Graph()
     known: dict[fx.Node, Any] = {node: rest.placeholder(node.name) for node in graph.find_nodes(op="placeholder")}
-    computed, needed = rest.placeholder("meshfold_results"), []
+    computed, needed = rest.placeholder("meshfold_results"), list[fx.Node]()
 
     def find(node: fx.Node) -> Any:
         if node in known:
@@ -90,7 +90,7 @@ def taken_afterwards() -> Patch:
 
 def rebuilding_strided_shards() -> Patch:
     """A flattened batch has a strided shard. DTensor's own way to rebuild a graph's result refuses one."""
-    stock = DTensor.__tensor_unflatten__
+    stock: Callable[..., Any] = DTensor.__tensor_unflatten__
 
     def unflatten(inner: dict[str, Any], described: Any, shape: Any, strides: Any) -> Any:
         if not ("device_mesh" in inner and any(hasattr(each, "split_factor") for each in described[0])):

@@ -89,10 +89,3 @@ def memory_saved_by(nodes: Iterable[Any]) -> set[int]:
     saved = (each for slot in slots for each in (slot if isinstance(slot, tuple) else [slot]))
     tensors = (each.data for each in saved if each is not None and each.unpack_hook is None)
     return {memory_of(x) for x in tensors if type(x) is Tensor and x.layout == torch.strided}
-
-
-def share_memory(first: Tensor, second: Tensor) -> bool:
-    """Whether they lie in one storage, or one is a snapshot of the other."""
-    if not all(type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided for x in (first, second)):
-        return False
-    return bool(torch._C._data_address(first) == torch._C._data_address(second))

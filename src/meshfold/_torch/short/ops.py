@@ -133,7 +133,7 @@ def _handler(op: dispatch.Overload, ask: Ask) -> Ask:
 
     def find(key: Hashable, args: Args, kwargs: Kwargs) -> tuple[Step, list[Spec]] | None:
         step = steps.get(_key_by_value(op, args, kwargs))
-        return step and known.store(key, (step, _specs_in((*args, *kwargs.values()))))
+        return known.store(key, (step, _specs_in((*args, *kwargs.values())))) if step else None
 
     def handle(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
         key: list[Any] = [head]
@@ -172,7 +172,8 @@ def _handler(op: dispatch.Overload, ask: Ask) -> Ask:
 def take_over(op: dispatch.Overload, ask: Ask) -> Ask | None:
     """From now on, all calls of `op` come here first. Gives its handler, or None if that is someone else's."""
     handler = _handlers.get(op) or _handlers.setdefault(op, _handler(op, ask))
-    return handler if DTensor._op_dispatcher._custom_op_handlers.setdefault(op, handler) is handler else None
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+    return handler if handlers.setdefault(op, handler) is handler else None
 
 
 @cache

@@ -21,7 +21,6 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import autograd, dispatch, dtensor, hook, propagation, watched
 from meshfold._torch.graphs import opaque
-from meshfold._torch.saved import saving
 from meshfold.dtensor.boundary import Exit, layout_of, layout_on, memory_order, on_mesh, relayout
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
@@ -70,7 +69,7 @@ class _Record:
     def let_go(self, of: Sequence[Tensor], kept: Sequence[Tensor]) -> None:
         for saved in self.saved:
             x = saved.local
-            if x is not None and x.numel() and any(saving.share_memory(x, each) for each in of):
+            if x is not None and x.numel() and any(dispatch.share_memory(x, each) for each in of):
                 position = next((n for n, each in enumerate(kept) if _has_same_elements(x, each)), None)
                 saved.local = x.clone() if position is None else None
                 saved.place = () if position is None else (position, kept[position].stride(), x.shape, x.stride())
@@ -81,7 +80,7 @@ def _has_same_elements(x: Tensor, other: Tensor) -> bool:
     if (x.dtype, x.storage_offset(), x.numel()) != (other.dtype, other.storage_offset(), other.numel()):
         return False
     is_alike = (x.shape, x.stride()) == (other.shape, other.stride())
-    return saving.share_memory(x, other) and (is_alike or (dispatch.is_dense(x) and dispatch.is_dense(other)))
+    return dispatch.share_memory(x, other) and (is_alike or (dispatch.is_dense(x) and dispatch.is_dense(other)))
 
 
 class _Ticket(NamedTuple):

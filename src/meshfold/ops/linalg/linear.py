@@ -94,7 +94,8 @@ def _dtype_of_result(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dt
 def _with_plain_weights(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if kwargs or type(args[0]) is not DTensor or watched.is_marked(args[0]):
         return NotImplemented
-    x, weight, bias = (*args, None)[:3]
+    x: Any = args[0]
+    weight, bias = args[1], args[2] if len(args) > 2 else None
     with hook.unhooked():
         if not (dtype := _dtype_of_result(x, weight, bias)):
             return NotImplemented
