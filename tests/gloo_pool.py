@@ -30,6 +30,7 @@ def _serve(rank, store, pipe):
     meshes = {shape: first_ranks(shape) for shape in [(2,), (3,), (4,), (2, 2)]}
     while True:
         shape, job = cloudpickle.loads(pipe.recv_bytes())
+        torch.manual_seed(0)  # An earlier job may have seeded the ranks apart.
         try:
             with meshfold.enabled():
                 outcome = job(meshes[shape])

@@ -212,7 +212,8 @@ def rearrangements(op: dispatch.Overload, args: Sequence[Any], results: Sequence
             order[one], order[other] = order[other], order[one]
         return [[Permute(tuple(order))] if order != sorted(order) else []]
     if name == "slice":
-        dim, start, stop, stride = (*rest, *(0, None, None, 1)[len(rest) :])
+        defaults: list[Any] = [0, None, None, 1]
+        dim, start, stop, stride = [*rest, *defaults[len(rest) :]]
         return [taken(dim % x.ndim, range(shape[dim])[start:stop:stride], shape)]
     if name in ("select", "unbind"):
         dim = rest[0] % x.ndim if rest else 0
