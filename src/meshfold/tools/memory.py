@@ -164,12 +164,11 @@ class _Memory(Recorder):
         if (total := kernel.found.total()) > self._most:
             self._most, self._peak.by_place, self._peak.reached_at = total, kernel.found, kernel.place
 
-    def _offloaded(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        made, nbytes = torch.zeros((), dtype=dtype).expand(tuple(shape)), math.prod(shape) * dtype.itemsize
-        self._on_host += nbytes
+    def _offloaded(self, x: Tensor) -> Tensor:
+        self._on_host += (nbytes := x.numel() * x.element_size())
         self._peak.offloaded = max(self._peak.offloaded, self._on_host)
-        weakref.finalize(made.untyped_storage(), lambda: setattr(self, "_on_host", self._on_host - nbytes))
-        return made
+        weakref.finalize(x.untyped_storage(), lambda: setattr(self, "_on_host", self._on_host - nbytes))
+        return x
 
     def _result(self, name: str, func: dispatch.Overload, args: Any, kwargs: Any, read: Sequence[Tensor]) -> Any:
         if name in _READS and read and read[0].dtype == torch.bool:
@@ -178,10 +177,10 @@ class _Memory(Recorder):
         if name in _WAITS and read:
             return args[0].detach()  # The meta kernel would make a copy.
         if name == "empty" and kwargs.get("pin_memory"):
-            return self._offloaded(args[0], kwargs.get("dtype") or torch.get_default_dtype())
+            return torch.zeros((), dtype=kwargs.get("dtype")).expand(args[0])
         if name == "_to_copy" and read and kwargs.get("device") == torch.device("cpu"):
-            return self._offloaded(args[0].shape, kwargs.get("dtype") or args[0].dtype)
-        return args[0] if name == "copy_" and read and args[0].is_cpu else func(*args, **kwargs)
+            return self._offloaded(torch.zeros((), dtype=kwargs.get("dtype") or args[0].dtype).expand(args[0].shape))
+        return self._offloaded(args[0]) if name == "copy_" and read and args[0].is_cpu else func(*args, **kwargs)
 
     def run(self, func: dispatch.Overload, args: Any, kwargs: Any) -> Any:
         name, is_in_kernel = dispatch.op_name(func), _is_in_kernel()
