@@ -22,7 +22,7 @@ from meshfold.mesh.layout import Layout
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, term
 from meshfold.ops.index.index_select import without_repeats
-from meshfold.ops.index.sparse_tables import on_used_rows
+from meshfold.ops.index.lookups.sparse_tables import on_used_rows
 from meshfold.ops.reduce.base import widened
 
 _OF_SHARDED_IDS = "embedding of sharded ids"

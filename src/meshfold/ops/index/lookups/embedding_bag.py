@@ -20,8 +20,8 @@ from meshfold.mesh.comm.exchange import Exchange
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, parse
-from meshfold.ops.index.embedding import Lookup
-from meshfold.ops.index.sparse_tables import on_used_rows
+from meshfold.ops.index.lookups.embedding import Lookup
+from meshfold.ops.index.lookups.sparse_tables import on_used_rows
 from meshfold.ops.reduce.base import widened
 
 _SUM, _MEAN, _MAX = range(3)
