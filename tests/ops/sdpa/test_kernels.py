@@ -169,7 +169,8 @@ def test_a_single_fused_backend_may_be_asked_for(ranks, backends):
 
 @with_kernels("cudnn")
 def test_tiles_that_cudnn_refuses_take_another_kernel(ranks, backends):
-    assert_alike(*compare(ranks, backends, qkv(7), RING))  # The last shard has one key.
+    query, key, value = qkv(7)  # The last shard has one key, and one head leaves no way but the ring.
+    assert_alike(*compare(ranks, backends, [query[:, :1], key, value], RING))
     assert {"cudnn backward", "flash backward"} <= set(cuda_kernels.calls)
     infinite_shard(*(tensors := qkv()))
     assert_alike(*compare(ranks, backends, tensors, RING))

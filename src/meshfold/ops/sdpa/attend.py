@@ -87,7 +87,8 @@ def _scaled_dot_product_attention(
     table = Table.of(band(query.shape[-2], key.shape[-2], is_causal, is_mixed=attn_mask is not None))
     load = load_of(table, ranks_along_positions(*(x.layout for x in (query, key) if x.layout)))
     form = Form(load, _scale_or_default(scale, query.shape[-1]), dropout_p)
-    return AttentionOp(Operands(query, key, value, mask=attn_mask), form, Call(table))
+    call = Call(table, needs_fused_kernel=bool(attn_mask and is_causal))
+    return AttentionOp(Operands(query, key, value, mask=attn_mask), form, call)
 
 
 @op(

@@ -38,6 +38,7 @@ class Call(NamedTuple):
     mask: Mask | None = None  # unless it is stored, or the score function applies it
     score: Callable[..., Tensor] | None = None
     seed: int | None = None  # of dropout, which then draws the same on any device
+    needs_fused_kernel: bool = False  # PyTorch's plain form, which it may choose for some shard, would refuse it.
 
 
 # Plans are cached by their arguments, and must not keep masks alive. So a call that has one passes it beside those.
@@ -149,6 +150,8 @@ class AttentionOp(Op):
     def _suits_pytorch(self, plan: Plan, dtype: torch.dtype) -> bool:
         """Whether its own call on the shards is right, and takes a fused kernel. That may be one which we lack."""
         (query, key, value, _, mask, _, _), roles = self.given, [x for x in plan.roles if isinstance(x, Split)]
+        if self._call and self._call.needs_fused_kernel:
+            return False
         if any(role.label in ("query", "key") for role in roles) or key.shape[:2] != value.shape[:2]:
             return False
         if any(x.ndim != 4 or x.shape[0] != query.shape[0] for x in (query, key, value)):
