@@ -100,3 +100,11 @@ def test_memory_that_numpy_holds_does_not_move():
     array, kept = x.numpy(), saving.snapshot(x)
     x.zero_()
     assert not array.any() and kept.all()
+
+
+def test_a_weight_that_was_kept_can_be_freed_and_gathered_again():
+    weight = torch.ones(64)
+    kept = saving.snapshot(weight, may_be_a_weight=True)
+    for size in 0, kept.nbytes:  # as FSDP does
+        weight.untyped_storage().resize_(size)
+    assert weight.fill_(2).sum() == 2 * kept.sum() == 128

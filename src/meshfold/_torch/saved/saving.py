@@ -9,8 +9,6 @@ from torch import Tensor
 
 from meshfold._torch import dispatch
 
-_RESIZES_SHARED_MEMORY = torch.__version__ >= (2, 13)  # type: ignore[operator]
-
 
 class SavedPlaces(NamedTuple):
     """The positions of the arguments and results that a backward will read. A write to those makes it raise."""
@@ -53,7 +51,7 @@ def snapshot(x: Tensor, may_be_a_weight: bool = False) -> Tensor:
     """
     if x.is_meta:
         return x
-    if may_be_a_weight and not _RESIZES_SHARED_MEMORY:  # FSDP frees a weight by resizing its storage
+    if may_be_a_weight:  # FSDP frees a weight by resizing its storage, which breaks one that has ever been shared.
         return x.clone()
     if type(x) is not Tensor or dispatch.is_recording() or dispatch.is_transformed(x):
         return x.clone()

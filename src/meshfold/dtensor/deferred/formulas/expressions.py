@@ -140,10 +140,11 @@ class Leaf(Expression):
 
     @staticmethod
     def _snapshot(x: Tensor) -> Tensor:
+        may_be_a_weight = x.is_floating_point() and (x.requires_grad or type(dtensor.base_of(x)) is not Tensor)
         if isinstance(x, DTensor):
             x = dtensor.local_of(x) if dtensor.is_replicated(x) else whole(compact(x), x.device_mesh).expand(x.shape)
         stored = compact(x.detach())
-        return (saving.snapshot(stored, may_be_a_weight=True) if is_large(stored) else stored.clone()).expand(x.shape)
+        return (saving.snapshot(stored, may_be_a_weight) if is_large(stored) else stored.clone()).expand(x.shape)
 
     def _without_repeats(self) -> Self:
         with hook.unheard():
