@@ -118,6 +118,22 @@ def test_no_sync_defers_the_sum_even_of_weights_that_the_last_backward_skips(ran
     assert on(ranks, (3,), job) == [1] * 3
 
 
+def test_a_short_input_beside_a_sharded_one_sends_no_gradient_twice(ranks, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)  # Each gradient is then averaged in its own memory.
+    single = Mixer()
+
+    def sums(*lengths):
+        def job(mesh):
+            model = meshfold.shard_input(copy.deepcopy(single), mesh, {"x": 1})
+            with Meter() as meter:
+                sum(loss_of(model, X[:, :length]) for length in lengths).backward()
+            return sorted(sums_in(meter.transfers))
+
+        return on(ranks, (3,), job)
+
+    assert sums(13, 2) == sums(13)
+
+
 class Clipped(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, gradient: gradient.clamp(-0.1, 0.1))
@@ -168,6 +184,28 @@ def after_a_failed_backward(model):
     loss_of(model).backward()
 
 
+def with_hooks_outside_the_forward(model):
+    early, late = model.scale * 2, model.inner.weight * 2
+    early.retain_grad()
+    loss = loss_of(lambda x: torch.func.functional_call(model, {"scale": early + 1, "inner.weight": late + 1}, x))
+    late.register_hook(lambda gradient: gradient.sin())
+    loss.backward()
+    return early.grad
+
+
+def with_weight_decay_last(model):
+    with getattr(model, "no_sync", contextlib.nullcontext)():
+        loss_of(model).backward()
+    model.scale.square().sum().backward()
+
+
+def by_a_transform(model):
+    def loss(weights):
+        return loss_of(lambda x: torch.func.functional_call(model, weights, x))
+
+    return torch.func.grad(loss)(dict(model.named_parameters()))
+
+
 def with_a_part_called_alone(model):
     (loss_of(model) + model.inner(X).sum()).backward()
 
@@ -182,6 +220,10 @@ def with_a_part_called_alone(model):
         twice_through_one_graph,
         after_a_failed_backward,
         with_a_part_called_alone,
+        with_hooks_outside_the_forward,
+        with_weight_decay_last,
+        by_a_transform,
+        lambda model: torch.func.grad(lambda x: loss_of(model, x))(X),
         lambda model: torch.autograd.grad(loss_of(model), [model.scale, model.places]),
     ],
 )

@@ -3,7 +3,8 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import wraps
+from functools import update_wrapper, wraps
+from types import MethodType
 from typing import Any, ClassVar
 
 Patch = AbstractContextManager[Any]
@@ -29,6 +30,33 @@ def wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> Patch:
     """Replace a function or a method by `wrapper`, which gets the original as its first argument."""
     stock = getattr(owner, name)
     return replacing(owner, name, wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs)))
+
+
+class _Followed:
+    """It equals the method that it stands for, because `__torch_function__` gets it, and tables must still find it."""
+
+    def __init__(self, method: Callable[..., Any], after: Callable[[Any], None]) -> None:
+        update_wrapper(self, method)
+        self._method, self._after = method, after
+
+    def __get__(self, instance: object, owner: object = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        result = self._method(instance, *args, **kwargs)
+        self._after(instance)
+        return result
+
+    def __eq__(self, other: object) -> bool:
+        return self._method == (other._method if isinstance(other, _Followed) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._method)
+
+
+def following(owner: type, name: str, after: Callable[[Any], None]) -> Patch:
+    """Call `after` with the instance, after each call of a method."""
+    return replacing(owner, name, _Followed(getattr(owner, name), after))
 
 
 class Stack:

@@ -26,6 +26,7 @@ _IN_PYTHON = {
     "linear_cross_entropy": torch.nn.functional,
 }
 _SIMPLE_COMPOSITES = frozenset({"__getitem__", "contiguous", "log_softmax", "reshape", "softmax"})
+PADDING_CHECK = torch._nested_tensor_from_mask_left_aligned  # of `nn.TransformerEncoder`
 TOTAL_NORM = (torch.nn.utils, "get_total_norm"), (torch.nn.utils.clip_grad, "_get_total_norm")
 _PUBLIC_NAMES = {
     "cross_entropy_loss": "cross_entropy",

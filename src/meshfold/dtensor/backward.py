@@ -51,7 +51,7 @@ def _averaged(survey: _Survey, creates_graph: bool, inputs: Sequence[Any]) -> It
     """Around a backward that accumulates into `.grad`."""
     are_leaves = all(isinstance(x, Tensor) and x.is_leaf for x in inputs)
     with (
-        averages.averaging(survey.meshes, survey.leaves),
+        averages.averaging(survey.meshes or averages.meshes_owed(survey.leaves), survey.leaves),
         averages.keeping_shares(survey.entrances if are_leaves and not creates_graph else (), survey.users),
         averages.dividing(survey.leaves, survey.users),
     ):

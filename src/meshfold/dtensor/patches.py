@@ -24,7 +24,7 @@ from meshfold._torch.short import ops
 from meshfold.dtensor import backward, handlers, keys, memory, methods, partials, sharded_tensor
 from meshfold.dtensor.dispatch import noise, stock, table
 from meshfold.dtensor.files import checkpoints
-from meshfold.dtensor.plain import gradients
+from meshfold.dtensor.plain import averages, gradients
 from meshfold.dtensor.torch_function import torch_function
 from meshfold.engine.registry import REGISTRY
 from meshfold.mesh.comm.agreement import ledger
@@ -47,6 +47,8 @@ def _while_enabled() -> Iterator[Patch]:
     yield replacing(DTensor, "__setstate__", methods.set_state)
     yield from (wrapping(DTensor, name, method) for name, method in checkpoints.METHODS.items())
     yield replacing(Tensor, "data", property(dtensor.get_data, memory.set_data))
+    compiling.hide(averages.note_hook)
+    yield from (patches.following(Tensor, name, averages.note_hook) for name in ("register_hook", "retain_grad"))
     yield from (wrapping(module, "to_dlpack", memory.to_dlpack) for module in (torch, torch.utils.dlpack))
     yield from autograd.around_transforms(gradients.in_transform)
     yield from (wrapping(*place, partials.total_norm) for place in spellings.TOTAL_NORM)

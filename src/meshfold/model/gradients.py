@@ -16,25 +16,14 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from meshfold._torch import autograd, hook
+from meshfold._torch import autograd
 from meshfold._torch.comm import data_parallel
 from meshfold._torch.comm.data_parallel import FsdpGroup
 from meshfold._torch.patches import Lease, lease
 from meshfold.dtensor.boundary import communicator
-from meshfold.dtensor.plain.averages import Averager, averagers, is_on_device, note_hook
+from meshfold.dtensor.plain.averages import Averager, averagers, is_on_device
 from meshfold.mesh.comm.buckets import Buckets
 from meshfold.model.ranks import from_each_rank, ranks_along, ranks_of
-from meshfold.model.scope import CALLS
-
-
-def _noting_hook(func: hook.Function, args: Any, kwargs: Any) -> Any:
-    if not isinstance(args[0], DTensor):
-        note_hook(args[0])
-    return NotImplemented
-
-
-for _method in (Tensor.register_hook, Tensor.retain_grad):
-    CALLS.setdefault(_method, []).insert(0, _noting_hook)
 
 
 class _InBuckets(Averager):
@@ -45,6 +34,15 @@ class _InBuckets(Averager):
         self.is_deferring = False
         self._buckets = Buckets(communicator(mesh))
         self._owing: Any = WeakIdKeyDictionary()  # Weights whose gradients may differ, and if each is in a bucket.
+
+    @property
+    def owes_a_mean(self) -> bool:
+        return bool(self._owing)
+
+    def include(self, weight: Tensor) -> None:
+        """Average its gradient too, unless that is under way."""
+        if not self._owing.get(weight):
+            self.after_accumulating(weight)
 
     def before_accumulating(self, weight: Tensor) -> None:
         self._buckets.take_back(id(weight))
@@ -121,6 +119,7 @@ class Gradients:
         self._fsdp: list[tuple[FsdpGroup, _WithFsdp | None]] = []
         self._widened: ref[DistributedDataParallel] | None = None
         self._state: object = None  # what the weights were last assigned for
+        self._has_whole_gradients = False
         self.data_parallel_ranks: set[int] = set()
         self._assign(None)
 
@@ -181,13 +180,20 @@ class Gradients:
         if not has_sharded:
             for x in results:
                 if x.grad_fn is not None:
-                    x.grad_fn.register_prehook(lambda _: autograd.after_this_backward(self._average_whole_gradients))
+                    x.grad_fn.register_prehook(self._note_whole_gradients)
+
+    def _note_whole_gradients(self, _: object) -> None:
+        self._has_whole_gradients = True
+        autograd.after_this_backward(self._average_whole_gradients)
 
     def _average_whole_gradients(self) -> None:
         """Kernels that are not deterministic leave other roundings on each rank, and the weights would drift."""
+        if not self._has_whole_gradients:  # Each of the results has asked.
+            return
+        self._has_whole_gradients = False
         for weight in self.weights:
             if averagers.get(weight) is self._ours:
-                self._ours.after_accumulating(weight)
+                self._ours.include(weight)
         self._ours.after_backward(has_failed=False)
 
     @contextmanager

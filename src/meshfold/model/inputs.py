@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from meshfold._torch import dtensor, hook, watched
+from meshfold._options import NOTABLE_BYTES
+from meshfold._torch import autograd, dtensor, hook, watched
+from meshfold._torch.lazy.identity import without_transforms
 from meshfold.dtensor.boundary import communicator, layout_of, layout_on, on_mesh, relayout, whole
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.mesh.plan import reports
@@ -69,7 +71,15 @@ class Inputs:
             raise IndexError(f"dims asks for dim {dim} of the argument {key!r}, which has the shape {list(x.shape)}")
         if isinstance(x, DTensor) or x.shape[dim] < mesh.size():
             return x
-        shard = relayout(on_mesh(x, mesh), layout_on(mesh, x.shape, x.dtype, [Shard(dim % x.ndim)] * mesh.ndim))
+        if (inner := autograd.unwrapped(x)) is not x:
+            if x.numel() * x.itemsize >= NOTABLE_BYTES and not isinstance(inner, DTensor):
+                reports.report(
+                    f"The model's argument {key!r} comes from a transform of torch.func, so it stays whole.",
+                    "Give the transform a DTensor",
+                )
+            return x
+        with without_transforms():
+            shard = relayout(on_mesh(x, mesh), layout_on(mesh, x.shape, x.dtype, [Shard(dim % x.ndim)] * mesh.ndim))
         if shard.is_inference():  # It would not count writes.
             with torch.inference_mode(False):
                 shard = dtensor.wrap(dtensor.counting_writes(dtensor.local_of(shard)), watched.plain_spec(shard))

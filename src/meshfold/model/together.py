@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, hook, stack
 from meshfold._torch.comm import data_parallel
+from meshfold._torch.lazy.identity import without_transforms
 from meshfold.dtensor.boundary import communicator
 from meshfold.dtensor.plain import equality
 from meshfold.engine.arguments import Args, Kwargs
@@ -89,10 +90,11 @@ class Noise:
 
         Afterwards each rank has its own seeds again. A generator that the call has used has moved on.
         """
-        with dispatch.unobserved():
+        with dispatch.unobserved(), without_transforms():
             own = [source.get() for source in self._sources]
-        lent = self._agree(func, args, kwargs, own)
-        with dispatch.unobserved():
+        with without_transforms():
+            lent = self._agree(func, args, kwargs, own)
+        with dispatch.unobserved(), without_transforms():
             for source, old, new in zip(self._sources, own, lent, strict=True):
                 if new != old:
                     source.set(new)
@@ -107,7 +109,7 @@ class Noise:
         try:
             yield
         finally:
-            with dispatch.unobserved():
+            with dispatch.unobserved(), without_transforms():
                 for source, old, new in zip(self._sources, own, lent, strict=True):
                     if new != old:
                         has_drawn = source.get() != new

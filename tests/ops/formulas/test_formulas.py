@@ -317,6 +317,20 @@ def test_a_checkpoint_defers_alike_although_its_mask_was_stored_later(ranks, sma
     agree(ranks, model, attention_inputs())
 
 
+def test_an_encoder_checks_its_padding_without_gathering_the_input(ranks):
+    layer = torch.nn.TransformerEncoderLayer(512, 2, 8, batch_first=True)
+    encoder, x = torch.nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 300, 512)
+
+    @torch.no_grad()
+    def model(x, padding):
+        return encoder(x, src_key_padding_mask=padding) * ~padding[..., None]
+
+    args = x, torch.arange(300) >= torch.tensor([[300], [200]])
+    wanted = model(*args)
+    with meshfold.enabled(strict=True):
+        torch.testing.assert_close(sharded(ranks, model, args, {0: 1}, (2,))[0], wanted, atol=1e-4, rtol=1e-4)
+
+
 def test_autocast_and_inference_mode(ranks, never_stored):
     def model(q, k, v, ids):
         with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):

@@ -17,9 +17,10 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from meshfold._torch import autograd
+from meshfold._torch import autograd, hook
 from meshfold._torch.autograd import Node
 from meshfold.dtensor import partials
 
@@ -33,6 +34,11 @@ class Averager:
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh, self.divisor = mesh, 1
+
+    @property
+    def owes_a_mean(self) -> bool:
+        """Whether an earlier backward has left shares, which even one that meets no mesh must average."""
+        return False
 
     def before_backward(self) -> None:
         """A backward on this mesh has reached one of the weights."""
@@ -56,7 +62,8 @@ _at_work: dict[int, dict[Averager, None]] = {}  # for each mesh of an outermost 
 
 def note_hook(x: Tensor) -> None:
     """A hook on `x`, or its `retain_grad`, must see the whole gradient."""
-    node: Node = x.grad_fn
+    with hook.unhooked():
+        node: Node = None if isinstance(x, DTensor) else x.grad_fn
     if node is not None:
         node.metadata[_OBSERVED] = True
 
@@ -159,12 +166,17 @@ def keeping_shares(entrances: Sequence[Node], users: Mapping[Node, Sequence[Node
             node.keeps_share = False
 
 
-def _is_ours(hook: Callable[..., Any]) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("meshfold.")
+def _is_ours(function: Callable[..., Any]) -> bool:
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith("meshfold.")
 
 
 def _ignoring_gradients(method: Callable[[Tensor], None], weight: Tensor) -> Callable[..., None]:
     return lambda *gradients: method(weight)
+
+
+def meshes_owed(leaves: Mapping[Node, Tensor]) -> list[DeviceMesh]:
+    found = filter(None, map(averagers.get, leaves.values()))
+    return [*{id(each.mesh): each.mesh for each in found if each.owes_a_mean}.values()]
 
 
 @contextmanager

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
 
 from meshfold import _scope
-from meshfold._torch import compiling, hook
+from meshfold._torch import compiling, hook, spellings
 from meshfold.dtensor.deferred.formulas.formula import Formula
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.ops.formulas import attention, calls, constants, products, recording, repeated, starts
@@ -34,6 +35,13 @@ def _step_into(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         return hook.step_into(function, (), args, kwargs)
 
 
+def _check_padding(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """In eval mode `nn.TransformerEncoder` checks its padding, with a call that needs only the input's shape."""
+    if compiling.is_active() or kwargs or not isinstance(x := args[0], DTensor):
+        return NotImplemented
+    return function(torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape), *args[1:])
+
+
 # For the scope of a forward, which sees calls on plain tensors too.
 STARTS: list[tuple[frozenset[hook.Function], hook.Handler]] = [
     (constants.FUNCTIONS - starts.FUNCTIONS, _with_constants),
@@ -42,6 +50,7 @@ STARTS: list[tuple[frozenset[hook.Function], hook.Handler]] = [
     (frozenset({torch.eye}), starts.identity),
     (products.FUNCTIONS, products.multiply),
     (attention.FUSED, attention.fused),
+    (frozenset({spellings.PADDING_CHECK}), _check_padding),
     (frozenset({F.multi_head_attention_forward}), _step_into),
 ]
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from meshfold._torch import dispatch, dtensor
+from meshfold._torch.lazy.identity import without_transforms
 from meshfold.folds import is_accelerator
 
 _WIDTHS = (1021, 4093, 16381, 65521, 262139, 1048573)
@@ -40,7 +41,7 @@ class Sketch:
     @cached_property
     def checksum(self) -> int:
         """The host waits for this."""
-        with dispatch.unobserved():
+        with dispatch.unobserved(), without_transforms():
             return zlib.crc32(bytes(self.values.cpu().numpy()))
 
     def differs(self, values: Tensor, first: Tensor) -> Tensor:
@@ -108,7 +109,7 @@ def sketch_of(x: Tensor) -> Sketch:
         state = dtensor.version(x), x.storage_offset(), x.shape, x.stride(), x.dtype
         if (found := _cached.get(x.untyped_storage())) and found[0] == state:
             return found[1]
-    with dispatch.unobserved():
+    with dispatch.unobserved(), without_transforms():
         made = _made(x.detach(), may_be_mask=not is_weight)
     if is_cached:
         _cached[x.untyped_storage()] = state, made
