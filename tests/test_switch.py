@@ -23,7 +23,8 @@ from torch.distributed.tensor import DTensor
 def state():
     handlers = DTensor._op_dispatcher._custom_op_handlers
     namespaces = [dict(vars(each)) for each in (DTensor, torch.Tensor, F)]
-    ops = {name for name in torch._C._dispatch_get_all_op_names() if not name.startswith("meshfold::")}
+    own = ("meshfold::", "meshfold_graph::")
+    ops = {name for name in torch._C._dispatch_get_all_op_names() if not name.startswith(own)}
     return namespaces, dict(handlers), ops
 before = state()
 import meshfold

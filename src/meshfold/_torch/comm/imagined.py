@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
-from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fully_shard
 
 from meshfold._torch.comm import groups
 from meshfold._torch.patches import Patch, replacing, wrapping
@@ -18,6 +17,8 @@ _aten = torch.ops.aten
 @contextmanager
 def meta_mesh(shape: Sequence[int], names: Sequence[str] | None, devices_on_a_host: int) -> Iterator[DeviceMesh]:
     """The first rank of a mesh of meta devices, on which FSDP2 works too."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fully_shard  # This registers ops.
+
     with ExitStack() as stack:
         for patch in (
             replacing(torch, "meta", torch.cpu),  # FSDP2 looks there for streams, which on the CPU do nothing.
