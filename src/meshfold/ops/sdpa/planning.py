@@ -29,7 +29,7 @@ BYTES_A_FLOP_TO_HELP = 2  # what a helper is sent for a query, over what it comp
 _FLOPS = 2, 7  # for each pair and each feature of its key and value: forward, and with the backward
 _SLOWER_IN_PIECES = 1.05  # on the host. An accelerator is charged for the launches and passes below.
 _LAUNCHES_A_TILE, _PASSES_A_TILE = 40, 24  # to merge its state and add its gradients; passes are over the queries
-_SLOWER_FOR_MEMORY = 1.01, 1.15  # what fewer copies may cost: always, and with `low_memory`
+_SLOWER_FOR_MEMORY = 1.01, 1.15  # what fewer copies may cost: always, and with `low_memory` or in inference
 _MOST_STAGES = 16
 _LEAST_STAGE = 1 << 20, 1 << 24  # bytes of a rank's queries, on the host and on an accelerator
 
@@ -237,5 +237,6 @@ class Planner:
         rings = [(way, price) for way, price in priced if RING in way.plan.roles and (way.stages > 1) == is_staged]
         if not (rings and (is_staged or best.width > 1)):
             return best
-        bound = gathers, _SLOWER_FOR_MEMORY[is_staged] * min(cost for _, (_, cost) in rings)
+        # Without a backward nothing else is held, so these copies make the peak.
+        bound = gathers, _SLOWER_FOR_MEMORY[is_staged or not any(self.gradients)] * min(cost for _, (_, cost) in rings)
         return min([best, *(way for way, price in rings if price <= bound)], key=self._copies)
