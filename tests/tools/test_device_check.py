@@ -207,7 +207,8 @@ def test_the_plan_for_one_gpu_without_nvrtc():
     assert {entry.label["op"] for entry in real.entries if not entry.why_skipped} == samples.CALLS.keys()
     assert (programs.team_size, attending.team_size, real.team_size) == (4, 3, 2)
     assert {"decoder.bfloat16_reentrant", "hugging_face.llama"} <= {entry.label["op"] for entry in programs.entries}
-    assert len({entry.label["path"] for entry in attending.entries}) == 3 * 4  # each plan on each kernel
+    paths = {f"{way} on {on}" for way in ("heads", "ring", "keys") for on in ("any", "flash", "efficient", "cudnn")}
+    assert {entry.label["path"] for entry in attending.entries} == paths | {"teams on any", "teams on flash"}
     assert {entry.label["op"] for entry in timings.entries} == hot_ops.TIMED.keys()
     assert (simulated.teams, timings.teams, timings.entries[0].label["size"]) == (4, 1, [2048, 32768])
 
