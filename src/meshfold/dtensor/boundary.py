@@ -140,7 +140,7 @@ class Exit:
 
     @cached_property
     def _move(self) -> Callable[[Tensor], Tensor]:
-        return mover(self.computed, self.returned, communicator(self.mesh))
+        return mover(self.computed, self.returned, communicator(self.mesh), any_strides=True)
 
     @cached_property
     def sharers(self) -> int | None:
@@ -159,7 +159,7 @@ class Exit:
         """How this tensor's gradient comes in."""
         placements = [Replicate() if m in self.passed_through else p for m, p in enumerate(self.computed.placements)]
         layout = self.computed.placed(placements)
-        return Entry(self.computed.settled(), Exit(self.mesh, layout, layout))
+        return Entry(self.computed.settled(), Exit(self.mesh, layout, layout), any_strides=True)
 
 
 @dataclass(frozen=True)
@@ -169,6 +169,7 @@ class Entry:
     layout: Layout
     reverse: Exit
     fills_in: bool = True  # A missing gradient counts as zeros, since some ops give none for an empty shard.
+    any_strides: bool = False  # Some of PyTorch's derivatives take views that only a row-major operand allows.
 
     def unwrap(self, x: Tensor) -> Tensor:
         local, placements = (dtensor.local_of(x), x.placements) if isinstance(x, DTensor) else (x, None)
@@ -179,7 +180,7 @@ class Entry:
         if compiling.is_active() and (traced := _in_graph(local, layout_of(x, mesh), self.layout, mesh)) is not None:
             return traced
         if not (found := self._moves.get(key := (placements, local.dtype))):
-            found = self._moves[key] = mover(layout_of(x, mesh), self.layout, communicator(mesh))
+            found = self._moves[key] = mover(layout_of(x, mesh), self.layout, communicator(mesh), self.any_strides)
         return found(local)
 
     @cached_property

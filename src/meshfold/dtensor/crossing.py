@@ -94,7 +94,8 @@ class Crossing:
         ]
         if self.op.uniform_gradient and exits[0].computed == exits[0].returned:
             exits[0] = replace(exits[0], order=None, repeated=self.op.uniform_gradient)
-        return [Entry(layout, exit, fills_in) for layout, exit in zip(plan.inputs, exits, strict=True)]
+        pairs = zip(plan.inputs, exits, strict=True)
+        return [Entry(layout, exit, fills_in, self.op.keeps_memory_order) for layout, exit in pairs]
 
     def run(self, operands: Sequence[Any], native: Native | None = None) -> Sequence[DTensor]:
         planned = self.planned

@@ -265,6 +265,12 @@ def test_bad_input_raises_on_every_rank(ranks, error, call):
     fail_alike(ranks, error, call, (torch.ones(1, 2, 5, 3), S(2)))
 
 
+@may_gather
+def test_unpooling_by_indices_that_arrive_from_another_dim(ranks):
+    x, indices = F.max_pool2d(torch.randn(2, 2, 6, 12, dtype=torch.float64), 2, return_indices=True)
+    agree(ranks, lambda *xs: F.max_unpool2d(*xs, 2), (x.requires_grad_(), S(0)), (indices, S(2)), mesh=(3,))
+
+
 def test_an_unpooling_index_that_is_bad_on_one_rank(ranks):
     indices = torch.zeros(4, 1, 1, 1, dtype=torch.int64)
     indices[2] = 9

@@ -208,11 +208,12 @@ class _Swap:
         return result.transpose(1, 2) if self._transposes else result
 
 
-def mover(source: Layout, target: Layout, comm: Communicator) -> Callable[[Tensor], Tensor]:
-    """`move`, for one that is made again and again."""
+def mover(source: Layout, target: Layout, comm: Communicator, any_strides: bool) -> Callable[[Tensor], Tensor]:
+    """`move`, for one that is made again and again. With `any_strides`, what arrives may stay in its own order."""
     found = steps(source, target) if source.placements != target.placements else ()
     if len(found) == 1 and isinstance(found[0], Recut) and _Swap.suits(source, found[0]):
-        return _Swap(source, target, found[0], comm)
+        swap = _Swap(source, target, found[0], comm)
+        return swap if any_strides else lambda local: swap(local).contiguous()
     return partial(move, source=source, target=target, comm=comm)
 
 
