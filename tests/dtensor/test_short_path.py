@@ -184,7 +184,8 @@ def test_a_prepared_all_to_all_moves_what_the_general_one_does(_threads):
         for shape in (3, 6, 3), (7, 6, 3), (6, 4, 3), (2, 3, 6), (3, 0, 2), (4, 5, 3):
             whole = torch.arange(torch.Size(shape).numel(), dtype=torch.int16).view(shape)
             for old, new in itertools.permutations(range(3), 2):
-                move = reshard.mover(*(layout_on(mesh, shape, whole.dtype, [S(dim)]) for dim in (old, new)), comm)
+                source, target = (layout_on(mesh, shape, whole.dtype, [S(dim)]) for dim in (old, new))
+                move = reshard.mover(source, target, comm, any_strides=True)
                 before, after = (distribute(whole, mesh, [S(dim)]).to_local() for dim in (old, new))
                 assert torch.equal(move(before), after), (shape, old, new)
                 swaps += isinstance(move, reshard._Swap)
