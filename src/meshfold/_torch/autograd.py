@@ -88,22 +88,24 @@ def is_written_in_python(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-def edges(roots: Iterable[Node], is_wanted: Callable[[Node], bool] = bool) -> Iterator[tuple[Node, Node]]:
-    """Each edge of the graph below `roots` once, as a node and the one that it passes a gradient to.
-
-    Each root comes with None before it. The walk stops before a node that is not wanted.
-    """
-    waiting = [each for each in dict.fromkeys(roots) if each is not None and is_wanted(each)]
-    seen = set(waiting)
-    yield from ((None, each) for each in waiting)
+def users_below(roots: Iterable[Node], is_wanted: Callable[[Node], bool] = bool) -> dict[Node, list[Node]]:
+    """Each node of the graph, with those that pass it a gradient. The walk stops before a node that is not wanted."""
+    users: dict[Node, list[Node]] = {each: [] for each in roots if each is not None and is_wanted(each)}
+    waiting = [*users]
     while waiting:
         node = waiting.pop()
         for following, _ in node.next_functions:
-            if following is not None and is_wanted(following):
-                yield node, following
-                if following not in seen:
-                    seen.add(following)
-                    waiting.append(following)
+            if following in users:
+                users[following].append(node)
+            elif following is not None and is_wanted(following):
+                users[following] = [node]
+                waiting.append(following)
+    return users
+
+
+def leaves_among(nodes: Iterable[Node]) -> dict[Node, Tensor]:
+    kind = torch._C._functions.AccumulateGrad
+    return {node: node.variable for node in nodes if type(node) is kind}
 
 
 def leaf_of(node: Node) -> Tensor | None:
@@ -115,11 +117,9 @@ def has_hooks(x: Tensor) -> bool:
     return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
 
 
-def hooks_on(node: Node) -> list[Callable[..., Any]]:
-    """The Python functions that run before and after it. They share a table, to which each handle leads."""
-    with node.register_prehook(id) as before, node.register_hook(id) as after:
-        tables = before.hooks_dict_ref(), after.hooks_dict_ref()
-    return [each for table in tables for each in table.values()]
+def hooks_beside(handle: Any) -> list[Callable[..., Any]]:
+    """The other Python functions that run where the hook with this handle does."""
+    return [each for number, each in handle.hooks_dict_ref().items() if number != handle.id]
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:

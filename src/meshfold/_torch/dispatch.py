@@ -48,6 +48,7 @@ class StoragelessTensor(torch.Tensor):
         return made
 
 
+@cache
 def op_name(op: Overload) -> str:
     """`add_` for `aten.add_.Tensor`. Ops of other libraries keep their namespace."""
     return op._schema.name.removeprefix("aten::")
@@ -94,10 +95,12 @@ def is_differentiable_view(op: Overload) -> bool:
     return op.is_view and op not in (torch.ops.aten.detach.default, torch.ops.aten.view.dtype)
 
 
+@cache
 def returns_list(op: Overload) -> bool:
     return isinstance(op._schema.returns[0].type, torch.ListType)
 
 
+@cache
 def mutated_names(op: Overload) -> tuple[str, ...]:
     """The arguments whose elements `op` writes to."""
     if torch.Tag.inplace_view in op.tags:
@@ -105,6 +108,7 @@ def mutated_names(op: Overload) -> tuple[str, ...]:
     return tuple(each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
 
 
+@cache
 def out_names(op: Overload) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments if argument.is_out)
 

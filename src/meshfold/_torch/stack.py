@@ -188,7 +188,7 @@ def described(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
     return Call(name, ", ".join(texts), hash(tuple(histories)), user_line())
 
 
-def running_call() -> Call:
+def running_call(with_line: bool = True) -> Call:
     """The user's call, or in a backward the autograd node, that has led here."""
     frame: FrameType | None = sys._getframe()
     outermost = None
@@ -197,7 +197,7 @@ def running_call() -> Call:
         frame = frame.f_back
     if outermost is None:
         node = running_node()
-        return Call(f"the backward of {node_name(node)}" if node else "a collective", line=user_line())
+        return Call(f"the backward of {node_name(node)}" if node else "a collective", line=user_line() if with_line else "")
     found = outermost.f_locals
     return described(function_name(found["func"]), found["args"], found["kwargs"] or {})
 

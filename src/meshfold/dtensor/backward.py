@@ -31,29 +31,30 @@ class _Survey(NamedTuple):
 
 
 def _surveyed(roots: Sequence[Any]) -> _Survey:
-    meshes, leaves, exposed = gradients.meshes_of(roots), {}, dict[autograd.Node, None]()
-    users = dict[autograd.Node, list[autograd.Node]]()
-    for before, node in autograd.edges(map(autograd.node_of, roots)):
-        users.setdefault(node, []).extend(() if before is None else (before,))
-        if (leaf := autograd.leaf_of(node)) is not None:
-            leaves[node] = leaf
-            if not (isinstance(leaf, DTensor) or getattr(before, "gives_plain_gradient", False)):
-                exposed[node] = None
-        elif autograd.is_written_in_python(node) and isinstance(mesh := getattr(node, "mesh", None), DeviceMesh):
-            meshes.append(mesh)
+    meshes, tops = gradients.meshes_of(roots), [*map(autograd.node_of, roots)]
+    users = autograd.users_below(tops)
+    own = [*filter(autograd.is_written_in_python, users)]
+    meshes += [mesh for node in own if isinstance(mesh := getattr(node, "mesh", None), DeviceMesh)]
     distinct = [mesh for mesh in {id(mesh): mesh for mesh in meshes}.values() if mesh.get_coordinate() is not None]
-    entrances = [node for node in users if autograd.is_written_in_python(node) and hasattr(node, "plain")]
-    return _Survey(distinct, leaves, [*exposed], entrances, users)
+    leaves = autograd.leaves_among(users)
+    plain = {node for node in own if getattr(node, "gives_plain_gradient", False)}
+    exposed = [
+        node
+        for node, leaf in leaves.items()
+        if not isinstance(leaf, DTensor) and (node in tops or not plain.issuperset(users[node]))
+    ]
+    return _Survey(distinct, leaves, exposed, [node for node in own if hasattr(node, "plain")], users)
 
 
 @contextmanager
 def _averaged(survey: _Survey, creates_graph: bool, inputs: Sequence[Any]) -> Iterator[None]:
     """Around a backward that accumulates into `.grad`."""
     are_leaves = all(isinstance(x, Tensor) and x.is_leaf for x in inputs)
+    weights = averages.weights_among(survey.leaves)
     with (
-        averages.averaging(survey.meshes or averages.meshes_owed(survey.leaves), survey.leaves),
-        averages.keeping_shares(survey.entrances if are_leaves and not creates_graph else (), survey.users),
-        averages.dividing(survey.leaves, survey.users),
+        averages.averaging(survey.meshes or averages.meshes_owed(weights), weights),
+        averages.keeping_shares(survey.entrances if are_leaves and not creates_graph else (), weights, survey.users),
+        averages.dividing(weights, survey.users),
     ):
         yield
 

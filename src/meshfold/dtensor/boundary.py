@@ -25,6 +25,8 @@ from meshfold.mesh.comm.prices import ACCELERATORS_ON_A_HOST
 from meshfold.mesh.comm.reshard import mover, resized
 from meshfold.mesh.layout import Layout
 
+_SUM = Partial()
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _OnMesh(Communicator):
@@ -311,15 +313,24 @@ def whole(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return enter(x, Entry(layout, Exit(mesh, layout, layout)))
 
 
+def _terms(mesh_shape: Sequence[int], placements: Sequence[Placement]) -> int:
+    """How many ranks' parts add up to a tensor, if shards count as padded with zeros. 0 unless it is such a sum."""
+    if any(each.is_partial() and each != _SUM for each in placements):
+        return 0
+    return math.prod([n for n, each in zip(mesh_shape, placements, strict=True) if not each.is_replicate()])
+
+
 def scaled_share(gradient: Tensor, mesh: DeviceMesh, divisor: int) -> Tensor:
     """A plain tensor whose mean over the ranks is `gradient / divisor`. For a sum or a shard, nothing is sent."""
-    layout = layout_of(gradient, mesh)
-    is_sum = all(each == Partial() or not each.is_partial() for each in layout.placements)
-    local = dtensor.local_of(gradient) if isinstance(gradient, DTensor) and gradient.device_mesh == mesh else None
-    if local is None or local.layout != torch.strided or not is_sum:
+    local, ranks = gradient, 0
+    if isinstance(gradient, DTensor) and gradient.device_mesh == mesh:
+        local, ranks = dtensor.local_of(gradient), _terms(communicator(mesh).shape, gradient.placements)
+    if not ranks or local.layout != torch.strided:
         return whole(gradient, mesh) / divisor if divisor > 1 else whole(gradient, mesh)
-    ranks = math.prod(n for n, each in zip(mesh.shape, layout.placements, strict=True) if not each.is_replicate())
     local = local if ranks == divisor else local * (ranks / divisor)
+    if local.shape == gradient.shape:
+        return local
+    layout = layout_of(gradient)
     for dim in (dim for dim, cuts in enumerate(layout.cuts) if cuts):
         places = layout.held(dim, communicator(mesh).coordinate).indices(local.device)
         local = local.new_zeros(resized(local, dim, layout.shape[dim])).index_copy_(dim, places, local)

@@ -118,7 +118,7 @@ class _Run:
 
     def _inspect_graph(self, inputs: Tensors, outputs: Tensors) -> None:
         outside = {x.grad_fn for x in inputs}
-        nodes = {node for _, node in autograd.edges((x.grad_fn for x in outputs), lambda node: node not in outside)}
+        nodes = autograd.users_below((x.grad_fn for x in outputs), lambda node: node not in outside).keys()
         if self.context.plan.splits and any(autograd.leaf_of(node) is not None for node in nodes):
             raise RuleError(
                 f"{self.name} uses a tensor that requires grad and is none of its arguments, so the ranks' gradients "

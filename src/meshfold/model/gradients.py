@@ -48,15 +48,17 @@ class _InBuckets(Averager):
         self._buckets.take_back(id(weight))
 
     def after_accumulating(self, weight: Tensor) -> None:
-        self._owing[weight] = False
-        if not self.is_deferring:
+        if self.is_deferring:
+            self._owing[weight] = False
+        else:
             self._add(weight)
 
     def _add(self, weight: Tensor) -> None:
         self._owing[weight] = True
         # A share is never sparse, so a sparse gradient is whole.
-        if weight.grad is not None and weight.grad.layout == torch.strided and is_on_device(weight, self.mesh):
-            self._buckets.add(id(weight), weight.grad.detach())
+        gradient = weight.grad
+        if gradient is not None and gradient.layout == torch.strided and is_on_device(weight, self.mesh):
+            self._buckets.add(id(weight), gradient.detach())
 
     def after_backward(self, has_failed: bool) -> None:
         if has_failed:

@@ -1,7 +1,7 @@
 """Collectives that tracers can follow, on process groups given by name."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,10 +10,15 @@ from torch import Tensor
 from torch.distributed import _functional_collectives
 
 
+@cache
+def _op(name: str) -> Callable[..., Tensor]:
+    found: Callable[..., Tensor] = getattr(torch.ops._c10d_functional, name).default._op
+    return found
+
+
 def _start(name: str, *args: object) -> Callable[[], Tensor]:
     """Gives a function that waits for the result."""
-    functional = torch.ops._c10d_functional
-    return partial(_unrecorded, functional.wait_tensor.default, _unrecorded(getattr(functional, name).default, *args))
+    return partial(_unrecorded, _op("wait_tensor"), _unrecorded(_op(name), *args))
 
 
 def _unrecorded(op: Callable[..., Tensor], data: Any, *args: object) -> Tensor:
@@ -46,6 +51,17 @@ def recorded_all_to_all(pieces: Tensor) -> Tensor:
     started = _functional_collectives.all_to_all_single_autograd(pieces, None, None, process_group(None))
     found: Tensor = _functional_collectives.wait_tensor(started)
     return found
+
+
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """All their elements in one vector, which may be a view of a single tensor."""
+    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat
+
+
+def unflatten_into(tensors: Sequence[Tensor], flat: Tensor) -> None:
+    """The reverse of `flattened`, which on an accelerator takes one launch for all."""
+    torch._foreach_copy_([*tensors], torch._utils._unflatten_dense_tensors(flat, tensors))
 
 
 def process_group(name: str | None) -> dist.ProcessGroup:

@@ -4,6 +4,7 @@
 """
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch.distributed.tensor import Replicate, Shard
@@ -29,6 +30,7 @@ def _cuts(position: int, old: dtensor.Spec, new: dtensor.Spec) -> list[tuple[int
     return [(position, dim, run.start if run else 0, len(run)) for dim, run in runs.items()]
 
 
+@cache
 def _may_have_steps(op: dispatch.Overload) -> bool:
     """DTensor's C++ is quicker with the long lists of an optimizer."""
     is_special = torch.Tag.nondeterministic_seeded in op.tags or torch.Tag.inplace_view in op.tags

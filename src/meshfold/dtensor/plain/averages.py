@@ -13,7 +13,7 @@ A share may only pass through PyTorch's own derivatives, which are linear, and o
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -70,23 +70,34 @@ def note_hook(x: Tensor) -> None:
 
 def is_on_device(weight: Tensor, mesh: DeviceMesh) -> bool:
     """The mesh's backend could not average a gradient that lies elsewhere."""
-    return weight.is_meta or weight.device.type == mesh.device_type
+    return (weight.is_cpu if mesh.device_type == "cpu" else weight.device.type == mesh.device_type) or weight.is_meta
 
 
-def _averager(leaf: Tensor, mesh: DeviceMesh) -> Averager | None:
-    found: Averager | None = averagers.get(leaf)
-    return found if found and (found.mesh is mesh or found.mesh == mesh) and is_on_device(leaf, mesh) else None
+class Weight(NamedTuple):
+    """A leaf of a backward that has an averager."""
+
+    tensor: Tensor
+    averager: Averager
+    is_on_device: bool
+
+    def is_averaged_over(self, mesh: DeviceMesh) -> bool:
+        return self.is_on_device and (self.averager.mesh is mesh or self.averager.mesh == mesh)
 
 
-def _may_keep_share(entrance: Node) -> bool:
+def weights_among(leaves: Mapping[Node, Tensor]) -> dict[Node, Weight]:
+    found = ((node, leaf, averagers.get(leaf)) for node, leaf in leaves.items())
+    return {node: Weight(leaf, own, is_on_device(leaf, own.mesh)) for node, leaf, own in found if own}
+
+
+def _may_keep_share(entrance: Node, weights: Mapping[Node, Weight]) -> bool:
     """For the node through which a plain tensor came onto the mesh."""
     if (x := entrance.plain()) is not None and (x.retains_grad or autograd.has_hooks(x)):
         return False
-    for _, node in autograd.edges(each for each, _ in entrance.next_functions):
-        if (leaf := autograd.leaf_of(node)) is not None:
-            if autograd.has_hooks(leaf) or not _averager(leaf, entrance.mesh):
+    for node in autograd.users_below([entrance.next_functions[0][0]]):
+        if weight := weights.get(node):
+            if autograd.has_hooks(weight.tensor) or not weight.is_averaged_over(entrance.mesh):
                 return False
-        elif autograd.is_written_in_python(node) or _OBSERVED in node.metadata:
+        elif autograd.leaf_of(node) is not None or autograd.is_written_in_python(node) or _OBSERVED in node.metadata:
             return False
     return True
 
@@ -136,11 +147,11 @@ def _dividing_at(leaf: Node, averager: Averager | None) -> Iterator[None]:
 
 
 @contextmanager
-def dividing(leaves: Mapping[Node, Tensor], users: Mapping[Node, Sequence[Node]]) -> Iterator[None]:
+def dividing(weights: Mapping[Node, Weight], users: Mapping[Node, Sequence[Node]]) -> Iterator[None]:
     """Inside `keeping_shares`. Each gradient is divided by its averager's `divisor` on the way to its leaf."""
     with ExitStack() as undo:
-        for node, leaf in leaves.items():
-            if (averager := averagers.get(leaf)) and averager.may_divide:
+        for node, (_, averager, _) in weights.items():
+            if averager.may_divide:
                 entrances = _only_ways_to(node, users)
                 undo.enter_context(_dividing_at(node, None if entrances else averager))
                 for entrance in entrances:
@@ -150,9 +161,11 @@ def dividing(leaves: Mapping[Node, Tensor], users: Mapping[Node, Sequence[Node]]
 
 
 @contextmanager
-def keeping_shares(entrances: Sequence[Node], users: Mapping[Node, Sequence[Node]]) -> Iterator[None]:
+def keeping_shares(
+    entrances: Sequence[Node], weights: Mapping[Node, Weight], users: Mapping[Node, Sequence[Node]]
+) -> Iterator[None]:
     """Around a backward that accumulates into `.grad`. `users` has the nodes that pass a gradient to each node."""
-    entrances = [each for each in entrances if id(each.mesh) in _at_work and _may_keep_share(each)]
+    entrances = [each for each in entrances if id(each.mesh) in _at_work and _may_keep_share(each, weights)]
     finders = _leading_to(entrances, users)
     own = [*entrances, *(node for node in finders if hasattr(node, "keeps_share"))]
     for node in own:
@@ -170,39 +183,46 @@ def _is_ours(function: Callable[..., Any]) -> bool:
     return str(getattr(getattr(function, "func", function), "__module__", "")).startswith("meshfold.")
 
 
-def _ignoring_gradients(method: Callable[[Tensor], None], weight: Tensor) -> Callable[..., None]:
-    return lambda *gradients: method(weight)
+def _watch(node: Node, weight: Tensor, averager: Averager, handles: list[Any]) -> bool:
+    """False if another library has a hook there too, since its reducer may be at work on this gradient."""
+    before = node.register_prehook(lambda _: averager.before_accumulating(weight))
+    after = node.register_hook(lambda *_: averager.after_accumulating(weight))
+    if all(map(_is_ours, autograd.hooks_beside(before) + autograd.hooks_beside(after))):
+        handles += before, after
+        return True
+    before.remove()
+    after.remove()
+    return False
 
 
-def meshes_owed(leaves: Mapping[Node, Tensor]) -> list[DeviceMesh]:
-    found = filter(None, map(averagers.get, leaves.values()))
+def meshes_owed(weights: Mapping[Node, Weight]) -> list[DeviceMesh]:
+    found = dict.fromkeys(each.averager for each in weights.values())
     return [*{id(each.mesh): each.mesh for each in found if each.owes_a_mean}.values()]
 
 
 @contextmanager
-def averaging(meshes: Sequence[DeviceMesh], leaves: Mapping[Node, Tensor]) -> Iterator[None]:
-    """Around any backward that accumulates into these leaves. One that runs inside another leaves the end to that."""
+def averaging(meshes: Sequence[DeviceMesh], weights: dict[Node, Weight]) -> Iterator[None]:
+    """Around any backward that accumulates into these weights. One that runs inside another leaves the end to that.
+
+    A weight that loses its averager is taken out of `weights`.
+    """
     outermost = {id(mesh): dict[Averager, None]() for mesh in meshes if id(mesh) not in _at_work}
     _at_work.update(outermost)
-    has_failed = True
+    has_failed, handles = True, list[Any]()
     try:
-        with ExitStack() as hooks:
-            for node, leaf in leaves.items():
-                mesh = next((each for each in meshes if _averager(leaf, each)), None)
-                if mesh is None:
-                    continue
-                if averagers[leaf].watches_weights and not all(map(_is_ours, autograd.hooks_on(node))):
-                    del averagers[leaf]  # Another library's reducer may be at work on its gradient.
-                    continue
-                if (averager := averagers[leaf]) not in _at_work[id(mesh)]:
-                    _at_work[id(mesh)][averager] = None
-                    averager.before_backward()
-                if averager.watches_weights:
-                    hooks.enter_context(node.register_prehook(_ignoring_gradients(averager.before_accumulating, leaf)))
-                    hooks.enter_context(node.register_hook(_ignoring_gradients(averager.after_accumulating, leaf)))
-            yield
+        for node, weight in [*weights.items()]:
+            if (mesh := next(filter(weight.is_averaged_over, meshes), None)) is None:
+                continue
+            if (averager := weight.averager).watches_weights and not _watch(node, weight.tensor, averager, handles):
+                del averagers[weight.tensor], weights[node]
+            elif averager not in _at_work[id(mesh)]:
+                _at_work[id(mesh)][averager] = None
+                averager.before_backward()
+        yield
         has_failed = False
     finally:
+        for each in handles:
+            each.remove()
         for found in [_at_work.pop(key) for key in outermost]:
             for averager in found:
                 averager.after_backward(has_failed)

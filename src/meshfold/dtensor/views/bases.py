@@ -63,7 +63,7 @@ def attach(made: Iterable[Tensor | None], ends_backward: bool = False) -> None:
         if not (known := unattached.get(thread)):
             continue
         roots = [x.grad_fn for x in made if x is not None]
-        for _, node in autograd.edges(roots, partial(_is_no_older, min(cast(Iterable[int], known)))):
+        for node in autograd.users_below(roots, partial(_is_no_older, min(cast(Iterable[int], known)))):
             if found := known.get(stack.node_number(node)):
                 following = node.next_functions[0][0] if node.next_functions else None
                 if following is found.following or (

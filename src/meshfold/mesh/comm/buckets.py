@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshfold._torch.comm import collectives
 from meshfold.folds import compute_dtype
 from meshfold.mesh.comm.communicator import Communicator, mechanism
 
@@ -69,7 +70,7 @@ class Buckets:
     @torch.no_grad()
     def _start(self, tensors: Sequence[Tensor]) -> None:
         self._wait(_MOST_UNDER_WAY - 1)
-        flat = tensors[0].reshape(-1) if len(tensors) == 1 else torch.cat([x.reshape(-1) for x in tensors])
+        flat = collectives.flattened(tensors)
         # On the CPU, as everywhere in meshfold, 16-bit numbers are added up in 32 bits.
         flat = flat if self._comm.prices.is_accelerator else flat.to(compute_dtype(flat.dtype))
         for mesh_dim in self._mesh_dims[:-1]:
@@ -82,5 +83,4 @@ class Buckets:
             tensors, flat, wait = self._under_way.popleft()
             wait()
             if flat.untyped_storage() is not tensors[0].untyped_storage():
-                for x, mean in zip(tensors, flat.split([x.numel() for x in tensors]), strict=True):
-                    x.copy_(mean.view(x.shape))
+                collectives.unflatten_into(tensors, flat)

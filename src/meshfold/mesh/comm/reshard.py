@@ -17,6 +17,8 @@ from meshfold.mesh.comm.merge import merge_across
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.layout import Cut, Layout, held, shard_lengths
 
+_EVERY_BACKEND_SENDS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+
 
 @dataclass(frozen=True)
 class Settle:
@@ -171,7 +173,9 @@ class _Swap:
         self._after = [after[dim] for dim in dims]
         coming = [cut.share(after[joined], rank).size for rank in ranks]
         leaving = [new.share(before[split], rank).size for rank in ranks]
-        row = math.prod(size for dim, size in enumerate(before) if dim not in (joined, split)) * source.dtype.itemsize
+        self._as_bytes = source.dtype not in _EVERY_BACKEND_SENDS
+        row = math.prod(size for dim, size in enumerate(before) if dim not in (joined, split))
+        row *= source.dtype.itemsize if self._as_bytes else 1
         self._received, self._sent = (
             [n * after[split] * row for n in coming],
             [n * before[joined] * row for n in leaving],
@@ -202,9 +206,12 @@ class _Swap:
 
     @mechanism("reshard")
     def __call__(self, local: Tensor) -> Tensor:
-        data = as_bytes(local.to(self._dtype).reshape(self._piles).permute(self._packing))
+        piles = (local if local.dtype is self._dtype else local.to(self._dtype)).reshape(self._piles)
+        piles = piles.permute(self._packing)
+        data = as_bytes(piles) if self._as_bytes else piles.contiguous().resolve_neg().view(-1)
         arrived = self._comm.all_to_all(data, self._received, self._sent, self._mesh_dim)
-        result = from_bytes(arrived, self._arrived, self._dtype).permute(self._unpacking).reshape(self._after)
+        arrived = from_bytes(arrived, self._arrived, self._dtype) if self._as_bytes else arrived.view(self._arrived)
+        result = arrived.permute(self._unpacking).reshape(self._after)
         return result.transpose(1, 2) if self._transposes else result
 
 

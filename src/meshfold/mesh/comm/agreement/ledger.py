@@ -39,6 +39,7 @@ SECONDS_TO_MEET = 3.0
 
 _HEADER = struct.Struct("<3I2?2x")  # the call, the notes, a value; whether it has failed, and whether data follows
 _MOST_NOTES, _MOST_RIDERS, _MOST_RIDER_BYTES = 1024, 32, 1 << 24
+_NO_CALL = Call("")
 _TWO_THREADS = (
     "Two threads are making calls on one mesh at once, and other ranks could pair them the other way round. "
     "Make all calls on a mesh from one thread, or give each thread a mesh with process groups of its own."
@@ -56,7 +57,7 @@ class Ledger:
         self._lock, self._clashes, self._thread = threading.Lock(), 0, threading.get_ident()
         self._notes: list[Note] = []
         self._riders: list[riders.Rider] = []
-        self._digest, self._last_call = 0, Call("")  # of the calls since the last statement
+        self._digest, self._last_call = 0, _NO_CALL  # of the calls since the last statement
         self._rounds = self._seeds = 0  # All ranks count these alike.
         self._serials = Counter[str]()
         self._lines_met: dict[str, bool] = {}  # whether the others came
@@ -92,8 +93,8 @@ class Ledger:
         return len(self._ranks) == 1 or dispatch.is_capturing(self._device_type)
 
     def _running_call(self) -> Call:
-        call, whole = stack.running_call(), self.backward
-        return call._replace(history=hash((call.history, whole.history)), line=whole.line) if whole else call
+        call = stack.running_call(with_line=not (whole := self.backward))
+        return Call(call.name, call.arguments, hash((call.history, whole.history)), whole.line) if whole else call
 
     @contextmanager
     def _communicating(self) -> Iterator[Call]:
@@ -123,7 +124,7 @@ class Ledger:
     def _take_statement(self, call: Call) -> tuple[int, list[Note]]:
         found = zlib.crc32(call.tag.to_bytes(4), self._digest), self._notes
         self._digest, self._notes, self._rounds = 0, [], self._rounds + 1
-        self._last_call = Call("")
+        self._last_call = _NO_CALL
         self._serials.clear()
         return found
 
@@ -137,9 +138,10 @@ class Ledger:
         self, call: Call, data: Tensor | None = None, value: int = 0, error: Exception | None = None
     ) -> tuple[Tensor | None, bool]:
         """Exchange headers. Gives the data of all ranks if all sent theirs, and whether their `value`s are equal."""
-        (digest, notes), group = self._take_statement(call), collectives.process_group(self._name)
+        digest, notes = self._take_statement(call)
         if self._is_pretence:
             return None, True
+        group = collectives.process_group(self._name)
         own = digest, statements.checksum(notes), value, error is not None, data is not None
         with dispatch.unobserved():
             if self._as_messages:
@@ -187,13 +189,14 @@ class Ledger:
         if data.is_meta and not self._is_pretence:  # `explain` is only asking what would be sent.
             rides = from_rows and is_small and not self.host_may_wait
             return (
-                from_rows(riders.carried(as_bytes(data), 0, Call(""), [], self._gather)[0])
+                from_rows(riders.carried(as_bytes(data), 0, _NO_CALL, [], self._gather)[0])
                 if from_rows and rides
                 else collective()
             )
         self._device = data.device
         with self._communicating() as call:
-            rows, sized = None, call._replace(history=hash((call.history, data.nbytes if from_rows else 0)))
+            history = hash((call.history, data.nbytes if from_rows else 0))
+            rows, sized = None, Call(call.name, call.arguments, history, call.line)
             if self.host_may_wait:  # A dispatch mode, such as `traffic`, must see the collective itself.
                 is_carried = is_small and self._as_messages and not dispatch.has_dispatch_modes()
                 rows, _ = self._exchange(sized, as_bytes(data) if is_carried else None)

@@ -24,6 +24,7 @@ _MOST_KEPT_WHOLE, _WIDEST_ON_ACCELERATOR = 16381, 4093  # There sketches travel,
 _FEWEST_BYTES_TO_CACHE = 1 << 18  # On the CPU. A fresh sketch also shows writes through `.data` and NumPy.
 _FEWEST_BYTES_IN_MEMORY_ORDER = 1 << 20
 _ELEMENTS_AT_ONCE = 1 << 22
+_PLAIN = Tensor, torch.nn.Parameter
 _SIMPLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -101,8 +102,18 @@ def _made(x: Tensor, may_be_mask: bool) -> Sketch:
 _cached: "WeakKeyDictionary[UntypedStorage, tuple[object, Sketch]]" = WeakKeyDictionary()
 
 
+def _is_small_and_simple(x: Tensor) -> bool:
+    """Such as a norm's weight on the CPU. `_made` would give the same copy, in twice the time."""
+    if type(x) not in _PLAIN or x.dtype is not torch.float32 or dispatch.has_dispatch_modes():
+        return False
+    is_dense = x.layout is torch.strided and not (x.is_nested or x.is_neg() or dispatch.is_transforming())
+    return is_dense and x.numel() <= _MOST_KEPT_WHOLE and x.is_contiguous() and not is_accelerator(x.device.type)
+
+
 def sketch_of(x: Tensor) -> Sketch:
     """It is made on the tensor's device, without a wait. A large tensor is read once for each of its versions."""
+    if _is_small_and_simple(x):
+        return Sketch(x.detach().view(-1).clone(), 1, _ON_CPU[4])
     is_weight = isinstance(x, torch.nn.Parameter) or (x.is_leaf and x.requires_grad)
     is_large = x.layout == torch.strided and (not x.is_cpu or x.nbytes >= _FEWEST_BYTES_TO_CACHE)
     if is_cached := is_large and (is_weight or not x.is_inference()):

@@ -17,7 +17,7 @@ _WHY = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Wait:
     rank: int
     call: Call
