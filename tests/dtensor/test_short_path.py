@@ -112,6 +112,33 @@ def test_linear_with_plain_weights_to_the_second_order(plain, name):
     agree(plain, call, (leaf(*shape), placements), (leaf(3, 4), None), (leaf(3), None), mesh=mesh, order=2)
 
 
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_joins_along_a_whole_dim_of_any_number_and_width_of_parts(ranks, name):
+    mesh, shape, placements = LAYOUTS[name]
+
+    def call(x, y):
+        alike = torch.cat([x, y], -1), torch.cat((y, x, y[..., :2]), x.ndim - 1), torch.cat([x], -1).mul_(2)
+        return *alike, torch.cat([x, y], 0), torch.cat([x, y.float()], -1), torch.cat([x, y[..., :1]], dim=-1)
+
+    agree(ranks, call, (leaf(*shape), placements), (leaf(*shape), placements), mesh=mesh, order=2)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 1, 3, 5), (1, 3, 3, 1), (2, 3, 1, 2)])
+def test_a_join_has_the_memory_format_of_one_process(ranks, shape):
+    def call(x):
+        last = x.clone(memory_format=torch.channels_last)
+        joined = [torch.cat(parts, 1) for parts in ([last, last], [last, x], [x, x], [x.mT.contiguous().mT, last])]
+        formats = [each.is_contiguous(memory_format=torch.channels_last) for each in joined]
+        return formats, [each.is_contiguous() for each in joined], *(each.flatten(0, 1) for each in joined)
+
+    agree(ranks, call, (torch.randn(shape), S(2)), mesh=(2,))
+
+
+def test_a_join_refuses_parts_that_do_not_fit(ranks):
+    parts = (torch.randn(5, 4), S(0)), (torch.randn(6, 4), S(0))
+    fail_alike(ranks, RuntimeError, lambda *parts: torch.cat(parts, 1), *parts, mesh=(2,))
+
+
 def test_linear_under_autocast_and_with_bad_operands(plain):
     def call(x, weight, bias):
         with torch.autocast("cpu"):

@@ -230,6 +230,19 @@ def is_whole_along(x: object, dim: int) -> bool:
     return True
 
 
+def join_on_each_shard(tensors: object, dim: int) -> bool:
+    """Whether these are DTensors of one layout, but for the length of a dim that is whole."""
+    if not isinstance(tensors, list | tuple) or not all(is_whole_along(x, dim) for x in tensors):
+        return False
+    kinds = set()
+    for spec in [x._spec for x in tensors]:
+        shape, _, dtype = spec.tensor_meta
+        if not -len(shape) <= dim < len(shape) or type(shape[-1]) is not int or 0 in shape:
+            return False
+        kinds.add((id(spec.mesh), spec.placements, dtype, len(shape)))
+    return len(kinds) == 1
+
+
 def is_replicated(x: DTensor) -> bool:
     """Whether every rank has all of `x`."""
     spec = x._spec

@@ -92,9 +92,10 @@ class Proposal:
 
         Only an op's own rule tells the C++ cache which of the other arguments belong in its key.
         """
-        specs = [each for each in self._call.schema.args_schema if type(each) is DTensorSpec]
-        is_flat = len(specs) == len(self.tensors) and self._call.args_tree_spec is None
-        if not (is_flat and self._has_rule) or self.op in _stock_handlers:
+        # A watched tensor has a spec of another type, and must not be answered for.
+        specs = [each for each in _specs(self._call.schema.args_schema) if type(each) is DTensorSpec]
+        is_flat = self._call.args_tree_spec is None or self.op is torch.ops.aten.cat.default
+        if not (is_flat and len(specs) == len(self.tensors) and self._has_rule) or self.op in _stock_handlers:
             return None, []
         mesh, found = specs[0].mesh, []
         for spec in specs:
@@ -118,7 +119,7 @@ class Proposal:
         The operands are first brought into the placements `inputs`, and `sizes` replaces the second argument.
         """
         schema, changed = self._call.schema, None
-        given = [each for each in schema.args_schema if type(each) is DTensorSpec]
+        given = _specs(schema.args_schema)
 
         def spec_of(x: Placed) -> Spec:
             for spec in given:  # A spec that serves again is hashed only once.

@@ -197,7 +197,9 @@ def running_call(with_line: bool = True) -> Call:
         frame = frame.f_back
     if outermost is None:
         node = running_node()
-        return Call(f"the backward of {node_name(node)}" if node else "a collective", line=user_line() if with_line else "")
+        return Call(
+            f"the backward of {node_name(node)}" if node else "a collective", line=user_line() if with_line else ""
+        )
     found = outermost.f_locals
     return described(function_name(found["func"]), found["args"], found["kwargs"] or {})
 

@@ -249,11 +249,26 @@ def _reshape(call: Proposal, operands: Sequence[Placed], allows_irregular: bool 
     return _resized(call, Placed(viewed.placements, shape, results[0].stride(), x.dtype))
 
 
+def _join(call: Proposal, operands: Sequence[Placed]) -> Sharding | None:
+    """For a `cat` along a dim that is whole, if its result is sure to be row-major and not channels-last."""
+    if call.kwargs or not dtensor.join_on_each_shard(call.args[0], dim := call.args[1] if call.args[1:] else 0):
+        return None
+    first, dim = operands[0], dim % len(operands[0].shape)
+    if len({(*x.shape[:dim], *x.shape[dim + 1 :]) for x in operands}) > 1:
+        return None
+    if len(first.shape) > 3 and all(x.strides[1] <= x.strides[-1] for x in operands):
+        return None
+    shape = (*first.shape[:dim], sum(x.shape[dim] for x in operands), *first.shape[dim + 1 :])
+    return call.sharding([Placed(first.placements, shape, dense_strides(shape, tuple(range(len(shape)))), first.dtype)])
+
+
 @cache
 def _rule(op: dispatch.Overload) -> Callable[[Proposal, Sequence[Placed]], Sharding | None] | None:
     name = dispatch.op_name(op)
     if dispatch.is_composite(op) or torch.Tag.nondeterministic_seeded in op.tags:
         return None
+    if op is torch.ops.aten.cat.default:
+        return _join
     if dispatch.is_view(op):
         is_reshape = name in _RESHAPES and op is not torch.ops.aten.view.dtype
         return _reshape if is_reshape else _view_of_dims if name in _VIEWS_OF_DIMS else None
@@ -278,7 +293,7 @@ def _operands(call: Proposal) -> Sequence[Placed]:
 
 
 def sharding(call: Proposal) -> Sharding | None:
-    """For an elementwise op, a product or a view in which no element changes its rank. None for any other call."""
+    """For an elementwise op, product, `cat` or view in which no element changes its rank. None for any other call."""
     rule = _rule(call.op)
     return rule(call, operands) if rule and (operands := _operands(call)) else None
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfold._torch import compiling, dtensor
 from meshfold.engine.dry_run import DryRun, at_real_size, on_miniatures, with_shapes
 from meshfold.engine.op import Native, Op, Operand, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import op
@@ -136,7 +137,14 @@ class Cat(Rearrangement):
         return self.exchange(context.group(), *(x.to(context.dtypes[0]) for x in inputs[: len(self.starts)]))
 
 
-@op("cat", also=["concat", "concatenate"], sends=ALONG, sample="torch.OP([x, pairs], 1)")
+def _may_cross_ranks(tensors: object = None, dim: object = 0, **options: object) -> bool:
+    """Otherwise the ATen op takes the short path, which costs less than a crossing to the shards and back."""
+    if options or type(dim) is not int or compiling.is_active():
+        return True
+    return not dtensor.join_on_each_shard(tensors, dim)
+
+
+@op("cat", also=["concat", "concatenate"], when=_may_cross_ranks, sends=ALONG, sample="torch.OP([x, pairs], 1)")
 def _cat(tensors: Sequence[Operand], dim: int = 0) -> Op:
     ignored = [x for x in tensors if x.shape == (0,) and any(other.ndim > 1 for other in tensors)]
     return Cat([x for x in tensors if x not in ignored], ignored, dim)
