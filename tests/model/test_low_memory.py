@@ -142,6 +142,14 @@ def test_logits_are_never_held(ranks, name):
     assert seen.largest < BATCH * (LENGTH // 3) * WORDS
 
 
+def test_reading_a_part_of_the_logits_stores_only_that(ranks):
+    def read(y):
+        parts = y[:, -1], y[..., 3], y[0, 4:6]
+        return sum(x.full_tensor().sum() if isinstance(x, DTensor) else x.sum() for x in parts) * y[1, 2, 7].item()
+
+    assert agree(ranks, Model(lambda m, x: m.head(x)), read).largest < BATCH * (LENGTH // 3) * WORDS
+
+
 def test_distillation_holds_neither_models_logits(ranks):
     def body(m, x):
         with torch.no_grad():
@@ -241,6 +249,7 @@ OTHERS = {
     "a softmax over the batch": lambda m, x: m.down(m.up(x).softmax(0)),
     "a table of positions": lambda m, x: m.down(m.up(x) * torch.arange(LENGTH)[:, None]),
     "a write through a view": written_through_a_view,
+    "sums in place": lambda m, x: m.mlp(x).add_(x).add_(m.mlp(x.cos())).add_(x.sin()) + m.rms(x).add_(x.cos()),
     "an input that is written later": input_written_later,
     "a custom function": lambda m, x: m.down(Halved.apply(m.up(x))),
     "a hook": hooked,
@@ -254,7 +263,9 @@ OTHERS = {
 
 
 @may_gather
-@pytest.mark.parametrize("name", exhaustive_except(OTHERS, "attention", "a write through a view", "a custom function"))
+@pytest.mark.parametrize(
+    "name", exhaustive_except(OTHERS, "attention", "a write through a view", "a custom function", "sums in place")
+)
 def test_any_other_use_is_right(ranks, name):
     agree(ranks, Model(OTHERS[name]))
 

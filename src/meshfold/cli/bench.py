@@ -120,8 +120,9 @@ def main(options: argparse.Namespace) -> int:
             Path(os.environ[_RESULTS]).write_text(json.dumps(found))
             return 0
     else:
-        found |= {name: _run(name, _ALONE[name](settings), not options.json) for name in chosen if name in _ALONE}
+        # The ranks go first, while this process holds nothing on their devices.
         found |= _on_local_ranks(on_mesh, options) if on_mesh else {}
+        found |= {name: _run(name, _ALONE[name](settings), not options.json) for name in chosen if name in _ALONE}
     if options.json:
         ranks = int(os.environ.get("WORLD_SIZE", options.ranks))
         versions = {"meshfold": __version__, "torch": torch.__version__, "machine": platform.machine()}

@@ -86,6 +86,7 @@ def _redistribute_with_history(stock: Method, x: DTensor, *args: Any, **kwargs: 
 
 def _full_tensor(stock: Method, x: DTensor, **kwargs: Any) -> Any:
     """What becomes of the result is out of sight, so nothing that it depends on may stay unchecked."""
+    x = found.for_reading(x) if (found := deferred.Deferred.of(x)) else x
     result = stock(x, **kwargs)
     if is_here(x) and not dtensor.is_replicated(x) and is_accelerator(x.device_mesh.device_type):
         communicator(x.device_mesh).compare()

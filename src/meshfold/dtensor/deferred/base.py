@@ -85,6 +85,10 @@ class Deferred(ABC):
         """What computing it takes, to follow "which" in a report. None if there is nothing to report."""
         return f"stores {reports.format_bytes(self.layout.nbytes)}"
 
+    def for_reading(self, x: DTensor) -> DTensor:
+        """`x`, or a tensor with its values and derivative that costs less to compute."""
+        return x
+
     def release(self, x: Tensor) -> None:
         """Make `x`, which is computed, an ordinary DTensor."""
         watched.release(x)

@@ -7,4 +7,4 @@
 The model's Python code runs once, as written, and nothing here knows of modules.
 """
 
-from meshfold.model.rows import respellings, views  # noqa: F401 (they add their calls to tables)
+from meshfold.model.rows import experts, respellings, views  # noqa: F401 (they add their calls to tables)

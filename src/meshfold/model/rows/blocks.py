@@ -21,7 +21,8 @@ from meshfold.model.rows.graph import Leaf, Node, Role, Rows, in_order
 
 # A block's widest value may have this share of the elements of a whole input. Larger blocks need fewer calls.
 _SHARE_OF_INPUT = 1 / 8
-_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
+# The place of the first factor among the arguments.
+_PRODUCTS = {torch.ops.aten.mm.default: 0, torch.ops.aten.addmm.default: 1, torch.ops.aten._grouped_mm.default: 0}
 
 
 class _NotMultiplying(dispatch.EagerMode):
@@ -29,7 +30,8 @@ class _NotMultiplying(dispatch.EagerMode):
 
     def __torch_dispatch__(self, func: dispatch.Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS:
-            return args[-1].new_zeros(len(args[-2]), args[-1].shape[1])
+            rows, matrix = args[_PRODUCTS[func]], args[_PRODUCTS[func] + 1]
+            return matrix.new_zeros(len(rows), matrix.shape[-1])
         return func(*args, **kwargs or {})
 
 
@@ -60,6 +62,7 @@ class Program:
         self._widest = max(x.width for x in nodes if x.rows)
         self._input_width = max(x.width for x in stored if x.rows)
         self._largest_matrix = max((x.width for x in stored if not x.rows), default=0)
+        self._largest_stack = max((x.width for x in stored if not x.rows and len(x.features) > 2), default=0)
         self._has_indices = any(x.rows and not x.is_dense and x.dtype != torch.bool for x in stored)
 
         read = set[Node]()  # the values that a derivative needs, and those that lead to them
@@ -73,7 +76,8 @@ class Program:
 
     def _blocks(self, device_type: str, at_once: bool = False) -> list[slice]:
         count = math.prod(self._shape)
-        by_share = int(_SHARE_OF_INPUT * count * self._input_width) // max(self._widest, 1)
+        # A block meets only a few of the experts' matrices, but gives a gradient for all.
+        by_share = max(int(_SHARE_OF_INPUT * count * self._input_width), self._largest_stack) // max(self._widest, 1)
         length = max(block_length(self._widest, self._largest_matrix, device_type), by_share, count * at_once)
         # Blocks are equal, and rather a little longer, since each reads all weights and adds to their gradients.
         blocks = max(round(count / length), 1) if count else 0
@@ -164,7 +168,7 @@ class _InBlocks(dispatch.AutogradFunction):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        inputs = ctx.saved_tensors
+        inputs, gradient = ctx.saved_tensors, ctx.program.rows.stored(gradient)
         with hook.unhooked():
             local = enter(gradient, ctx.program.exit.reverse)
         with on_local_tensors():

@@ -1,6 +1,8 @@
 """Decide what becomes of a call: it starts a formula, adds to one, or needs a formula's values."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,6 +16,7 @@ from meshfold._torch.comm import data_parallel
 from meshfold._torch.saved import selective
 from meshfold.dtensor.boundary import is_here
 from meshfold.dtensor.deferred import base as deferred
+from meshfold.dtensor.deferred.permuted import Permuted, shuffle_of
 from meshfold.dtensor.plain import equality
 from meshfold.dtensor.views import bases
 from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
@@ -22,7 +25,7 @@ from meshfold.model.rows import steps
 from meshfold.model.rows.cuts import Survey
 from meshfold.model.rows.graph import Node, Rows
 from meshfold.model.rows.steps import Call, Operand, Returns
-from meshfold.model.rows.tensors import InBlocks, OfRows, stored, tensor_of
+from meshfold.model.rows.tensors import InBlocks, OfRows, settle, stored, tensor_of
 from meshfold.model.scope import CALLS
 
 # By the name of a call, other ways to spell it. Each gets the function and its arguments, and may give NotImplemented.
@@ -30,11 +33,15 @@ RESPELLINGS: dict[str, hook.Function] = {}
 
 # A formula starts at a wide product, or at the first call of a norm, whose steps would each store all rows.
 _PRODUCTS = F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm, torch.addmm
-_NORMS = Tensor.to, Tensor.float, Tensor.pow, Tensor.__pow__, torch.pow, Tensor.square, F.layer_norm, F.rms_norm
-_STARTS: frozenset[Any] = frozenset({*_PRODUCTS, *_NORMS, torch.layer_norm, torch.rms_norm})
+_NORMS: frozenset[Any] = frozenset(
+    {Tensor.to, Tensor.float, Tensor.pow, Tensor.__pow__, torch.pow, Tensor.square}
+    | {F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm}
+)
+_STARTS = _NORMS | {*_PRODUCTS}
 _OBSERVERS = Tensor.register_hook, Tensor.retain_grad
 _ABOUT_LAYOUT = frozenset({"size", "dim", "numel", "stride", "__len__", "is_contiguous", "is_floating_point"})
 _LIKE_ANOTHER = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
+_READERS = frozenset({"item", "tolist", "__float__", "__format__"})
 _RESHAPES = frozenset({"reshape", "reshape_as", "flatten", "ravel"})
 
 
@@ -45,7 +52,7 @@ def followed(x: object) -> OfRows | None:
         return found if found and found.is_as_made(cast(Tensor, x)) else None
 
 
-def _is_whole(x: Tensor) -> bool:
+def is_whole(x: Tensor) -> bool:
     return not isinstance(x, DTensor) or (dtensor.is_replicated(x) and not OfRows.of(x))
 
 
@@ -58,7 +65,7 @@ def _readings(given: Sequence[Tensor], rows: Rows) -> Iterator[list[Operand]]:
         return Operand(spans, tuple(x.shape[count:]), x.dtype) if has_rows else Operand(None, tuple(x.shape), x.dtype)
 
     fits = [x.ndim >= count and all(a in (1, b) for a, b in zip(x.shape, rows.shape, strict=False)) for x in given]
-    needed = [not _is_whole(x) for x in given]
+    needed = [not is_whole(x) for x in given]
     if all(own or not each for own, each in zip(fits, needed, strict=True)):
         for choice in dict.fromkeys([tuple(needed), tuple(fits)]):
             yield [*map(operand, given, choice)]
@@ -78,11 +85,13 @@ def _rows_of(function: hook.Function, given: Sequence[Tensor], nodes: Sequence[N
     if known := [node.rows for node in nodes if node and node.rows]:
         is_alike = all(each == known[0] for each in known)
         return known[0] if is_alike else None
-    x = next((x for x in given if not _is_whole(x)), None)
+    x = next((x for x in given if not is_whole(x)), None)
     if function not in _STARTS or not (isinstance(x, DTensor) and x.ndim > 1 and x.is_floating_point()):
         return None
-    rows = Rows.of(x, x.ndim - 1)
-    return rows if rows.placements == x.placements else None
+    rows, order = Rows.of(x, x.ndim - 1), shuffle_of(x)
+    if order and (x.ndim != 2 or order.placements != x.placements):
+        return None
+    return replace(rows, order=order) if rows.placements == x.placements else None
 
 
 def record(function: hook.Function, args: Args, kwargs: Kwargs, writes: bool = False) -> Any:
@@ -94,11 +103,9 @@ def record(function: hook.Function, args: Args, kwargs: Kwargs, writes: bool = F
     if not (rows := _rows_of(function, given, nodes)):
         return NotImplemented
     device = next(x.device for x in given if isinstance(x, DTensor))
-    if not all(
-        x.device_mesh == rows.mesh and is_here(x) if isinstance(x, DTensor) else _is_plain(x, device) for x in given
-    ):
+    if not all(may_be_leaf(x, rows, device) for x in given):
         return NotImplemented
-    if function not in _PRODUCTS and not all(_is_row_major(x) for x in given if not _is_whole(x)):
+    if function not in _PRODUCTS and not all(_is_row_major(x) for x in given if not is_whole(x)):
         return NotImplemented
     call, count = Call.of(function, args, kwargs, device, writes), len(rows.shape)
     tries = ((each, steps.row_by_row(call, each, count, device)) for each in _readings(given, rows))
@@ -123,11 +130,12 @@ def record(function: hook.Function, args: Args, kwargs: Kwargs, writes: bool = F
     ]
     for node in Survey(results[0]).operands_to_store():
         stored(node)
-    if not is_worthwhile():
+    if not is_worthwhile() or (writes and not followed(given[0])):  # The target may just have been stored.
         return NotImplemented
     made = [tensor_of(node, is_recorded, cast(DTensor, given[0]) if writes else None) for node in results]
     if any(x.leaf and x.rows and not x.is_dense and x.dtype != torch.bool for x in inputs):
-        deferred.compute(made)  # A bad index raises at its call, and on all ranks.
+        for x in made:  # A bad index raises at its call, and on all ranks.
+            settle(x)
     return made[0] if found.container is None else found.container(made)
 
 
@@ -137,7 +145,9 @@ def _is_row_major(x: Tensor) -> bool:
     return strides == sorted(strides, reverse=True)
 
 
-def _is_plain(x: Tensor, device: torch.device) -> bool:
+def may_be_leaf(x: Tensor, rows: Rows, device: torch.device) -> bool:
+    if isinstance(x, DTensor):
+        return x.device_mesh == rows.mesh and is_here(x)
     return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and (x.device == device or not x.ndim)
 
 
@@ -152,7 +162,7 @@ def _observe(function: hook.Function, args: Args, found: OfRows) -> Any:
             f"with low_memory=True, {function.__name__} must come before other uses of this {found.layout}: those "
             "have been computed in blocks, and their gradient does not pass through it"
         )
-    deferred.compute(args[:1])
+    settle(args[0])
     return NotImplemented
 
 
@@ -176,7 +186,7 @@ def _write(function: hook.Function, args: Args, kwargs: Kwargs, written: Sequenc
         may_record = is_alone and (torch.is_grad_enabled() or not args[0].requires_grad)
         if may_record and (result := record(function, args, kwargs, writes=True)) is not NotImplemented:
             return result
-        deferred.compute(args[:1])
+        settle(args[0])
     return _with_values(function, args, kwargs, skipped=1)
 
 
@@ -207,12 +217,16 @@ def _use(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if function in _OBSERVERS:
         with hook.unhooked():
             return _observe(function, (*args, *kwargs.values()), first) if first else NotImplemented
+    if name.endswith("_like") and first and (node := first.node()) and node.rows and node.rows.order:
+        return _with_values(function, args, kwargs)  # Unsent rows know where the new tensor should lie.
     if name.startswith("new_") or name.endswith("_like"):
         return _without_values(function, args, kwargs, slice(1))
     if name in _LIKE_ANOTHER and any(map(OfRows.of, tensors_in(*args[1:], *kwargs.values()))):
         return _without_values(function, args, kwargs, slice(1, None))
     if first and name in RESPELLINGS and (result := RESPELLINGS[name](function, *args, **kwargs)) is not NotImplemented:
         return result
+    if name in _READERS:
+        return _with_values(function, args, kwargs)
     if written := tensors_in(*spellings.written(function, args, kwargs)):
         return _write(function, args, kwargs, written)
     with hook.unhooked():
@@ -227,17 +241,19 @@ def _use(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     return _with_values(function, args, kwargs)
 
 
-def _start(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+def start(write_down: hook.Handler, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     scope = _scope.running.get()
     if not (scope and scope.low_memory) or compiling.is_active() or dispatch.is_transforming():
         return NotImplemented
     given = tensors_in(*args, *kwargs.values())
-    if not hook.is_heard() or not any(isinstance(x, DTensor) for x in given) or deferred.kinds_among(given):
+    if not hook.is_heard() or not any(isinstance(x, DTensor) for x in given):
+        return NotImplemented
+    if not all(kind is Permuted and function not in _NORMS for kind in deferred.kinds_among(given)):
         return NotImplemented
 
     def work() -> Any:
         with hook.unhooked():
-            return record(function, args, kwargs)
+            return write_down(function, args, kwargs)
 
     with selective.shielded():
         return equality.around(function, args, kwargs, given, work)
@@ -245,4 +261,4 @@ def _start(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
 
 OfRows.uses.append(_use)
 for _function in _STARTS:
-    CALLS.setdefault(_function, []).append(_start)
+    CALLS.setdefault(_function, []).append(partial(start, record))

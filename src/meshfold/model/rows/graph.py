@@ -21,6 +21,7 @@ from meshfold._torch import dtensor, hook
 from meshfold._torch.saved.once import Kept
 from meshfold._torch.saved.saving import snapshot
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, layout_on, leave, on_mesh
+from meshfold.dtensor.deferred.permuted import Shuffle
 from meshfold.dtensor.keys import plan_cache
 from meshfold.mesh.layout import Layout
 
@@ -38,6 +39,9 @@ class Rows:
     mesh: DeviceMesh
     shape: Shape
     placements: tuple[Placement, ...]
+    order: Shuffle | None = (
+        None  # For rows that were picked and not sent, as an expert's are. Leaves are in this order.
+    )
 
     @staticmethod
     def of(x: DTensor, ndim: int) -> "Rows":
@@ -50,10 +54,20 @@ class Rows:
         return layout_on(self.mesh, (*self.shape, *features), dtype, self.placements)
 
     def exit(self, features: Shape, dtype: torch.dtype) -> Exit:
-        if (found := _exits.get(key := (self, id(self.mesh), features, dtype))) is None:
+        if (
+            found := _exits.get(key := (self.mesh, id(self.mesh), self.shape, self.placements, features, dtype))
+        ) is None:
             layout = self.layout(features, dtype)
             found = _exits.store(key, Exit(self.mesh, layout, layout))
         return found
+
+    def stored(self, x: Tensor) -> Tensor:
+        """`x` in the order of the leaves."""
+        return self.order.stored(x) if self.order else x
+
+    def restored(self, x: DTensor) -> DTensor:
+        """The reverse of `stored`, which sends nothing."""
+        return cast(DTensor, self.order.restored(x)) if self.order else x
 
     @cached_property
     def local_shape(self) -> Shape:
@@ -85,11 +99,8 @@ class Leaf:
         self._reference, given = reference, on_mesh(x, rows.mesh)
         if has_rows:
             features = tuple(x.shape[len(rows.shape) :])
-            given = (
-                given
-                if given.shape[: len(rows.shape)] == rows.shape
-                else cast(DTensor, given.expand(*rows.shape, *features))
-            )
+            is_broadcast = given.shape[: len(rows.shape)] != rows.shape
+            given = cast(DTensor, rows.stored(given.expand(*rows.shape, *features) if is_broadcast else given))
             own = rows.exit(features, x.dtype)
             local = enter(given, Entry(own.computed, Exit(rows.mesh, own.computed, layout_of(given).settled())))
             self.tensor: DTensor = leave([snapshot(local) if local.is_contiguous() else local], [own])[0]

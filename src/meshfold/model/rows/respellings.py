@@ -148,7 +148,7 @@ def _dropout(function: hook.Function, x: Tensor, p: float = 0.5, train: bool = T
         return NotImplemented
     keeps = boundary.empty(node.rows.mesh, node.rows.layout(node.features), x.device).bernoulli_(1 - p)
     with hook.unhooked():
-        made = record(scaled_by_mask, (x, keeps, 1 - p), {})
+        made = record(scaled_by_mask, (x, keeps := node.rows.restored(keeps), 1 - p), {})
     return scaled_by_mask(x, keeps, 1 - p) if made is NotImplemented else made
 
 
@@ -161,7 +161,7 @@ def _subscript(function: hook.Function, x: Tensor, index: Any) -> Any:
     index = [*index] if isinstance(index, tuple) else [index]
     if not any(isinstance(each, Tensor | list) for each in index) or not ((node := _wide_node(x)) and node.rows):
         return NotImplemented
-    if not all(isinstance(each, Tensor | list | slice | int) and not followed(each) for each in index):
+    if node.rows.order or not all(isinstance(x, Tensor | list | slice | int) and not followed(x) for x in index):
         return NotImplemented
     while _is_everything(index[-1]):
         index.pop()

@@ -36,6 +36,14 @@ class OfRows(Deferred):
     def is_recorded(self) -> bool:
         return self._origin is not None and self._origin[0] is not None
 
+    def settle(self, x: Tensor) -> None:
+        """Compute `x`. If its rows were picked, they stay unsent."""
+        super().before_read(x)
+
+    def before_read(self, x: Tensor) -> None:
+        self.settle(x)
+        dtensor.local_of(cast(DTensor, x))
+
     def node(self) -> Node | None:
         """None for a view that is no step of a formula, such as one that moves a feature dim to the front."""
         raise NotImplementedError
@@ -68,7 +76,8 @@ class InBlocks(OfRows):
     @property
     def may_be_returned(self) -> bool:
         """Only what is wider than its inputs is worth holding those for."""
-        return (survey := Survey(self.node())).states[survey.root] is State.OPEN
+        survey, rows = Survey(self.node()), self.node().rows
+        return survey.states[survey.root] is State.OPEN and not (rows and rows.order)
 
     def ordinary(self) -> DTensor:
         return stored(self.node())
@@ -83,7 +92,7 @@ class InBlocks(OfRows):
         node = self.node()
         program = Program(node)
         try:
-            self._value = dtensor.wrap(program.values(Program.leaves(node)), program.exit.spec)
+            self._value = program.rows.restored(dtensor.wrap(program.values(Program.leaves(node)), program.exit.spec))
         except BaseException:
             self.is_computed = False
             raise
@@ -98,6 +107,11 @@ class InBlocks(OfRows):
 
     def release(self, x: Tensor) -> None:
         watched.take_over(cast(DTensor, x), self._value)
+
+
+def settle(x: Tensor) -> None:
+    if isinstance(found := watched.watcher(x), OfRows):
+        found.settle(x)
 
 
 def bypassing(nodes: Sequence[Node], x: Tensor) -> Tensor:
@@ -140,6 +154,7 @@ def seal(node: Node) -> None:
         if (x := _own_tensor(node)) is None:
             x = tensor_of(node, node.step.is_recorded)
             node.is_bypassed |= x.requires_grad
+        settle(x)
         node.leaf = Leaf(x, node.rows, has_rows=True, is_recorded=node.step.is_recorded)
     node.step, node.args, node.hooks = None, (), []
 
@@ -149,4 +164,4 @@ def stored(node: Node) -> DTensor:
     for each in (*Survey(node).to_store_first(), node):
         seal(each)
     assert node.leaf
-    return node.leaf.tensor
+    return node.rows.restored(node.leaf.tensor) if node.rows else node.leaf.tensor

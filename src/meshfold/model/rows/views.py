@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshfold._torch import dispatch, dtensor, watched
+from meshfold._torch import dispatch, dtensor, hook, watched
 from meshfold.dtensor.boundary import as_meta, in_order, layout_of, memory_order
 from meshfold.dtensor.views import bases, copies
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
@@ -86,7 +86,8 @@ def _pick_of_rows(source: Node, probe: Tensor, is_run: bool) -> Pick | None:
     """`is_run` says that one op has made the view, by shortening one dim or taking it away."""
     assert source.rows
     shape, count = (*source.rows.shape, *source.features), len(source.rows.shape)
-    if (leading := probe.ndim - len(source.features)) < 0 or probe.shape[leading:] != source.features:
+    leading = probe.ndim - len(source.features)
+    if leading < 0 or probe.shape[leading:] != source.features or source.rows.order:
         return None
     if probe.is_contiguous() and probe.numel() == math.prod(shape):
         return partial(_reshaped, count, tuple(probe.shape[:leading]))
@@ -156,6 +157,11 @@ class View(OfRows):
         with torch.set_grad_enabled(self.is_recorded):
             made = self._again(source)
             return cast(DTensor, made if self.is_recorded else made.detach())
+
+    def for_reading(self, x: DTensor) -> DTensor:
+        """To compute a view itself would be to compute its whole base."""
+        with hook.unhooked():
+            return self.ordinary() if self.is_as_made(x) else x
 
     def cost(self) -> None:
         """The base reports."""

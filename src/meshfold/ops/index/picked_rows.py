@@ -23,7 +23,7 @@ from meshfold.engine.arguments import Args, Kwargs, canonical, replaced, tensors
 from meshfold.mesh.layout import Layout
 from meshfold.ops.index import edges, row_pieces
 from meshfold.ops.index.rowwise import RowWise, declaration_of, row_wise
-from meshfold.ops.linalg.grouped_mm import of_stored_rows
+from meshfold.ops.linalg.grouped_mm import fits_rows, of_stored_rows
 
 _ROW_BYTES_FOR_EACH_RANK = 32  # every rank gets the whole index, which must cost much less than its share of the rows
 _MUCH = 4  # An operand that is this many times smaller than the rows is sent to them.
@@ -148,14 +148,13 @@ def _put(name: str, input: Any, indices: Any, values: Any, accumulate: bool = Fa
 
 def _grouped(x: Tensor, matrices: Tensor, offs: Tensor | None = None, **others: Any) -> Any:
     """Each rank's rows still ascend, and so are still in their groups."""
-    if any(each is not None for each in others.values()) or not (_is_list(offs) and (x.ndim, matrices.ndim) == (2, 3)):
+    if any(each is not None for each in others.values()) or not fits_rows(x, matrices, offs):
         return NotImplemented
     if not (shuffle := shuffle_of(x)):
         return NotImplemented
     assert offs is not None
     source, weights = layout_of(x), layout_of(matrices, shuffle.mesh)
-    fits = (len(offs), x.shape[1], x.dtype, offs.dtype) == (*matrices.shape[:2], matrices.dtype, torch.int32)
-    if not fits or weights != weights.replicated() or source.has_empty_shard:
+    if weights != weights.replicated() or source.has_empty_shard:
         return NotImplemented
     rows, places = shuffle.sharded(shuffle.stored(x)), shuffle.sharded(shuffle.places)
     return shuffle.restored(of_stored_rows(rows, on_mesh(matrices, shuffle.mesh), offs, places))

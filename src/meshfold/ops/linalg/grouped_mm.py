@@ -97,7 +97,14 @@ class GroupedContraction(Contraction):
         return [_of_own_groups(right.mT, left.mT, ends, context.held(0).run).mT]
 
 
-def _by_places(rows: Tensor, matrices: Tensor, ends: Tensor, places: Tensor) -> Tensor:
+def fits_rows(rows: Tensor, matrices: Tensor, ends: object) -> bool:
+    """Whether these are valid operands of the form that cuts rows into groups."""
+    if not (isinstance(ends, Tensor) and (rows.ndim, matrices.ndim, ends.ndim) == (2, 3, 1)):
+        return False
+    return (len(ends), rows.shape[1], rows.dtype, ends.dtype) == (*matrices.shape[:2], matrices.dtype, torch.int32)
+
+
+def by_places(rows: Tensor, matrices: Tensor, ends: Tensor, places: Tensor) -> Tensor:
     return aligned_product(rows, matrices, torch.searchsorted(places, ends.contiguous(), out_int32=True))
 
 
@@ -117,4 +124,4 @@ class GroupedByPlaces(Op):
 
 def of_stored_rows(rows: DTensor, matrices: Tensor, ends: Tensor, places: DTensor) -> DTensor:
     """`grouped_mm` of rows that are sharded in another order than that of their groups."""
-    return cast(DTensor, calls.by_name(_BY_PLACES, _by_places, rows, matrices, ends, places))
+    return cast(DTensor, calls.by_name(_BY_PLACES, by_places, rows, matrices, ends, places))
