@@ -77,7 +77,7 @@ def fresh_tensors_returned(op: Overload) -> int | None:
 _UNTAGGED_POINTWISE = frozenset(
     {f"{name}_backward" for name in ("elu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu")}
     | {f"{name}_backward" for name in ("mish", "rrelu_with_noise", "softplus", "softshrink", "_prelu_kernel")}
-    | {"complex", "floor_divide", "hardswish", "polar", "_prelu_kernel"}
+    | {"complex", "_conj_physical", "floor_divide", "hardswish", "polar", "_prelu_kernel"}
     | {f"prims::{name}" for name in ("add", "div", "mul", "sub")}  # Forward mode finds a zero tangent's shape by these.
 )
 

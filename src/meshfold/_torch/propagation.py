@@ -314,6 +314,13 @@ def _in_order_of(spec: Spec, local: Tensor) -> Tensor:
     return local.permute(order).contiguous().permute(sorted(range(local.ndim), key=order.__getitem__))
 
 
+def _read_like(source: Any, target: Any) -> Any:
+    """PyTorch 2.11 tries to move a strided shard that is only read in another way, and fails."""
+    is_in_place = hasattr(source, "placements") and source.placements == target.placements
+    is_misread = is_in_place and source.use_strided_shard_as_shard_order != target.use_strided_shard_as_shard_order
+    return target if is_misread else source
+
+
 def before_redistributing(check: Callable[[str, Spec, Spec, Tensor], None], wrap: Callable[[Any], Any]) -> Patch:
     """Call `check(op, source, target, local)` for each operand that one of DTensor's own ops is about to move.
 
@@ -326,7 +333,7 @@ def before_redistributing(check: Callable[[str, Spec, Spec, Tensor], None], wrap
         for source, target, local in zip(call.flat_args_schema, targets, call.local_args, strict=False):
             if hasattr(source, "placements") and source.placements != target.placements:
                 check(dispatch.op_name(wanted.op), source, target, local)
-        before = call.local_args
+        before, call.flat_args_schema = call.local_args, [*map(_read_like, call.flat_args_schema, targets)]
         stock(call, wanted, *args, **kwargs)
         if dispatch.is_pointwise(wanted.op):
             moves = zip(call.flat_args_schema, before, call.local_args, strict=True)

@@ -62,6 +62,7 @@ def loss(x, labels, weight):
     return F.cross_entropy(x, labels) + x.softmax(1).var(1).mean()
 
 
+@pytest.mark.exhaustive
 def test_inductor_with_graphs_from_disk(gloo):
     for _ in range(2):  # each job enables anew
         agree(gloo, compiled(loss, fullgraph=True), *arguments(31), mesh=(2,), metered=False)

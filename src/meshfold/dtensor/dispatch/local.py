@@ -240,7 +240,7 @@ def _reshape(call: Proposal, operands: Sequence[Placed], allows_irregular: bool 
         return _resized(call, found) if is_regular or allows_irregular else None
     source = layout_of(call.args[0])
     # Where several mesh dims would be interleaved, DTensor has its own names for the result.
-    if not len(source.sharding_mesh_dims) == sum(not each.is_replicate() for each in x.placements) == 1:
+    if sum(not each.is_replicate() for each in x.placements) != 1:
         return None
     viewed = nearest_layout(source, shape)
     is_regular = compat.VIEWS_STRIDED_SHARDS and not (source.is_uneven or viewed.is_uneven)

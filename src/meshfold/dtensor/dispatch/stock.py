@@ -86,10 +86,12 @@ def is_sound(call: Proposal) -> bool:
 
 def _is_misread(layout: Layout) -> bool:
     """DTensor may take any strided shard for an order of mesh dims, and then fails on one that is none."""
+    # A mesh dim of one rank cuts nothing, but counts here.
+    pairs = zip(map(dtensor.sharding, layout.placements), layout.mesh_shape, strict=True)
+    shards = [(*found, ranks) for found, ranks in pairs if found]
     return layout.strided_means_order and any(
-        math.prod(later.ranks for later in cuts[n + 1 :]) % cut.split_factor
-        for cuts in layout.cuts
-        for n, cut in enumerate(cuts)
+        math.prod(ranks for other, _, ranks in shards[n + 1 :] if other == dim) % split_factor
+        for n, (dim, split_factor, _) in enumerate(shards)
     )
 
 

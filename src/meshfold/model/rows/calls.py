@@ -37,7 +37,7 @@ _NORMS: frozenset[Any] = frozenset(
     {Tensor.to, Tensor.float, Tensor.pow, Tensor.__pow__, torch.pow, Tensor.square}
     | {F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm}
 )
-_STARTS = _NORMS | {*_PRODUCTS}
+_STARTS: frozenset[Any] = _NORMS | {*_PRODUCTS}
 _OBSERVERS = Tensor.register_hook, Tensor.retain_grad
 _ABOUT_LAYOUT = frozenset({"size", "dim", "numel", "stride", "__len__", "is_contiguous", "is_floating_point"})
 _LIKE_ANOTHER = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})

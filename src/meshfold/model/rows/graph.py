@@ -39,9 +39,7 @@ class Rows:
     mesh: DeviceMesh
     shape: Shape
     placements: tuple[Placement, ...]
-    order: Shuffle | None = (
-        None  # For rows that were picked and not sent, as an expert's are. Leaves are in this order.
-    )
+    order: Shuffle | None = None  # that of the leaves, if the rows were picked and not sent, as an expert's are
 
     @staticmethod
     def of(x: DTensor, ndim: int) -> "Rows":
@@ -54,9 +52,8 @@ class Rows:
         return layout_on(self.mesh, (*self.shape, *features), dtype, self.placements)
 
     def exit(self, features: Shape, dtype: torch.dtype) -> Exit:
-        if (
-            found := _exits.get(key := (self.mesh, id(self.mesh), self.shape, self.placements, features, dtype))
-        ) is None:
+        key = self.mesh, id(self.mesh), self.shape, self.placements, features, dtype
+        if (found := _exits.get(key)) is None:
             layout = self.layout(features, dtype)
             found = _exits.store(key, Exit(self.mesh, layout, layout))
         return found
@@ -65,9 +62,9 @@ class Rows:
         """`x` in the order of the leaves."""
         return self.order.stored(x) if self.order else x
 
-    def restored(self, x: DTensor) -> DTensor:
+    def restored(self, x: Tensor) -> DTensor:
         """The reverse of `stored`, which sends nothing."""
-        return cast(DTensor, self.order.restored(x)) if self.order else x
+        return cast(DTensor, self.order.restored(cast(DTensor, x)) if self.order else x)
 
     @cached_property
     def local_shape(self) -> Shape:
