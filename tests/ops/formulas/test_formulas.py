@@ -203,6 +203,19 @@ def test_eager_attention_skips_tiles(ranks, attend):
         agree(ranks, attend, attention_inputs(400), {0: 2, 1: 2, 2: 2, 3: 1}, (2,))
 
 
+@pytest.mark.parametrize("length", [LENGTH, 300])
+def test_a_query_that_sees_no_key_gets_nan_from_an_eager_softmax(ranks, never_stored, length):
+    def attend(q, k, v, ids, table):
+        scores, hidden = q @ cases.repeated(k).mT, ~cases.padded(ids)
+        filled, added = scores.masked_fill(hidden, -math.inf), scores + torch.where(hidden, -math.inf, 0)
+        return torch.cat([x.softmax(-1) @ cases.repeated(v) for x in (filled, added)], -1)
+
+    wanted = attend(*(args := attention_inputs(length)))
+    assert 0 < wanted.isnan().sum() < wanted.numel()
+    for found in sharded(ranks, attend, args, {0: 2, 1: 2, 2: 2}):
+        torch.testing.assert_close(found, wanted, equal_nan=True)
+
+
 def test_memory_grows_with_the_length(ranks, monkeypatch):
     for module in (survey, tiles):  # Otherwise the tiles themselves would still grow at these lengths.
         monkeypatch.setattr(module, "_ELEMENTS", (1 << 16, 1 << 16))

@@ -26,6 +26,7 @@ from meshfold.ops.formulas import operands, scores
 from meshfold.ops.formulas.calls import spelled
 from meshfold.ops.formulas.masks import mask_of
 from meshfold.ops.sdpa.attend import attend, attend_with_statistics
+from meshfold.ops.sdpa.masks.survey import table_of
 
 FUSED = spelled("scaled_dot_product_attention")
 _DROPOUT, _LOGSUMEXP = spelled("dropout") | {F.dropout}, spelled("logsumexp")
@@ -194,6 +195,9 @@ def weighted(weights: Tensor, value: Tensor) -> Tensor:
         if parts.clears_nan:
             result, log_total, _ = attend_with_statistics(query, key, fewer, mask, **options)
             result = result.masked_fill(log_total.isnan(), 0)
+        elif parts.keeps_nan and mask and table_of(mask).has_hidden_rows:
+            result, log_total, _ = attend_with_statistics(query, key, fewer, mask, **options)
+            result = result.masked_fill(log_total == -math.inf, math.nan)
         else:
             result = attend(query, key, fewer, mask, **options)
     mesh, result = cast(DTensor, weights).device_mesh, result.reshape(*weights.shape[:-1], value.shape[-1])

@@ -44,10 +44,9 @@ class Weights(NamedTuple):
     scores: Expression
     sinks: Expression | None
     noise: Noise | None
-    row_steps: list[
-        Step
-    ]  # They scale or clear whole rows, so they may as well be applied to the result, in this order.
+    row_steps: list[Step]  # They scale or clear whole rows, and so may be applied to the result, in this order.
     clears_nan: bool
+    keeps_nan: bool  # of a softmax whose scores are all -inf
 
 
 def uncast(x: Expression) -> Expression:
@@ -130,7 +129,7 @@ def taken_apart(weights: Expression) -> Weights:
     if drops_sink != isinstance(x, expressions.WithSink) or is_reordered:
         raise Inexpressible
     scores, sinks = x.parts if drops_sink else (x, None)
-    return Weights(scores, sinks, noise, row_steps, clears_nan)
+    return Weights(scores, sinks, noise, row_steps, clears_nan, not (clears_nan or zeroed or sinks))
 
 
 def in_four_dims(x: Expression, shape: Sequence[int]) -> tuple[int, ...]:
