@@ -1,5 +1,6 @@
 """Masks and scores inside `shard_input` give one process's values, and are not stored."""
 
+import copy
 import math
 import random
 import warnings
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from formula_cases import Running, documents
 from support import S, exhaustive_except, on
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
@@ -235,6 +237,37 @@ def test_memory_grows_with_the_length(ranks, monkeypatch):
 
 def _weights(q, k, ids):
     return (q @ cases.repeated(k).mT + cases.as_floats(cases.packed(ids))).softmax(-1)
+
+
+class _Weighing(torch.nn.Linear):
+    """It returns its weights, as many layers do whether or not they are wanted."""
+
+    def forward(self, x, attends):
+        weights = (F.linear(x, self.weight, self.bias) @ x.mT).softmax(-1)
+        return weights @ x if attends else None, weights
+
+
+class _Stack(torch.nn.ModuleList):
+    def forward(self, x):
+        x = self[0](x, attends=True)[0]
+        return self[1](x, attends=False)[1] @ x
+
+
+def test_fsdp_does_not_store_the_weights_that_a_layer_returns(gloo):
+    def step(model):
+        model(x).sin().sum().backward()
+        return [whole(each.grad) for each in model.parameters()]
+
+    def job(mesh):
+        model = copy.deepcopy(alone)
+        for part in (*model, model):
+            fully_shard(part, mesh=mesh)
+        with meshfold.enabled(strict=True):
+            return step(meshfold.shard_input(model, mesh))
+
+    alone, x = _Stack([_Weighing(4, 4), _Weighing(4, 4)]).double(), torch.randn(1, 600, 4, dtype=torch.float64)
+    for found in on(gloo, (2,), job):
+        torch.testing.assert_close(found, step(copy.deepcopy(alone)))
 
 
 def test_returned_weights_have_their_gradient(ranks, small):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, hook, propagation, spellings
+from meshfold._torch.comm import data_parallel
 from meshfold.dtensor import memory
 from meshfold.dtensor.boundary import layout_on
 from meshfold.dtensor.deferred import base as deferred
@@ -94,7 +95,22 @@ def _with_diagonal(x: DTensor, fill_value: Any, wrap: bool = False) -> Any:
 _RESPELLED: dict[hook.Function, Callable[..., Any]] = {torch.stack: _stacked, Tensor.fill_diagonal_: _with_diagonal}
 
 
+def _is_guarded_at_its_sources(x: Tensor, function: Any) -> bool:
+    """FSDP's hook on a layer's attention weights does not read their gradient. It only has to run before the layer's
+    backward, which attention may enter at the leaves."""
+    found = Formula.of(x)
+    if not (found and found.expression.has_product and data_parallel.is_fsdp_hook(function)):
+        return False
+    with hook.unhooked():
+        for source in (leaf.source for leaf in found.expression.leaves()):
+            if source is not None and source.grad_fn:
+                source.register_hook(function)
+    return True
+
+
 def use(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    if function is Tensor.register_hook and _is_guarded_at_its_sources(*args, *kwargs.values()):
+        return NotImplemented
     if function in _MAKE_ORDINARY:
         deferred.compute(args[:1])
         return NotImplemented
