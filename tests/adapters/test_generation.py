@@ -25,11 +25,16 @@ RECURRENT = {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
 }
+LATENT = dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8)
+LATENT |= {"num_key_value_heads": 4, "first_k_dense_replace": 2}
 MODELS = {
     "llama": ("llama", {}),
     "window": ("mistral", {"sliding_window": 7}),
     "long window": ("mistral", {"sliding_window": 25}),
     "eager": ("gemma2", {"sliding_window": 7, "attn_implementation": "eager"}),
+    "sinks": ("gpt_oss", {"sliding_window": 7, "num_local_experts": 2, "num_experts_per_tok": 1}),
+    "alibi": ("bloom", {}),
+    "latent": ("deepseek_v3", LATENT),
     "recurrent": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16, **RECURRENT}),
 }
 SAMPLED, STATIC = {"do_sample": True, "temperature": 0.8, "top_p": 0.9}, {"cache_implementation": "static"}
@@ -48,6 +53,10 @@ CASES = {
     "window that fills": ("long window", {}),
     "static window": ("window", STATIC),
     "eager": ("eager", {}),
+    "eager beams": ("eager", {"num_beams": 2}),
+    "sinks": ("sinks", {}),
+    "alibi": ("alibi", {}),
+    "latent": ("latent", {}),
     "recurrent": ("recurrent", {}),
     "recurrent beams": ("recurrent", {"num_beams": 2}),
 }
@@ -169,7 +178,7 @@ def test_a_loop_of_ones_own(gloo):
     compare(gloo, Own, lambda model: [model.generate(prompts()["input_ids"])])
 
 
-@pytest.mark.parametrize("case", exhaustive_except(sorted(CASES.keys() - {"no cache", "eager"}), "greedy"))
+@pytest.mark.parametrize("case", exhaustive_except(sorted(CASES.keys() - {"no cache"}), "greedy", "sinks"))
 def test_a_token_takes_one_collective_for_each_layer(gloo, case):
     name, options = CASES[case]
     options = options | {"prefill_chunk_size": 500} if "prefill_chunk_size" in options else options

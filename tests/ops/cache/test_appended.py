@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import S, may_gather, on
+from support import S, exhaustive_except, may_gather, on
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 import meshfold
@@ -69,6 +69,126 @@ def test_random_programs(ranks, seed):
     first, shape = noise(2, 2, [1, 5, 9][seed % 3], 4), [(4,), (2, 3)][seed % 2]
     for found in on(ranks, shape, lambda mesh: in_forward(mesh, lambda x: program(seed, x), first)):
         torch.testing.assert_close(found, program(seed, first.clone()))
+
+
+def repeated(x):
+    return x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(len(x), 4, *x.shape[2:])
+
+
+def scores_of(keys):
+    hidden = torch.arange(keys.shape[2]) < torch.tensor([0, 4]).view(2, 1, 1, 1)  # It covers whole shards.
+    return (noise(2, 4, 2, 4) @ repeated(keys).mT / 2).tanh().masked_fill(hidden, -torch.inf)
+
+
+def with_sinks(keys, values):
+    scores = torch.cat([scores_of(keys), noise(2, 4, 2, 1)], -1)
+    weights = F.softmax(scores - scores.max(-1, keepdim=True).values, -1)[..., :-1]
+    return F.dropout(weights, 0.1, training=False).float().double() @ repeated(values)
+
+
+def with_merged_heads(keys, values):
+    keys, values = keys.flatten(0, 1), values.flatten(0, 1)
+    scores = noise(4, 1, keys.shape[1]).baddbmm(batch1=noise(4, 1, 4), batch2=keys.mT, alpha=0.5)
+    return torch.bmm(scores.view(2, 2, 1, -1).softmax(-1).view(4, 1, -1), values)
+
+
+def latent(latents, shared):
+    expanded = F.linear(latents[:, :1], noise(16, 4)).view(2, -1, 2, 8).transpose(1, 2)
+    part, values = expanded.split([3, 5], -1)
+    keys = expanded.new_empty(*part.shape[:3], 7)
+    keys[..., :3].copy_(part)
+    keys[..., 3:].copy_(shared[:, :1].expand(-1, 2, -1, -1))
+    return F.scaled_dot_product_attention(noise(2, 2, 1, 11), torch.cat([keys, shared], -1), values)
+
+
+ATTENTIONS = {
+    "eager": lambda keys, values: scores_of(keys).softmax(-1) @ repeated(values),
+    "a query that sees nothing": lambda keys, values: scores_of(keys).sub(torch.inf).softmax(-1) @ repeated(values),
+    "sinks": with_sinks,
+    "merged heads": with_merged_heads,
+    "latent": latent,
+}
+
+
+def after_appending(function, *caches):
+    return function(*(torch.cat([x, noise(2, 2, 3, 4, seed=n)], 2) for n, x in enumerate(caches)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_of_ones_own_takes_one_collective(ranks, name, mode):
+    def decode(*caches):
+        with mode(), Meter() as meter:
+            result = after_appending(ATTENTIONS[name], *caches)
+        return result, len(meter.transfers)
+
+    for length in 2, 9:
+        caches = noise(2, 2, length, 4, seed=5), noise(2, 2, length, 4, seed=6)
+        for found, collectives in on(ranks, (4,), lambda mesh, caches=caches: in_forward(mesh, decode, *caches)):
+            assert type(found) is torch.Tensor and collectives == 1
+            torch.testing.assert_close(found, decode(*caches)[0], equal_nan=True, rtol=0, atol=1e-6)
+
+
+def written_through_views(keys, values):
+    doubled = keys * 2
+    part, flat = doubled.transpose(1, 3)[:, 1:], doubled.flatten(0, 1)
+    part.copy_(values.transpose(1, 3)[:, 1:])
+    earlier = doubled + 1
+    flat.copy_(values.flatten(0, 1).neg())
+    keys[:, :1].copy_(values[:, 1:])
+    return earlier, doubled, part, keys
+
+
+def read_after_all(keys, values):
+    scores = scores_of(keys)
+    peak = scores.max(-1, keepdim=True)
+    weights = (shifted := scores - peak.values).softmax(-1)
+    part, result = weights[..., 1:], weights @ repeated(values)
+    earlier = weights.float()
+    part.mul_(2)
+    return result, weights, earlier, *peak, shifted, part @ repeated(values)[:, :, 1:]
+
+
+OTHER_USES = {
+    "writes": written_through_views,
+    "reads": read_after_all,
+    "mixed positions": lambda keys, values: (keys.mT @ values, keys @ values.mT, (keys * 2).cumsum(2), keys.flatten()),
+    "other lengths": lambda keys, values: (keys[:, :, 1:] * values[:, :, :-1], keys[:, :, :1] + values),
+    "parts": lambda keys, values: (
+        *keys.split(2, 2),
+        *keys.unbind(1),
+        keys[:, :1].squeeze(),
+        keys.mT.exp().mT.view(-1),
+    ),
+    "a vector": lambda keys, values: (F.linear(keys, noise(4)), keys @ noise(4), noise(keys.shape[2]) @ values),
+}
+
+
+@may_gather
+@pytest.mark.parametrize("mode", exhaustive_except([torch.no_grad, torch.inference_mode], torch.no_grad))
+@pytest.mark.parametrize("name", OTHER_USES)
+def test_other_uses_of_what_is_made_from_a_cache(ranks, name, mode):
+    def use(*caches):
+        with mode():
+            return [*map(whole, after_appending(OTHER_USES[name], *caches))]
+
+    caches = noise(2, 2, 5, 4, seed=5), noise(2, 2, 5, 4, seed=6)
+    for found in on(ranks, (2, 3), lambda mesh: in_forward(mesh, use, *caches)):
+        torch.testing.assert_close(found, use(*caches), rtol=0, atol=1e-6)
+
+
+def test_traffic_does_not_grow_with_the_tokens_if_scores_need_the_usual_shards(ranks):
+    def decode(cache):
+        sent = []
+        for _ in range(60):
+            with Meter() as meter:
+                cache = torch.cat([cache, noise(2, 2, 1, 4)], 2)
+                (cache * 2).cumsum(2)
+            sent.append(sum(each.sent for each in meter.transfers))
+        return sent
+
+    for sent in on(ranks, (3,), lambda mesh: in_forward(mesh, decode, noise(2, 2, 30, 4))):
+        assert max(sent[30:]) <= max(sent[:30])
 
 
 def test_appending_sends_nothing_and_spreads_the_rows(gloo):

@@ -7,11 +7,13 @@ nothing moves: each rank keeps the run that it had, and the new rows are dealt o
     rank       0 0 1 1 2 2 | 0 1 2 0 1
 
 A rank's rows lie in a buffer with room to spare, which the old tensor and the new one share. So appending copies only
-the new rows. The result is deferred: any use but those below and attention gives it the usual shards.
+the new rows. The result is deferred: any use but those in this folder gives it the usual shards.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -21,13 +23,16 @@ from torch.distributed.tensor import DTensor, Shard
 
 from meshfold._torch import dispatch, dtensor, hook, watched
 from meshfold._torch.lazy import identity
-from meshfold.dtensor.boundary import communicator, is_here, layout_on
+from meshfold.dtensor.boundary import communicator, in_order, is_here, layout_on
 from meshfold.dtensor.deferred.base import Deferred
 from meshfold.dtensor.views import copies
 from meshfold.engine.arguments import Args, Kwargs
+from meshfold.folds import Dims
+from meshfold.kernel.ir.strides import dense_strides
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.comm.communicator import Coordinate
 from meshfold.mesh.comm.exchange import Exchange
+from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.index_set import IndexSet
 from meshfold.mesh.layout import Layout
 
@@ -44,6 +49,7 @@ class Dealing:
         self._dealt_from, self._turn, self._ranks = first.shape[POSITIONS], 0, math.prod(first.mesh_shape)
         for place, size in zip(coordinate, first.mesh_shape, strict=True):
             self._turn = self._turn * size + place
+        self.was_in_vain = False  # A tensor whose rows were dealt out in this way has needed the usual shards.
 
     def held(self, begin: int, end: int) -> tuple[range, range]:
         """Between `begin` and `end`, in order: of the rank's own run, and of those dealt out."""
@@ -64,7 +70,7 @@ class _Buffer:
 
 
 class Rows(NamedTuple):
-    """This rank's part of a tensor that shows the positions from `begin` to `end`."""
+    """This rank's part of a tensor that shows the positions from `begin` to `end` along `dim`."""
 
     mesh: DeviceMesh
     dealing: Dealing
@@ -72,6 +78,11 @@ class Rows(NamedTuple):
     end: int
     local: Tensor
     buffer: _Buffer | None = None  # which `local` is a view of
+    dim: int = POSITIONS
+
+    def lies_like(self, other: "Rows") -> bool:
+        own, others = ((x.dealing.first.shape[POSITIONS], x.begin, x.end) for x in (self, other))
+        return self.mesh is other.mesh and own == others
 
     def take(self, x: Tensor, dim: int, begin: int, end: int) -> Tensor:
         """This rank's part of a plain tensor that has the positions from `begin` to `end` along `dim`."""
@@ -79,43 +90,50 @@ class Rows(NamedTuple):
         parts = [x[(*before, slice(each.start - begin, each.stop - begin, each.step))] for each in held if each]
         return x.narrow(dim, 0, 0) if not parts else parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
+    def with_local(self, local: Tensor, dim: int) -> "Rows":
+        return Rows(self.mesh, self.dealing, self.begin, self.end, local, None, dim)
+
     def extended(self, new: Tensor) -> "Rows":
-        end, buffer, count = self.end + new.shape[POSITIONS], self.buffer, self.local.shape[POSITIONS]
+        dim, buffer = self.dim, self.buffer
+        end, count = self.end + new.shape[dim], self.local.shape[dim]
         added = self.dealing.count(self.end, end)
         start = self.dealing.count(buffer.begin, self.begin) if buffer else 0
-        if not (buffer and buffer.end == self.end and _can_write(buffer.data, start + count + added)):
+        if not (buffer and buffer.end == self.end and _can_write(buffer.data, dim, start + count + added)):
             room = count + added + max(count // _SPARE_SHARE, _FEWEST_SPARE_ROWS)
-            buffer, start = _Buffer(new.new_empty(*new.shape[:2], room, new.shape[3]), self.begin, self.end), 0
-            buffer.data.narrow(POSITIONS, 0, count).copy_(self.local)
+            buffer, start = _Buffer(new.new_empty(resized(new, dim, room)), self.begin, self.end), 0
+            buffer.data.narrow(dim, 0, count).copy_(self.local)
         if added:
-            buffer.data.narrow(POSITIONS, start + count, added).copy_(self.take(new, POSITIONS, self.end, end))
+            buffer.data.narrow(dim, start + count, added).copy_(self.take(new, dim, self.end, end))
         buffer.end = end
-        return Rows(
-            self.mesh, self.dealing, self.begin, end, buffer.data.narrow(POSITIONS, start, count + added), buffer
-        )
+        local = buffer.data.narrow(dim, start, count + added)
+        return Rows(self.mesh, self.dealing, self.begin, end, local, buffer, dim)
 
     def narrowed(self, start: int, stop: int) -> "Rows":
         begin, end = self.begin + start, self.begin + stop
         skipped, count = (self.dealing.count(*each) for each in ((self.begin, begin), (begin, end)))
-        return self._replace(begin=begin, end=end, local=self.local.narrow(POSITIONS, skipped, count))
+        return self._replace(begin=begin, end=end, local=self.local.narrow(self.dim, skipped, count))
 
 
-def _can_write(data: Tensor, rows: int) -> bool:
-    return rows <= data.shape[POSITIONS] and (torch.is_inference_mode_enabled() or not data.is_inference())
+def _can_write(data: Tensor, dim: int, rows: int) -> bool:
+    return rows <= data.shape[dim] and (torch.is_inference_mode_enabled() or not data.is_inference())
 
 
 class Appended(Deferred):
-    def __init__(self, rows: Rows) -> None:
-        batch, heads, _, features = rows.local.shape
-        first = rows.dealing.first
-        super().__init__(first.beside(first.placements, (batch, heads, rows.end - rows.begin, features), first.dtype))
-        self.rows, self._shard = rows, rows.local.new_empty(0, 0, 0, 0)
+    is_writable = False  # Older caches may show the same memory.
 
-    def tensor(self, strides: tuple[int, ...] | None = None) -> DTensor:
-        layout, (_, heads, length, features) = self.layout, self.layout.shape
-        strides = strides or (heads * length * features, length * features, features, 1)
+    def __init__(self, rows: Rows, order: Dims | None = None) -> None:
+        """`order` is that of its dims in memory, unless it is row-major."""
+        first, shape = rows.dealing.first, tuple(resized(rows.local, rows.dim, rows.end - rows.begin))
+        placements = first.placements if rows.dim == POSITIONS else (Shard(rows.dim),) * len(first.placements)
+        super().__init__(first.beside(placements, shape, rows.local.dtype))
+        self.rows, self._order, self._shard = rows, order, rows.local.new_empty((0,) * len(shape))
+
+    def tensor(self, strides: tuple[int, ...] | None = None, view_of: DTensor | None = None) -> DTensor:
+        layout = self.layout
+        strides = strides or dense_strides(layout.shape, self._order or tuple(range(len(layout.shape))))
         spec = dtensor.make_spec(self.rows.mesh, layout.placements, layout.shape, strides, layout.dtype, False)
-        return watched.watch(dtensor.wrap(self._shard, spec), self)
+        made = dtensor.wrap(self._shard, spec) if view_of is None else dtensor.wrap_as_view(view_of, self._shard, spec)
+        return watched.watch(made, self)
 
     def cost(self) -> None:
         """Rows only change hands, as they would have at each append."""
@@ -129,19 +147,20 @@ class Appended(Deferred):
             return [IndexSet.of(range(each.start - rows.begin, each.stop - rows.begin) for each in runs if each)]
 
         group = Group(comm, tuple(range(len(comm.shape))))
-        exchange = Exchange(group, POSITIONS, held, lambda coordinate: [self.layout.held(POSITIONS, coordinate)])
+        exchange = Exchange(group, rows.dim, held, lambda coordinate: [self.layout.held(rows.dim, coordinate)])
         with dispatch.inference_like(self._shard):
-            own = exchange.carry([rows.local], back=False)[0].contiguous()
+            own = in_order(exchange.carry([rows.local], back=False)[0], self._order)
             self._shard.set_(own.untyped_storage(), own.storage_offset(), own.shape, own.stride())
+        rows.dealing.was_in_vain = True
         del self.rows
 
 
-class _Window(Appended):
-    """Some of the positions of `base`. Once either is computed, this becomes the view of it that it stands for."""
+class View(Appended):
+    """Once this or `base` is computed, `again` makes the view of `base` that this stands for."""
 
-    def __init__(self, base: DTensor, of_base: Appended, start: int, stop: int) -> None:
-        super().__init__(of_base.rows.narrowed(start, stop))
-        self._base, self._of_base, self._ends = base, of_base, (start, stop)
+    def __init__(self, rows: Rows, base: DTensor, again: Callable[[Tensor], Any], is_writable: bool = False) -> None:
+        super().__init__(rows)
+        self._base, self._of_base, self._again, self.is_writable = base, watched.watcher(base), again, is_writable
 
     @property
     def is_usable(self) -> bool:
@@ -153,13 +172,14 @@ class _Window(Appended):
     def release(self, x: Any) -> None:
         with dispatch.inference_like(x), copies.below_autograd():
             dtensor.local_of(self._base)
-            watched.take_over(x, torch.ops.aten.slice.Tensor(self._base, POSITIONS, *self._ends))
+            watched.take_over(x, self._again(self._base))
 
 
 def rows_of(x: object) -> Rows | None:
     """None unless `x` has four dims, is sharded by position alone, and needs no gradient. The hook must be off."""
     if found := Appended.of(x):
-        return None if cast(Tensor, x).requires_grad and torch.is_grad_enabled() else found.rows
+        is_cache = found.rows.dim == POSITIONS and found.rows.local.ndim == 4
+        return found.rows if is_cache and not needs_gradient(cast(Tensor, x)) else None
     if not (type(x) is DTensor and x.ndim == 4 and x.numel() and is_here(x)):
         return None
     if any(type(each) is not Shard or each.dim != POSITIONS for each in x.placements) or needs_gradient(x):
@@ -216,12 +236,13 @@ def _keep_window(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if any(type(each) not in (int, type(None)) for each in ends) or positions.step not in (None, 1):
         return NotImplemented
     with hook.unhooked():
-        if any(each != slice(None) for each in others) or not (found := Appended.of(x := args[0])) or x.requires_grad:
+        if any(each != slice(None) for each in others) or not Appended.of(x := args[0]) or x.requires_grad:
             return NotImplemented
-        if not (kept := range(x.shape[POSITIONS])[positions]):
+        if not ((rows := rows_of(x)) and (kept := range(x.shape[POSITIONS])[positions])):
             return NotImplemented
+        again = partial(torch.ops.aten.slice.Tensor, dim=POSITIONS, start=kept.start, end=kept.stop)
         with dispatch.inference_like(x):
-            return _Window(x, found, kept.start, kept.stop).tensor(x.stride())
+            return View(rows.narrowed(kept.start, kept.stop), x, again).tensor(x.stride())
 
 
 def _reorder_batch(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:

@@ -42,7 +42,7 @@ def _state(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
     return state_of_block(block)
 
 
-def _of_all_ranks(own: Tensor, comm: Communicator) -> Tensor:
+def of_all_ranks(own: Tensor, comm: Communicator) -> Tensor:
     rows = own.contiguous().view(-1).view(torch.uint8)
     for mesh_dim in range(len(comm.shape)):
         rows = comm.all_gather(rows.reshape(-1), mesh_dim)
@@ -53,11 +53,11 @@ def _of_all_ranks(own: Tensor, comm: Communicator) -> Tensor:
 def _merged(state: State, has_bias: bool, comm: Communicator) -> Tensor:
     features = state[0].shape[3]
     if has_bias:
-        states = _of_all_ranks(torch.cat(state, 3), comm).split_with_sizes([features, 1, 1], 4)
+        states = of_all_ranks(torch.cat(state, 3), comm).split_with_sizes([features, 1, 1], 4)
         return Attention(state[0].dtype).merge_by_library(states)[0]
     # Only a huge bias needs the total beside the peak. Without it the merge takes half as many launches.
     own = torch.cat([state[0], state[1] + state[2].log()], 3)
-    outputs, log_totals = _of_all_ranks(own, comm).split_with_sizes([features, 1], 4)
+    outputs, log_totals = of_all_ranks(own, comm).split_with_sizes([features, 1], 4)
     return (outputs * log_totals.clamp(min=torch.finfo(log_totals.dtype).min).softmax(0)).sum(0)
 
 
@@ -111,8 +111,7 @@ def _decode(
         (keys := rows_of(key)) and (values := rows_of(value)) and _fit_together(query, key, value, mask, enable_gqa)
     ):
         return NotImplemented
-    lengths = [(each.dealing.first.shape[2], each.begin, each.end) for each in (keys, values)]
-    if keys.mesh is not values.mesh or lengths[0] != lengths[1]:
+    if not keys.lies_like(values):
         return NotImplemented
     is_autocast = not query.is_meta and torch.is_autocast_enabled(query.device.type)
     if is_autocast:
