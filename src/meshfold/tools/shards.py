@@ -15,6 +15,9 @@ from meshfold.dtensor.partials import settled
 from meshfold.folds import state_dtype
 from meshfold.mesh.layout import Layout
 
+# PyTorch cannot write by an index to these.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 class Mismatch(AssertionError):
     """The ranks did not do what one process does."""
@@ -78,5 +81,8 @@ def assemble(pieces: Sequence[Piece]) -> Tensor:
             layout.held(dim, coordinate).indices(whole.device).view(-1, *[1] * (whole.ndim - dim - 1))
             for dim in range(whole.ndim)
         )
-        whole[place] = whole[place] + local if layout.is_pending else local
+        if layout.dtype in _SIGNED:
+            whole.view(_SIGNED[layout.dtype])[place] = local.view(_SIGNED[layout.dtype])
+        else:
+            whole[place] = whole[place] + local if layout.is_pending else local
     return whole.to(layout.dtype)

@@ -31,6 +31,17 @@ def test_warps_near_and_far(ranks, options, align_corners):
     agree(ranks, warp, (leaf(1, 2, 19, 17), [S(2), S(3)]), (identity(19, 17) * 0.9, R), mesh=(2, 2))
 
 
+@may_gather
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_narrow_floats_pick_the_pixels_of_one_process(ranks, is_cast):
+    def warp(*tensors):
+        with torch.autocast("cpu", enabled=is_cast):
+            return F.grid_sample(*tensors, mode="nearest", align_corners=False)
+
+    image, grid = torch.randn(1, 2, 300, 6).bfloat16(), (identity(300, 6) + torch.randn(1, 300, 6, 2) / 99).bfloat16()
+    agree(ranks, warp, (image, S(2)), (grid, S(1)))
+
+
 @pytest.mark.parametrize("padding", ["zeros", "border"])
 def test_points_on_pixels_keep_their_one_sided_gradients(ranks, padding):
     warp = partial(F.grid_sample, padding_mode=padding, align_corners=True)

@@ -169,6 +169,8 @@ class OnReachedRows(OnWholeSpace):
 )
 def _grid_sampler(input: Operand, grid: Operand, interpolation_mode: int, padding_mode: int, align_corners: bool) -> Op:
     split = input.sharded - {0, 1}
-    if split and all(input.shape[dim] > 1 for dim in split) and 0 not in grid.shape:
+    # The CPU's kernel rounds positions to 16 bits, which a frame's coordinates cannot follow.
+    is_coarse = grid.dtype.itemsize < 4 and not (input.on_accelerator or torch.is_autocast_enabled("cpu"))
+    if split and not is_coarse and all(input.shape[dim] > 1 for dim in split) and 0 not in grid.shape:
         return OnReachedRows(input, grid, interpolation_mode, padding_mode, align_corners)
     return OnWholeSpace(input, grid)
