@@ -12,7 +12,7 @@ from torch import Tensor
 
 from meshfold._torch.comm import collectives
 
-MOST_CARRIED = 8192  # bytes of a collective that may travel with the header
+MOST_CARRIED = 1 << 15  # bytes of a collective that may travel with the header
 
 _TAG = 0x6D666C64  # of the messages, which keeps them apart from the program's own
 _MOST_POSTS = 16

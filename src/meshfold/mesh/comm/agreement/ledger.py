@@ -39,6 +39,7 @@ SECONDS_TO_MEET = 3.0
 
 _HEADER = struct.Struct("<3I2?2x")  # the call, the notes, a value; whether it has failed, and whether data follows
 _MOST_NOTES, _MOST_RIDERS, _MOST_RIDER_BYTES = 1024, 32, 1 << 24
+_MOST_RIDDEN = 8192  # bytes of a collective on which a statement rides
 _NO_CALL = Call("")
 _TWO_THREADS = (
     "Two threads are making calls on one mesh at once, and other ranks could pair them the other way round. "
@@ -185,7 +186,8 @@ class Ledger:
         """
         if self._is_idle():
             return collective()
-        is_small = from_rows is not None and 0 < data.nbytes <= channels.MOST_CARRIED
+        most = channels.MOST_CARRIED if self.host_may_wait else _MOST_RIDDEN
+        is_small = from_rows is not None and 0 < data.nbytes <= most
         if data.is_meta and not self._is_pretence:  # `explain` is only asking what would be sent.
             rides = from_rows and is_small and not self.host_may_wait
             return (
