@@ -14,6 +14,8 @@ from meshfold._torch import dispatch
 
 Row = dict[str, Any]  # of a table. A column's name ends in its unit: seconds, bytes or ratio
 
+_LEAST_SHARE = 1e-5  # A gradient that is this much smaller than another is mostly rounding, in one process too.
+
 
 class Settings(NamedTuple):
     device: str
@@ -69,13 +71,14 @@ def tensors_of(result: Any) -> list[Tensor]:
 
 
 def agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    """Errors are measured against the size of the whole tensor."""
+    """Errors are measured against the size of the whole tensor, unless that is lost beside the largest one."""
+    least = _LEAST_SHARE * max((float(x.detach().float().norm()) for x in theirs if x.is_floating_point()), default=0)
 
     def close(a: Tensor, b: Tensor) -> bool:
         if not a.is_floating_point():
             return torch.equal(a, b)
         tolerance = 1e-3 if a.element_size() > 2 else 5e-2
-        return bool(torch.dist(a.float(), b.float()) <= tolerance * b.float().norm())
+        return bool(torch.dist(a.float(), b.float()) <= tolerance * b.float().norm().clamp(min=least))
 
     return all(a.shape == b.shape and close(a.detach(), b.detach()) for a, b in zip(ours, theirs, strict=True))
 
