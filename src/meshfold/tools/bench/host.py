@@ -60,13 +60,15 @@ def _decoding(model: Any) -> Callable[[], object]:
     return torch.no_grad()(partial(model, input_ids=ids[:, :1], past_key_values=cache, use_cache=True))
 
 
-def _seconds(call: Callable[[], object], rounds: int) -> float:
-    found = []
-    for _ in range(_WARMING + rounds):
-        started = time.process_time()
-        call()
-        found.append(time.process_time() - started)
-    return statistics.median(found[_WARMING:])
+def _seconds(call: Callable[[], object]) -> float:
+    started = time.process_time()
+    call()
+    return time.process_time() - started
+
+
+def _in_turns(rounds: int, *calls: Callable[[], object]) -> list[float]:
+    found = [[*map(_seconds, calls)] for _ in range(_WARMING + rounds)]
+    return [*map(statistics.median, zip(*found[_WARMING:], strict=True))]
 
 
 @contextmanager
@@ -82,16 +84,15 @@ def _as_last_rank() -> Iterator[DeviceMesh]:
 
 def measured(settings: Settings) -> Iterator[Row]:
     layers, lengths = max(8 // settings.shrink, 1), itertools.count(_LENGTH + 1)
-    seconds = partial(_seconds, rounds=2 * settings.rounds)
-    with _as_last_rank() as mesh:
-        by_hand = seconds(partial(_step, _llama("meshfold_ulysses", layers), _LENGTH // _RANKS))
-        alone = seconds(_decoding(_llama("sdpa", layers)))
-        with enabled():  # Afterwards meshfold is off again.
-            model = shard_input(_llama("sdpa", layers), mesh)
-            rows = {
-                "a step": (by_hand, seconds(partial(_step, model, _LENGTH))),
-                "a step at a new length": (by_hand, seconds(lambda: _step(model, next(lengths)))),
-                "a decoded token": (alone, seconds(_decoding(model))),
-            }
+    in_turns = partial(_in_turns, 4 * settings.rounds)
+    with _as_last_rank() as mesh, enabled():  # Afterwards meshfold is off again.
+        model, ulysses = shard_input(_llama("sdpa", layers), mesh), _llama("meshfold_ulysses", layers)
+        by_hand, repeated, new = in_turns(
+            partial(_step, ulysses, _LENGTH // _RANKS),
+            partial(_step, model, _LENGTH),
+            lambda: _step(model, next(lengths)),
+        )
+        alone, token = in_turns(_decoding(_llama("sdpa", layers)), _decoding(model))
+    rows = {"a step": (by_hand, repeated), "a step at a new length": (by_hand, new), "a decoded token": (alone, token)}
     for work, (peer, ours) in rows.items():
         yield {"work": work, "peer seconds": peer, "meshfold seconds": ours, "times as long ratio": ours / peer}
