@@ -1,5 +1,6 @@
 """Replace attributes of PyTorch, and put them back."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -90,10 +91,15 @@ class Lease:
     on_end: ClassVar[Callable[[], None]] = lambda: None
 
 
+def _end_lease(_: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    if not is_exiting():  # By then this module's names may be gone.
+        Lease.on_end()
+
+
 def lease() -> Lease:
     """Keep the result for as long as a backward or a copy may need the dispatcher's patches."""
     if (found := Lease.latest()) is None:
-        Lease.latest = weakref.ref(found := Lease(), lambda _: Lease.on_end())
+        Lease.latest = weakref.ref(found := Lease(), _end_lease)
     return found
 
 

@@ -38,7 +38,7 @@ _running_call = ContextVar[hook.Function | None]("running_call", default=None)
 def _reference_to(pack: object) -> Callable[[], object]:
     """A weak one if possible, since a checkpoint's hook keeps the checkpoint's inputs alive."""
     try:
-        return weakref.ref(pack)
+        return type(None) if pack is None else weakref.ref(pack)
     except TypeError:
         return lambda: pack
 
