@@ -85,29 +85,29 @@ class Buffers:
     def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
         self._mesh, self._modules = mesh, [*model.modules()]
 
-    @property
     def _owners(self) -> list[nn.Module]:
         """A module may register its first buffer in a forward."""
         return [*filter(data_parallel.buffers_of, self._modules)]
 
-    def _changing(self) -> dict[int, Tensor]:
-        tables = ((each, data_parallel.buffers_of(each)) for each in self._owners if each.training)
+    @staticmethod
+    def _changing(owners: Sequence[nn.Module]) -> dict[int, Tensor]:
+        tables = ((each, data_parallel.buffers_of(each)) for each in owners if each.training)
         found = (table[name] for each, table in tables for name in data_parallel.persistent_buffers(each))
         return {id(x): x for x in found if type(x) is Tensor and x.is_floating_point()}
 
     def versions(self) -> dict[int, tuple[Tensor, int]]:
-        return {key: (x, dtensor.version(x)) for key, x in self._changing().items()}
+        return {key: (x, dtensor.version(x)) for key, x in self._changing(self._owners()).items()}
 
     def after_forward(self, versions: dict[int, tuple[Tensor, int]]) -> None:
-        for table in map(data_parallel.buffers_of, self._owners):
+        for table in map(data_parallel.buffers_of, owners := self._owners()):
             for name, x in table.items():
                 if isinstance(x, DTensor) and x.device_mesh == self._mesh and not layout_of(x).sharding_mesh_dims:
                     table[name] = plain_if_whole(x)
         # Batch norm changes its statistics behind the version's back.
-        statistics = {id(getattr(each, name, None)) for each in self._owners for name in _STATISTICS}
+        statistics = {id(getattr(each, name, None)) for each in owners for name in _STATISTICS}
         changed = [
             x
-            for key, x in self._changing().items()
+            for key, x in self._changing(owners).items()
             if key in statistics or key not in versions or versions[key][1] != dtensor.version(x)
         ]
         if changed and communicator(self._mesh).prices.is_accelerator and not is_pretence(self._mesh):
