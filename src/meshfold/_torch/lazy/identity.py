@@ -19,10 +19,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from meshfold._torch import hook, stack, watched
+from meshfold._torch.functions import APPLY
 
 Kind = TypeVar("Kind", bound="Changeable")
-
-_APPLY = torch.autograd.Function.apply.__func__.__code__
 
 without_transforms: Callable[[], AbstractContextManager[None]] = torch._C._DisableFuncTorch
 
@@ -96,16 +95,16 @@ def is_in_custom_function() -> bool:
     """Whether an `autograd.Function` is in its forward. That turns forward-mode AD off, as inference mode does."""
     if not torch.is_inference_mode_enabled():
         return not torch._C._is_fwd_grad_enabled()
-    return any(frame.f_code is _APPLY for frame in stack.outward(sys._getframe()))
+    return any(frame.f_code is APPLY for frame in stack.outward(sys._getframe()))
 
 
 def is_in_wrapper_of_kernel() -> bool:
     """Whether the code that is running belongs to a custom function, and not to a model that such a function runs."""
     if not is_in_custom_function():
         return False
-    frames = (each for each in stack.outward(sys._getframe()) if each.f_code is _APPLY or stack.calls_module(each))
+    frames = (each for each in stack.outward(sys._getframe()) if each.f_code is APPLY or stack.calls_module(each))
     frame = next(frames, None)
-    return frame is None or (frame.f_code is _APPLY and frame.f_locals["cls"] is not CheckpointFunction)
+    return frame is None or (frame.f_code is APPLY and frame.f_locals["cls"] is not CheckpointFunction)
 
 
 def _is_foreign_and_compiled(value: object) -> bool:
