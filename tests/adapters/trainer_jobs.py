@@ -357,6 +357,7 @@ def dpo_with_fsdp(run):
 
 
 def _as_rank(folder, job, rank, world, ranks):
+    torch.set_num_threads(1)  # A fork has no thread pool yet, and threads that start together would race to make it.
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", meshfold.GatherWarning)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))

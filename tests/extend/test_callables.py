@@ -124,12 +124,15 @@ def test_a_fold_and_a_function_without_a_name(ranks):
 
 
 def test_a_function_is_replaced_only_while_meshfold_is_on():
-    module, stock = sys.modules[__name__], smoothed
+    def applies():
+        return [vars(each).get("apply") for each in torch.autograd.Function.__mro__]
+
+    module, stock, before = sys.modules[__name__], smoothed, applies()
     with meshfold.enabled():
         assert module.smoothed.__wrapped__ is stock
-        assert "apply" in vars(torch.autograd.function._SingleLevelFunction)
+        assert applies() != before
     assert module.smoothed is stock
-    assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
+    assert applies() == before
 
 
 def refusal(ranks, error, call, shape=(8, 3)):

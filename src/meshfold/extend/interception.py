@@ -133,7 +133,9 @@ def intercept(op: Any, handler: Handler, name: str | None = None) -> Function:
     """Send the calls of `op` that have DTensors to `handler`. `name` is that of its global, if not its own."""
     if kind := _class_of(op):
         _by_class[kind] = handler
-        return kind.apply  # type: ignore[no-any-return]
+        functions.bound_applies.cache_clear()
+        patches.keep_while_on(_apply, _around_functions)
+        return functions.late_apply(kind)
     function, name = _original(op), name or name_of(op)
     replacement = _replacement(function, handler)
     if function in _replacements or _rebind(name, function, function):
@@ -188,7 +190,7 @@ def _apply(apply: Function, kind: type, args: Args, kwargs: Kwargs) -> Any:
 
 def _around_functions() -> Iterator[Patch]:
     compiling.hide(_handled)
-    yield functions.around_apply(_apply)
+    yield from functions.around_apply(_apply)
 
 
 patches.keep_while_on(_apply, _around_functions)
