@@ -34,7 +34,8 @@ def placed_sample(name, dim):
 @pytest.mark.parametrize(
     ("name", "place"),
     [
-        *[(name, 0) for name in ("cross_entropy", "ops.cross_entropy", "l1_loss", "scatter", "quantile", "linalg.inv")],
+        *[(name, 0) for name in ("cross_entropy", "ops.cross_entropy", "l1_loss", "scatter", "linalg.inv")],
+        *[("quantile", 0)] * (torch.__version__ < (2, 14)),  # PyTorch 2.16 saves its input.
         *[("scatter_add", 2), ("var_mean", -1), ("linalg.matrix_exp", -1)],
     ],
 )

@@ -84,7 +84,7 @@ def test_a_compiled_ring_does_not_keep_the_keys_of_other_ranks(gloo, is_checkpoi
             call(*placed)
         return sum(sizes.values()) / placed[0].to_local().nbytes
 
-    assert all(3 < shards < 8 for shards in on(gloo, (4,), job))
+    assert all(shards == 3 if is_checkpointed else 3 < shards < 8 for shards in on(gloo, (4,), job))
 
 
 @pytest.mark.exhaustive

@@ -10,9 +10,10 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
-from meshfold._torch import hook
+from meshfold._torch import dtensor, hook
 from meshfold.dtensor import boundary
 from meshfold.folds import compute_dtype
 from meshfold.model.rows.calls import RESPELLINGS, followed, record
@@ -168,18 +169,30 @@ def _subscript(function: hook.Function, x: Tensor, index: Any) -> Any:
     tensors = [torch.as_tensor(each) if isinstance(each, list) else each for each in index]
     dims = sum(each.ndim if isinstance(each, Tensor) and each.dtype == torch.bool else 1 for each in tensors)
     if dims > len(node.rows.shape):
-        return _elements(x, index) if dims == len(index) == x.ndim and len(node.features) == 1 else NotImplemented
+        return (
+            _elements(x, index, node.rows.mesh)
+            if dims == len(index) == x.ndim and len(node.features) == 1
+            else NotImplemented
+        )
     is_recorded = torch.is_grad_enabled() and x.requires_grad
     picked = with_rows_picked(node, lambda leaf: cast(DTensor, leaf)[tuple(index)], is_recorded)
     with hook.unhooked():
         return tensor_of(picked, is_recorded)
 
 
-def _elements(x: Tensor, index: list[Any]) -> Any:
+def _spread(index: Tensor, mesh: DeviceMesh) -> Tensor:
+    """With a whole index, every rank would get all the rows that it picks, and compute their logits."""
+    given, dim = boundary.on_mesh(index, mesh), index.shape.index(max(index.shape))
+    if not dtensor.is_replicated(given) or index.shape[dim] < mesh.size():
+        return index
+    return boundary.relayout(given, boundary.layout_of(given).placed([Shard(dim)] * mesh.ndim))
+
+
+def _elements(x: Tensor, index: list[Any], mesh: DeviceMesh) -> Any:
     """`x[rows, labels]`."""
     if not all(isinstance(each, Tensor) and each.ndim and each.dtype == torch.int64 for each in index):
         return NotImplemented
-    *rows, columns = torch.broadcast_tensors(*index)
+    *rows, columns = (_spread(each, mesh) for each in torch.broadcast_tensors(*index))
     return x[tuple(rows)].gather(-1, columns.where(columns >= 0, columns + x.shape[-1])[..., None])[..., 0]
 
 
