@@ -28,6 +28,7 @@ FORKING.set_forkserver_preload(
 
 def _interpret(*arguments):
     """What `python ARGUMENTS` does."""
+    torch.set_num_threads(1)  # A fork has no thread pool yet, and threads that start together would race to make it.
     first, *rest = arguments[1:] if arguments[0] == "-u" else arguments
     sys.argv = rest if first == "-m" else [first, *rest[first == "-c" :]]
     try:
@@ -58,7 +59,6 @@ def _start(arguments, folder, cwd, environment):
     os.environ.update(environment)
     for stream in (1, 2):
         os.dup2(os.open(folder / str(stream), os.O_WRONLY | os.O_APPEND), stream)
-    torch.set_num_threads(1)
     launch.elastic_launch = _launcher_that_forks
     _interpret(*arguments)
 

@@ -265,7 +265,7 @@ def in_inference_mode(y):
 
 def under_autocast(y):
     with torch.autocast("cpu"):
-        return (y[None] @ y[:, None]).exp() * 1j
+        return (y[None] @ y[:, None]).exp().float() * 1j
 
 
 @pytest.mark.parametrize(

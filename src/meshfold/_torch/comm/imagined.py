@@ -17,7 +17,8 @@ _aten = torch.ops.aten
 @contextmanager
 def meta_mesh(shape: Sequence[int], names: Sequence[str] | None, devices_on_a_host: int) -> Iterator[DeviceMesh]:
     """The first rank of a mesh of meta devices, on which FSDP2 works too."""
-    from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fully_shard  # This registers ops.
+    # This import registers ops.
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group, _fully_shard
 
     with ExitStack() as stack:
         for patch in (
@@ -25,6 +26,7 @@ def meta_mesh(shape: Sequence[int], names: Sequence[str] | None, devices_on_a_ho
             replacing(_mesh_resources, "num_devices_per_host", lambda device_type: devices_on_a_host),
             replacing(_fully_shard, "_get_device_from_mesh", lambda mesh: torch.device("meta")),
             replacing(_fsdp_param_group.FSDPParamGroup, "_validate_no_meta_params", lambda group: None),
+            replacing(_fsdp_collectives, "record_grad_output_stream", lambda *args: None),  # It needs a real stream.
         ):
             stack.enter_context(patch)
         yield stack.enter_context(groups.imagined_mesh(shape, names, "meta"))
