@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from types import BuiltinFunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.autograd.function import FunctionMeta, _SingleLevelFunction
@@ -40,7 +40,7 @@ def _rebinding_applies() -> Patch:
     undo = ExitStack()
     for scope, name, value in bound_applies(len(sys.modules)):
         if scope.get(name) is value:
-            scope[name] = value.__self__.apply
+            scope[name] = cast(Any, value).__self__.apply
             undo.callback(scope.__setitem__, name, value)
     return undo
 

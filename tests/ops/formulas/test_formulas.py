@@ -247,7 +247,7 @@ class _Weighing(torch.nn.Linear):
         return weights @ x if attends else None, weights
 
 
-class _Stack(torch.nn.ModuleList):
+class _Stack(torch.nn.Sequential):
     def forward(self, x):
         x = self[0](x, attends=True)[0]
         return self[1](x, attends=False)[1] @ x
@@ -265,7 +265,7 @@ def test_fsdp_does_not_store_the_weights_that_a_layer_returns(gloo):
         with meshfold.enabled(strict=True):
             return step(meshfold.shard_input(model, mesh))
 
-    alone, x = _Stack([_Weighing(4, 4), _Weighing(4, 4)]).double(), torch.randn(1, 600, 4, dtype=torch.float64)
+    alone, x = _Stack(_Weighing(4, 4), _Weighing(4, 4)).double(), torch.randn(1, 600, 4, dtype=torch.float64)
     for found in on(gloo, (2,), job):
         torch.testing.assert_close(found, step(copy.deepcopy(alone)))
 

@@ -23,6 +23,7 @@ def meta_mesh(shape: Sequence[int], names: Sequence[str] | None, devices_on_a_ho
     with ExitStack() as stack:
         for patch in (
             replacing(torch, "meta", torch.cpu),  # FSDP2 looks there for streams, which on the CPU do nothing.
+            replacing(torch.cpu.Stream, "record_event", lambda stream: torch.cpu.Event()),
             replacing(_mesh_resources, "num_devices_per_host", lambda device_type: devices_on_a_host),
             replacing(_fully_shard, "_get_device_from_mesh", lambda mesh: torch.device("meta")),
             replacing(_fsdp_param_group.FSDPParamGroup, "_validate_no_meta_params", lambda group: None),
