@@ -36,7 +36,7 @@ def _patches_for_any_graph() -> Iterator[Patch]:
 
 
 _for_any_graph = Stack(_patches_for_any_graph)
-_for_inductor = Stack(lambda: [opaque.keeping_order()])
+_for_inductor = Stack(lambda: [opaque.keeping_order(), opaque.keeping_calls()])
 
 
 def _set_cache_tag(ours: str) -> None:

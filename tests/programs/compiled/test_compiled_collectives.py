@@ -33,7 +33,10 @@ CASES = {
     "shifts": lambda: (two_shifts, (leaf(2, 9), S(1))),
     "folds with an empty shard": lambda: (lambda x: x.cumsum(1).softmax(1), (leaf(2, 2), S(1))),
 }
-QUICK = {("ring", False), ("shifts", False), ("window", True)}
+QUICK = {
+    "aot_eager": {("ring", False), ("shifts", False), ("window", True)},
+    "inductor": {("folds with an empty shard", False)},
+}
 
 
 def compiled(function, backend, is_checkpointed=False, fullgraph=True):
@@ -56,7 +59,7 @@ def each_case():
     for backend in ("aot_eager", "inductor"):
         for name in CASES:
             for is_checkpointed in (False, True):
-                is_quick = backend == "aot_eager" and (name, is_checkpointed) in QUICK
+                is_quick = (name, is_checkpointed) in QUICK[backend]
                 yield pytest.param(name, backend, is_checkpointed, marks=[] if is_quick else [pytest.mark.exhaustive])
 
 

@@ -119,3 +119,12 @@ def keeping_order() -> Patch:
             return stock(*args, **kwargs)
 
     return wrapping(comms, "decide_global_ordering_of_comms", decide)
+
+
+def keeping_calls() -> Patch:
+    """On a rank whose shard is empty, nothing reads a call's results. Inductor must still make it, for the others."""
+
+    def has_side_effects(stock: Callable[..., bool], kernel: Any) -> bool:
+        return kernel.op_overload is OP or stock(kernel)
+
+    return wrapping(importlib.import_module("torch._inductor.ir").FallbackKernel, "has_side_effects", has_side_effects)
