@@ -79,7 +79,8 @@ class _Record:
 def _has_same_elements(x: Tensor, other: Tensor) -> bool:
     if (x.dtype, x.storage_offset(), x.numel()) != (other.dtype, other.storage_offset(), other.numel()):
         return False
-    is_alike = (x.shape, x.stride()) == (other.shape, other.stride())
+    steps = [[(size, stride) for size, stride in zip(y.shape, y.stride(), strict=True) if size > 1] for y in (x, other)]
+    is_alike = steps[0] == steps[1]
     return dispatch.share_memory(x, other) and (is_alike or (dispatch.is_dense(x) and dispatch.is_dense(other)))
 
 
