@@ -89,3 +89,8 @@ def with_numbers(parameters: Mapping[str, inspect.Parameter], args: Args, kwargs
 
     result = converted(parameters, args, kwargs, convert)
     return result if found else None
+
+
+def replaying(function: Callable[..., Any], others: Args, kwargs: Kwargs, number: int) -> Callable[[Tensor], Tensor]:
+    """Gives result `number` of a call that is made again, on another first argument."""
+    return lambda x: tensors_in(function(x, *others, **kwargs))[number]

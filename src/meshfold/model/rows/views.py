@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from meshfold._torch import dispatch, dtensor, hook, watched
 from meshfold.dtensor.boundary import as_meta, in_order, layout_of, memory_order
 from meshfold.dtensor.views import bases, copies
-from meshfold.engine.arguments import Args, Kwargs, tensors_in
+from meshfold.engine.arguments import Args, Kwargs, replaying, tensors_in
 from meshfold.kernel.ir.strides import row_major
 from meshfold.model.rows import graph
 from meshfold.model.rows.blocks import placeholder
@@ -177,10 +177,6 @@ class View(OfRows):
             watched.take_over(x, self.computed())
 
 
-def _again(op: dispatch.Overload, others: Args, kwargs: Kwargs, number: int, x: Tensor) -> Tensor:
-    return tensors_in(op(x, *others, **kwargs))[number]
-
-
 def view(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """The same op on a DTensor without data tells how the view is laid out."""
     if dispatch.is_composite(op) or not (dispatch.is_view(op) and (source := OfRows.of(x := args[0]))):
@@ -197,7 +193,7 @@ def view(op: Any, args: Args, kwargs: Kwargs) -> Any:
             with dispatch.inference_like(x):
                 own = placeholder(watched.stale_local(twin).shape, twin.dtype, local.device)
             views.append(made := dtensor.wrap_as_view(x, own, watched.plain_spec(twin)))
-            View(made, source, partial(_again, op, args[1:], kwargs, n), like, dispatch.op_name(op))
+            View(made, source, replaying(op, args[1:], kwargs, n), like, dispatch.op_name(op))
     return views[0] if isinstance(twins, Tensor) else views
 
 

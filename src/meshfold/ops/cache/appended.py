@@ -202,6 +202,15 @@ def plain(x: object) -> Tensor | None:
     return x if isinstance(x, Tensor) and type(x) in _PLAIN and not needs_gradient(x) else None
 
 
+def appended(rows: Rows, x: object) -> Any:
+    """NotImplemented unless `x` is a plain tensor with more such rows. The hook must be off."""
+    new, own = plain(x), rows.local
+    if new is None or (new.dtype, new.device, new.ndim) != (own.dtype, own.device, own.ndim):
+        return NotImplemented
+    fits = new.shape == resized(own, rows.dim, new.shape[rows.dim])
+    return Appended(rows.extended(new)).tensor() if fits else NotImplemented
+
+
 def append(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     """`torch.cat([cache, new], -2)`."""
     pair: Any = args[0] if args else ()
@@ -211,12 +220,7 @@ def append(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if type(dim) is not int or dim not in (POSITIONS, -2) or len(args) + len(kwargs) != 2 or is_traced():
         return NotImplemented
     with hook.unhooked():
-        old, new = pair[0], plain(pair[1])
-        if new is None or not old.ndim == new.ndim == 4 or (old.dtype, old.device) != (new.dtype, new.device):
-            return NotImplemented
-        if old.shape[:2] != new.shape[:2] or old.shape[3] != new.shape[3] or not (rows := rows_of(old)):
-            return NotImplemented
-        return Appended(rows.extended(new)).tensor()
+        return appended(rows, pair[1]) if plain(pair[1]) is not None and (rows := rows_of(pair[0])) else NotImplemented
 
 
 def is_traced() -> bool:

@@ -55,7 +55,7 @@ class _Postponed(Deferred):
     def __init__(self, x: DTensor, make: Callable[[], Tensor], meaning: object, base: DTensor | None = None) -> None:
         """`make` gives the values. `base` is for a view."""
         super().__init__(layout_of(x))
-        self._make, self.meaning, self._of_base = cache(make), meaning, watched.watcher(base)
+        self._make, self.meaning, self._of_base = make, meaning, watched.watcher(base)
         watched.watch(x, self)
 
     @property
@@ -96,10 +96,13 @@ def _like(x: Tensor, length: int, dtype: torch.dtype) -> Tensor:
 
 
 def _scores(x: Any) -> Rows | None:
-    """A copy, which later writes cannot reach."""
     rows = dealt(x)
-    is_fit = rows and rows.dim == x.ndim - 1 and x.is_floating_point() and x.is_contiguous()
-    return rows.with_local(rows.local.clone(), rows.dim) if rows and is_fit else None
+    return rows if rows and rows.dim == x.ndim - 1 and x.is_floating_point() and x.is_contiguous() else None
+
+
+def _snapshot(x: Any) -> Rows | None:
+    """A copy of the scores, which later writes cannot reach."""
+    return (rows := _scores(x)) and rows.with_local(rows.local.clone(), rows.dim)
 
 
 def _tensor(rows: Rows) -> DTensor:
@@ -109,7 +112,7 @@ def _tensor(rows: Rows) -> DTensor:
 
 
 def _maximum(function: hook.Function, input: Any, dim: Any = None, keepdim: Any = False, **others: Any) -> Any:
-    if others or keepdim is not True or not ((rows := _scores(input)) and dim in (-1, rows.dim)):
+    if others or keepdim is not True or not ((rows := _snapshot(input)) and dim in (-1, rows.dim)):
         return NotImplemented
     both = cache(lambda: _tensor(rows).max(-1, keepdim=True))
     values = _postponed(rows, _like(input, 1, input.dtype), lambda: both().values, _Peak(rows, watched.watcher(input)))
@@ -121,7 +124,7 @@ def _maximum(function: hook.Function, input: Any, dim: Any = None, keepdim: Any 
 
 def _shifted(x: Any, peak: Any) -> Any:
     source = _meaning(peak)
-    if not (isinstance(source, _Peak) and source.watcher is watched.watcher(x) and (rows := _scores(x))):
+    if not (isinstance(source, _Peak) and source.watcher is watched.watcher(x) and (rows := _snapshot(x))):
         return NotImplemented
 
     def make() -> Tensor:

@@ -6,7 +6,6 @@ next call gives the cache those shards instead.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -18,8 +17,9 @@ from meshfold import _scope
 from meshfold._torch import dispatch, hook
 from meshfold.dtensor.boundary import as_meta, memory_order
 from meshfold.dtensor.views import copies
-from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
-from meshfold.ops.cache.appended import Appended, Rows, View, is_traced, needs_gradient, plain
+from meshfold.engine.arguments import Args, Kwargs, replaced, replaying, tensors_in
+from meshfold.mesh.comm.reshard import resized
+from meshfold.ops.cache.appended import Appended, Rows, View, appended, is_traced, needs_gradient, plain
 from meshfold.ops.formulas.calls import spelled
 from meshfold.ops.index.rowwise import follow_view
 
@@ -92,16 +92,13 @@ def _multiplied(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
 def _joined(tensors: Any = (), dim: Any = 0, **others: Any) -> Any:
     if others or type(dim) is not int or not (rows := next(filter(None, map(dealt, tensors)), None)):
         return NotImplemented
-    shape, ndim = [*rows.local.shape], rows.local.ndim
+    ndim = rows.local.ndim
     if not -ndim <= dim < ndim or any(x.ndim != ndim or x.device != rows.local.device for x in tensors):
         return NotImplemented
     if dim % ndim != rows.dim:
         fits = all(x.shape[rows.dim] == rows.end - rows.begin for x in tensors)
         return _made(torch.cat, (tensors, dim), {}, tensors) if fits else NotImplemented
-    if len(tensors) != 2 or (new := plain(tensors[1])) is None or new.dtype != rows.local.dtype:
-        return NotImplemented
-    shape[dim] = new.shape[dim]
-    return Appended(rows.extended(new)).tensor() if [*new.shape] == shape else NotImplemented
+    return appended(rows, tensors[1]) if len(tensors) == 2 else NotImplemented
 
 
 def _whole_call(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
@@ -114,10 +111,6 @@ def _whole_call(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         return _multiplied(function, args, kwargs) if is_product else NotImplemented
 
 
-def _again(op: dispatch.Overload, others: Args, kwargs: Kwargs, number: int, x: Tensor) -> Tensor:
-    return tensors_in(op(x, *others, **kwargs))[number]
-
-
 def _view(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     x, name = args[0], dispatch.op_name(op)
     if not ((base := Appended.of(x)) and (rows := dealt(x))):
@@ -128,14 +121,14 @@ def _view(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
         likes = op(as_meta(x), *args[1:], **kwargs)
     views = []
     for n, (each, like) in enumerate(zip(found, tensors_in(likes), strict=True)):
-        own, again = rows.narrowed(each.rows.start, each.rows.stop), partial(_again, op, args[1:], kwargs, n)
-        shape = [own.local.shape[own.dim] if dim == each.dim else size for dim, size in enumerate(like.shape)]
+        own, again = rows.narrowed(each.rows.start, each.rows.stop), replaying(op, args[1:], kwargs, n)
+        shape = resized(like, each.dim, own.local.shape[own.dim])
         if name in _RESHAPES:
             local = own.local.reshape(shape)
         elif name == "expand":
             local = own.local.expand(shape)
         else:  # A run of the positions has been taken already.
-            local = own.local if name in _RUNS and [*own.local.shape] == shape else again(own.local)
+            local = own.local if name in _RUNS and own.local.shape == shape else again(own.local)
         is_writable = base.is_writable and name not in _RESHAPES  # A reshape of a rank's part may be a copy.
         views.append(View(own.with_local(local, each.dim), x, again, is_writable).tensor(like.stride(), view_of=x))
     return views[0] if isinstance(likes, Tensor) else views

@@ -6,8 +6,7 @@ shares their memory. A run of the rows, as each expert gets from `split`, is sto
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +18,7 @@ from meshfold.dtensor.boundary import Entry, Exit, as_meta, enter, layout_of, le
 from meshfold.dtensor.deferred.packing import Packing, is_cut_by_rows
 from meshfold.dtensor.deferred.permuted import Permuted, Piece, Replay, Shuffle, dense_alias, shuffle_of
 from meshfold.dtensor.views import bases, copies
-from meshfold.engine.arguments import Args, Kwargs, tensors_in
+from meshfold.engine.arguments import Args, Kwargs, replaying, tensors_in
 from meshfold.mesh.layout import shard_lengths
 from meshfold.ops.index.rowwise import follow_view
 
@@ -45,12 +44,9 @@ def _run_of_rows(x: DTensor, base: Permuted, rows: range, like: Tensor, replay: 
     return Piece(shuffle, data, base).watching(view, replay)
 
 
-def _again(op: dispatch.Overload, base: Replay, others: Args, kwargs: Kwargs, number: int) -> Any:
-    return tensors_in(op(base(), *others, **kwargs))[number]
-
-
-def _sliced_again(base: Replay, rows: range) -> Any:
-    return torch.ops.aten.slice(base(), 0, rows.start, rows.stop)
+def _viewing(base: Replay, op: dispatch.Overload, others: Args, kwargs: Kwargs, number: int = 0) -> Replay:
+    again = replaying(op, others, kwargs, number)
+    return lambda: cast(DTensor, again(base()))
 
 
 def view(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
@@ -72,9 +68,10 @@ def view(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
         replay = base.replay_of(x)
         for n, (each, like) in enumerate(zip(found, tensors_in(likes), strict=True)):
             if each.rows == everything:
-                views.append(_true_view(x, base, like, partial(_again, op, replay, args[1:], kwargs, n)))
+                views.append(_true_view(x, base, like, _viewing(replay, op, args[1:], kwargs, n)))
             else:
-                views.append(_run_of_rows(x, base, each.rows, like, partial(_sliced_again, replay, each.rows)))
+                again = _viewing(replay, torch.ops.aten.slice.Tensor, (0, each.rows.start, each.rows.stop), {})
+                views.append(_run_of_rows(x, base, each.rows, like, again))
     return views[0] if isinstance(likes, Tensor) else views
 
 
