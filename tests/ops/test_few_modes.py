@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import S
 from torch import fft
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from whole_models import compared
 
@@ -67,3 +68,18 @@ def test_centred_modes_on_two_mesh_dims(gloo):
 )
 def test_any_other_use_runs_the_whole_transform(gloo, layer):
     compared(gloo, lambda x: layer(x / 99), field(), dims={0: 2})
+
+
+def test_a_hook_on_a_spectrum_runs_or_is_refused(gloo):
+    def layer(x):
+        modes = fft.rfft2(x / 99)
+        low, high = modes[..., :4, :4], modes[..., -4:, :4]
+        used = low * 2
+        if isinstance(x, DTensor):
+            for each in modes, low:
+                with pytest.raises(RuntimeError, match="retain_grad must come before other uses"):
+                    each.retain_grad()
+        high.register_hook(lambda gradient: 3 * gradient)
+        return used + high
+
+    compared(gloo, layer, field(), dims={0: 2})

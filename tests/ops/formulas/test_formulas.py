@@ -334,6 +334,35 @@ def test_a_hook_or_a_custom_function_on_scores_runs(ranks, small):
     agree(ranks, model, attention_inputs())
 
 
+def _attention_with_hook(on_which, is_fused, is_late):
+    def model(q, k, v, ids, table):
+        rows, columns = cases.grid(ids)
+        distances = (rows - columns) * table[0, 0]
+        made = {"keys": cases.repeated(k), "values": cases.repeated(v), "step": distances, "bias": distances.sin()}
+        if not is_late:
+            made[on_which].register_hook(lambda gradient: 2 * gradient)
+            made["bias"] = made["bias"] if on_which == "bias" else distances.sin()
+        if is_fused:
+            result = F.scaled_dot_product_attention(q, made["keys"], made["values"], made["bias"])
+        else:
+            result = (q @ made["keys"].mT + made["bias"]).softmax(-1) @ made["values"]
+        if is_late:
+            made[on_which].register_hook(lambda gradient: 2 * gradient)
+        return result
+
+    return model
+
+
+@pytest.mark.parametrize("on_which", ["keys", "values", "step", "bias"])
+def test_a_hook_on_an_operand_of_attention_runs_or_is_refused(ranks, small, on_which):
+    for is_fused, is_late in (False, False), (False, True), (True, False):
+        agree(ranks, _attention_with_hook(on_which, is_fused, is_late), attention_inputs())
+    model = _attention_with_hook(on_which, is_fused=True, is_late=True)
+    args = attention_inputs()
+    errors = ranks.run((3,), lambda mesh: meshfold.shard_input(Running(model), mesh, {0: 2, 1: 2, 2: 2})(*args))
+    assert all(isinstance(each, RuntimeError) and "must come before" in str(each) for each in errors), errors
+
+
 def test_returned_weights_show_the_dropout_that_was_used(ranks, never_stored):
     def model(q, k, v, ids, table):
         weights = F.dropout(_weights(q, k, ids), 0.25)

@@ -12,10 +12,10 @@ from torch.distributed.tensor import DTensor
 
 from meshfold import _scope
 from meshfold._torch import compiling, dispatch, dtensor, hook, spellings
-from meshfold._torch.comm import data_parallel
 from meshfold._torch.saved import selective
 from meshfold.dtensor.boundary import is_here
 from meshfold.dtensor.deferred import base as deferred
+from meshfold.dtensor.deferred import observers
 from meshfold.dtensor.deferred.permuted import Permuted, shuffle_of
 from meshfold.dtensor.plain import equality
 from meshfold.dtensor.views import bases
@@ -38,7 +38,6 @@ _NORMS: frozenset[Any] = frozenset(
     | {F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm}
 )
 _STARTS: frozenset[Any] = _NORMS | {*_PRODUCTS}
-_OBSERVERS = Tensor.register_hook, Tensor.retain_grad
 _ABOUT_LAYOUT = frozenset({"size", "dim", "numel", "stride", "__len__", "is_contiguous", "is_floating_point"})
 _LIKE_ANOTHER = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 _READERS = frozenset({"item", "tolist", "__float__", "__format__"})
@@ -151,17 +150,12 @@ def may_be_leaf(x: Tensor, rows: Rows, device: torch.device) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and (x.device == device or not x.ndim)
 
 
-def _observe(function: hook.Function, args: Args, found: OfRows) -> Any:
-    """FSDP only needs its hook to run before the weights are read. Any other hook wants this tensor's gradient."""
-    is_of_fsdp = function is Tensor.register_hook and data_parallel.is_fsdp_hook(args[-1])
-    if is_of_fsdp and found.may_be_returned and (node := found.node()):
-        node.hooks.append(args[-1])
-        return function(*args)
-    if not is_of_fsdp and (node := found.node()) and node.is_bypassed:
-        raise RuntimeError(
-            f"with low_memory=True, {function.__name__} must come before other uses of this {found.layout}: those "
-            "have been computed in blocks, and their gradient does not pass through it"
-        )
+def _observe(function: hook.Function, args: Args, kwargs: Kwargs, found: OfRows) -> Any:
+    if (of_fsdp := observers.hook_of_fsdp(function, args, kwargs)) and found.may_be_returned and (node := found.node()):
+        node.hooks.append(of_fsdp)
+        return function(*args, **kwargs)
+    if (node := found.node()) and node.is_bypassed:
+        observers.refuse(function, args, kwargs)
     settle(args[0])
     return NotImplemented
 
@@ -214,9 +208,9 @@ def _use(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if (name := getattr(function, "__name__", "")) in _ABOUT_LAYOUT:
         return NotImplemented
     first = followed(args[0]) if args else None
-    if function in _OBSERVERS:
+    if function in observers.OBSERVERS:
         with hook.unhooked():
-            return _observe(function, (*args, *kwargs.values()), first) if first else NotImplemented
+            return _observe(function, args, kwargs, first) if first else NotImplemented
     if name.endswith("_like") and first and (node := first.node()) and node.rows and node.rows.order:
         return _with_values(function, args, kwargs)  # Unsent rows know where the new tensor should lie.
     if name.startswith("new_") or name.endswith("_like"):

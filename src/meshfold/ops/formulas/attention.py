@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling, dispatch, hook
 from meshfold.dtensor.boundary import communicator, on_mesh
+from meshfold.dtensor.deferred import observers
 from meshfold.dtensor.deferred.formulas import expressions
 from meshfold.dtensor.deferred.formulas.expressions import Expression, Factor, Leaf
 from meshfold.dtensor.deferred.formulas.formula import Formula
@@ -44,6 +45,18 @@ def _grouped(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     return fewer if fewer[0].shape[1] == fewer[1].shape[1] else (key, value)
 
 
+def _leaves(*given: Tensor) -> list[Leaf]:
+    """Those to which the formulas among the tensors would now pass a gradient."""
+    formulas = filter(None, map(Formula.of, given)) if torch.is_grad_enabled() else ()
+    return [leaf for found in formulas for leaf in found.expression.leaves() if leaf.needs_gradient]
+
+
+def _note_bypasses(*given: Tensor) -> None:
+    for x in given:
+        if leaves := _leaves(x):
+            observers.note_bypass(x, [leaf.source for leaf in leaves])
+
+
 def _fused(
     query: Tensor,
     key: Tensor,
@@ -66,6 +79,7 @@ def _fused(
     if attn_mask is None or not _is_formula(attn_mask):
         if fewer_keys is key:
             raise Inexpressible
+        _note_bypasses(key, value)
         given = query, fewer_keys, fewer_values, attn_mask, dropout_p, is_causal
         return F.scaled_dot_product_attention(*given, scale=scale, enable_gqa=True)
     dtypes = torch.bool, torch.float32, query.dtype, dtype_of_product(query)
@@ -79,6 +93,7 @@ def _fused(
     if added.needs_gradient:
         score = scores.with_bias(added)
     mask = mask_of(added, shape, query.device)
+    _note_bypasses(attn_mask, *(() if fewer_keys is key else (key, value)))
     return attend(query, fewer_keys, fewer_values, mask, scale=scale, score=score, dropout=dropout_p)
 
 
@@ -204,9 +219,8 @@ def weighted(weights: Tensor, value: Tensor) -> Tensor:
     for step in parts.row_steps:
         result = step.apply(*(result if x.has_product else _for_rows(x, mesh) for x in step.parts))
     result = result.to(dtype)
-    if not expression.needs_gradient:
+    if not (watched := [leaf.is_watched for leaf in (*expression.leaves(), *_leaves(value)) if leaf.needs_gradient]):
         return result
-    watched = [leaf.is_watched for leaf in expression.leaves() if leaf.needs_gradient]
     followed: Tensor = _EitherWay.apply(result, weights, on_mesh(value, mesh), watched)
     return followed
 
@@ -223,5 +237,6 @@ def log_totals(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         if given.get("dim") in (-1, x.ndim - 1, (-1,), [-1]):
             (query, key, mask, scale, score), _ = _arguments(operands.expression_of(x), x)
             totals = attend_with_statistics(query, key, key.detach(), mask, scale=scale, score=score)[1]
+            _note_bypasses(x)
             return totals.to(x.dtype).reshape(*x.shape[:-1], *[1] * bool(given.get("keepdim")))
     return NotImplemented

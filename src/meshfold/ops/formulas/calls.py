@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, hook, propagation, spellings
-from meshfold._torch.comm import data_parallel
 from meshfold.dtensor import memory
 from meshfold.dtensor.boundary import layout_on
 from meshfold.dtensor.deferred import base as deferred
+from meshfold.dtensor.deferred import observers
 from meshfold.dtensor.deferred.formulas.expressions import Factor
 from meshfold.dtensor.deferred.formulas.formula import Formula
 from meshfold.dtensor.handlers import HANDLERS
@@ -38,8 +38,8 @@ _RECORDED = spelled(
     *("all", "any", "sum", "mean", "count_nonzero", "logsumexp", "new_empty_strided", "repeat_interleave"),
 )
 _EQUAL = spelled("equal")
-# These need the tensor's own memory, or want to see its gradient.
-_MAKE_ORDINARY = {*memory.HANDLERS, *spelled("numpy", "__array__"), Tensor.register_hook, Tensor.retain_grad}
+# These need the tensor's own memory.
+_MAKE_ORDINARY = {*memory.HANDLERS, *spelled("numpy", "__array__")}
 
 
 class _Values(dispatch.AutogradFunction):
@@ -95,21 +95,26 @@ def _with_diagonal(x: DTensor, fill_value: Any, wrap: bool = False) -> Any:
 _RESPELLED: dict[hook.Function, Callable[..., Any]] = {torch.stack: _stacked, Tensor.fill_diagonal_: _with_diagonal}
 
 
-def _is_guarded_at_its_sources(x: Tensor, function: Any) -> bool:
-    """FSDP's hook on a layer's attention weights does not read their gradient. It only has to run before the layer's
-    backward, which attention may enter at the leaves."""
-    found = Formula.of(x)
-    if not (found and found.expression.has_product and data_parallel.is_fsdp_hook(function)):
-        return False
-    with hook.unhooked():
-        for source in (leaf.source for leaf in found.expression.leaves()):
-            if source is not None and source.grad_fn:
-                source.register_hook(function)
-    return True
+def _observe(function: hook.Function, args: Args, kwargs: Kwargs) -> None:
+    if not (found := Formula.of(x := args[0])):
+        return
+    leaves, of_fsdp = found.expression.leaves(), observers.hook_of_fsdp(function, args, kwargs)
+    if of_fsdp and found.expression.has_product:
+        # Attention may enter a layer's backward at the leaves of the weights that the layer returns.
+        with hook.unhooked():
+            for source in (leaf.source for leaf in leaves if leaf.source is not None and leaf.source.grad_fn):
+                source.register_hook(of_fsdp)
+        return
+    if observers.is_bypassed(x):
+        observers.refuse(function, args, kwargs)
+    for leaf in () if of_fsdp else leaves:
+        leaf.is_watched.set()
+    deferred.compute([x])
 
 
 def use(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
-    if function is Tensor.register_hook and _is_guarded_at_its_sources(*args, *kwargs.values()):
+    if function in observers.OBSERVERS:
+        _observe(function, args, kwargs)
         return NotImplemented
     if function in _MAKE_ORDINARY:
         deferred.compute(args[:1])

@@ -15,7 +15,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -23,10 +22,11 @@ from torch import Tensor
 
 from meshfold._torch import compiling, dispatch, hook, spellings
 from meshfold._torch.lazy import identity
+from meshfold.dtensor.deferred import observers
 from meshfold.dtensor.deferred.placeholders import calls
-from meshfold.engine.arguments import Args, Kwargs, replaced, tensors_in
+from meshfold.engine.arguments import Args, Kwargs, replaced, replaying, tensors_in
 
-_PLACE = "_meshfold_place"
+_PLACE, _BYPASSED = "_meshfold_place", "_meshfold_bypassed"
 
 # The placeholders of the running forward that are no views, by their ids, whatever they have turned into since.
 made: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
@@ -254,12 +254,9 @@ def _view(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if any(each.untyped_storage() is not place.like.untyped_storage() for each in likes):
         return NotImplemented
 
-    def again(number: int, base: Tensor) -> Tensor:
-        return tensors_in(func(base, *rest, **kwargs))[number]
-
     views = []
     for number, like in enumerate(likes):
-        steps = (*place.steps, Step(partial(again, number), torch.is_grad_enabled(), like))
+        steps = (*place.steps, Step(replaying(func, rest, kwargs, number), torch.is_grad_enabled(), like))
         root = x if place.root is None else place.root
         with dispatch.inference_like(x):
             views.append(_with_history(Place(like, place.checkpoint, None, root, steps), source))
@@ -292,11 +289,20 @@ def _placeholders_in(args: Args, kwargs: Kwargs) -> list[Tensor]:
     return [x for x in tensors_in(*dispatch.tree_flatten((args, kwargs))[0]) if isinstance(x, Placeholder)]
 
 
+def _note_bypass(x: Tensor) -> None:
+    """The source has answered a call, so the gradient passes neither `x` nor those that it is a view of."""
+    likes = [place_of(root_of(x)).like, *(step.like for step in place_of(x).steps)]
+    for like in likes if torch.is_grad_enabled() else ():
+        vars(like)[_BYPASSED] = like.requires_grad
+
+
 def _call(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     name = calls.name_of(func)
     if name in calls.METADATA or (name == "requires_grad" and _is_current(args[0])):
         with hook.unhooked():
             return func(*args, **kwargs)
+    if func in observers.OBSERVERS and vars(place_of(args[0]).like).get(_BYPASSED):
+        observers.refuse(func, args, kwargs)
     are_usable = all(source_of(x) and not _is_from_outside_checkpoint(x) for x in _placeholders_in(args, kwargs))
     if are_usable and not (compiling.is_active() or dispatch.is_transforming()):
         if (result := _as_it_is(func, args, kwargs)) is not NotImplemented:
@@ -305,12 +311,15 @@ def _call(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         for x in targets or args[:1]:
             for use in source.uses if (source := source_of(x)) else ():
                 if (result := use(func, args, kwargs)) is not NotImplemented:
+                    if not targets:
+                        _note_bypass(x)
                     return result
         given = tensors_in(*args, *kwargs.values())
         for n, x in enumerate(given):
-            if (source := source_of(x)) and not any(root_of(x) is root_of(each) for each in targets):
-                stand_in = source.stand_in(x, func, args, kwargs)  # type: ignore[arg-type]
-                given[n] = x if stand_in is None else stand_in
+            source = None if any(root_of(x) is root_of(each) for each in targets) else source_of(x)
+            if source and (stand_in := source.stand_in(x, func, args, kwargs)) is not None:  # type: ignore[arg-type]
+                given[n] = stand_in
+                _note_bypass(x)
         args, kwargs = replaced(args, kwargs, given)
     for x in _placeholders_in(args, kwargs):
         settle(x)
