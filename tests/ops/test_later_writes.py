@@ -52,6 +52,14 @@ def test_what_pytorch_saves_may_not(ranks, name, place):
     fail_alike(ranks, RuntimeError, then_writing(function, place), *placed, mesh=(2,))
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize("view", [lambda x: x.transpose(0, 1), lambda x: x[:, :2]], ids=["transposed", "sliced"])
+def test_a_factor_that_pytorch_copies_because_of_its_strides(ranks, view, dim):
+    placed = (leaf(3, 3, 4), S(dim)), (leaf(4), R)
+    agree(ranks, then_writing(lambda x, row: view(x) @ row, 0), *placed)
+    fail_alike(ranks, RuntimeError, then_writing(torch.matmul, 0), *placed)
+
+
 def test_the_input_of_a_frozen_layer(ranks):
     agree(
         ranks,

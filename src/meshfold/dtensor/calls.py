@@ -22,7 +22,8 @@ from meshfold.dtensor.partials import assign
 from meshfold.dtensor.plain import equality
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
-from meshfold.engine.dry_run import rehearse, scaled_down
+from meshfold.engine.dry_run import DryRun, rehearse, scaled_down
+from meshfold.engine.nesting import Nesting, nesting_of
 from meshfold.engine.op import Op, Operand
 from meshfold.engine.registry import REGISTRY, Declaration, Recipe
 from meshfold.folds import is_accelerator
@@ -68,6 +69,15 @@ def _modes(declaration: Declaration, function: hook.Function) -> tuple[Any, ...]
     return declaration, function, torch.is_grad_enabled(), dtypes, low_memory, compiling.is_active()
 
 
+def _nestings(how: DryRun, tensors: Sequence[Tensor]) -> list[Nesting | None]:
+    """An op that reshapes an operand saves either that or a copy, as its strides allow."""
+    if how.shapes or how.well_posed or not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        return []
+    return [
+        nesting_of(x.shape, x.stride()) if isinstance(x, DTensor) and not x.is_contiguous() else None for x in tensors
+    ]
+
+
 def _rehearsed(
     declaration: Declaration,
     function: hook.Function,
@@ -79,9 +89,10 @@ def _rehearsed(
     """Calls at many lengths have the same miniatures, and so share one dry run."""
     how, real, key = declaration.dry_run, [x.shape for x in tensors], None
     small_args, small_kwargs, shapes = scaled_down(how, declaration.parameters, args, kwargs, real)
+    nestings = _nestings(how, tensors)
     if shapes is not real:
         kinds = [(x.dtype, x.device, x.requires_grad) for x in (*tensors, *outs)]
-        head = _modes(declaration, function), *map(tuple, shapes), *kinds
+        head = _modes(declaration, function), *map(tuple, shapes), *kinds, *nestings
         key = keys.without_tensors(head, small_args, small_kwargs)
         if found := _rehearsals.get(key):
             return found
@@ -91,8 +102,10 @@ def _rehearsed(
         miniatures[:] = tensors_in(args, *kwargs.values())
         return how.stand_in(*args, **declaration.keywords(kwargs)) if how.stand_in else function(*args, **kwargs)
 
-    result = rehearse(how, declaration.parameters, tried, args, kwargs, tensors, outs)
-    saved = saving.saved_places(miniatures, tensors_in(result), is_exact=not (how.stand_in or how.shapes))
+    result = rehearse(how, declaration.parameters, tried, args, kwargs, tensors, outs, nestings)
+    # A shard may have a view where the whole tensor has none.
+    is_exact = not (how.stand_in or how.shapes or any(nestings))
+    saved = saving.saved_places(miniatures, tensors_in(result), is_exact)
     if how.stand_in and not (saved and saved.arguments):  # it has not run the op on these tensors
         saved = None
     return _rehearsals.store(key, _Rehearsal(result, saved)) if key else _Rehearsal(result, saved)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from meshfold._torch import dispatch
 from meshfold.engine.arguments import Args, Kwargs, converted, replaced
+from meshfold.engine.nesting import Nesting, nested
 
 Shrink = Callable[[Any, Mapping[int, int]], Any]
 Shapes = Callable[[Sequence[Sequence[int]]], Sequence[Sequence[int]]]
@@ -82,8 +83,13 @@ def rehearse(
     kwargs: Kwargs,
     inputs: Sequence[Tensor],
     outs: Sequence[Tensor],
+    nestings: Sequence[Nesting | None] = (),
 ) -> Any:
-    """`inputs` and `outs` are the call's tensors in order. Meta tensors would not do: they check less."""
+    """`inputs` and `outs` are the call's tensors in order. Meta tensors would not do: they check less.
+
+    nestings: for each input, if its miniature should not be row-major.
+    """
+    nesting_by_id = dict(zip(map(id, inputs), nestings, strict=False))
     real = [x.shape for x in inputs]
     small_args, small_kwargs, tried = scaled_down(how, parameters, args, kwargs, real)
 
@@ -96,7 +102,10 @@ def rehearse(
     def miniature(x: Tensor, shape: Sequence[int]) -> Tensor:
         if how.shapes and 0 not in shape:
             return _miniature(x, [], False).detach().expand(shape).requires_grad_(x.requires_grad)
-        return _miniature(x, shape, how.well_posed)
+        small = _miniature(x, shape, how.well_posed)
+        if (nesting := nesting_by_id.get(id(x))) is None or not small.numel():
+            return small
+        return nested(small.new_zeros, shape, nesting).detach().requires_grad_(x.requires_grad)
 
     def meta(x: Tensor, shape: Sequence[int]) -> Tensor:
         return torch.empty(shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)

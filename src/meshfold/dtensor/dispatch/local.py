@@ -32,13 +32,13 @@ from meshfold.dtensor.group_mesh import GroupMesh
 from meshfold.dtensor.views.reshape import keeps_elements, nearest_layout
 from meshfold.engine import arguments
 from meshfold.engine.dry_run import small_sizes
+from meshfold.engine.nesting import Nesting, inner_first, nested, nesting_of
 from meshfold.folds import Dims
 from meshfold.kernel.ir.strides import dense_strides
 from meshfold.mesh.layout import Layout, shard_lengths
 
 Term = Sequence[Any]  # a label for each dim of a tensor
 Placements = tuple[Placement, ...]
-Nesting = tuple[tuple[int, bool], ...]  # the dims that are not expanded, innermost first, and if each follows a gap
 
 _PRODUCTS = {"mm": "mk kn mn", "bmm": "bmk bkn bmn", "addmm": "mn mk kn mn", "baddbmm": "bmn bmk bkn bmn"}
 _COPIES = frozenset({"_to_copy", "clone", "copy", "fill", "zero", "empty_like", "full_like", "ones_like", "zeros_like"})
@@ -58,11 +58,7 @@ class _Miniature(NamedTuple):
     dtype: torch.dtype
 
     def make(self) -> Tensor:
-        strides, span = [0] * len(self.shape), 1
-        for dim, follows_gap in self.nesting:
-            strides[dim] = span * 2 if follows_gap else span
-            span = strides[dim] * self.shape[dim]
-        return torch.ones(span, dtype=self.dtype, device="cpu").as_strided(self.shape, strides)
+        return nested(torch.ones, self.shape, self.nesting, dtype=self.dtype, device="cpu")
 
 
 class _Result(NamedTuple):
@@ -87,28 +83,11 @@ _Decide = Callable[[Proposal, Sequence[_Miniature]], _Decision]
 _decisions: BoundedCache[_Decision] = keys.plan_cache(1024)
 
 
-def _inner_first(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int, int]]:
-    """The stride, size and negated number of each dim."""
-    return sorted(zip(strides, shape, range(0, -len(shape), -1), strict=True))
-
-
-def _nesting(x: Placed) -> Nesting | None:
-    """None if its dims overlap."""
-    found, span = [], 1
-    for stride, size, negated in _inner_first(x.shape, x.strides):
-        if stride >= span:
-            found.append((-negated, stride > span))
-            span = stride * size
-        elif stride:
-            return None
-    return tuple(found)
-
-
 def _decided(decide: _Decide, call: Proposal, operands: Sequence[Placed]) -> tuple[_Decision, Sequence[int]]:
     """Also gives the real size for each size in miniature."""
     small, miniatures = small_sizes([x.shape for x in operands]), []
     for x in operands:
-        if (nesting := _nesting(x)) is None:
+        if (nesting := nesting_of(x.shape, x.strides)) is None:
             return _Decision(), ()
         miniatures.append(_Miniature(x.placements, tuple(map(small.__getitem__, x.shape)), nesting, x.dtype))
     key = keys.without_tensors((decide, call.op, torch.get_default_dtype(), *miniatures), call.args, call.kwargs)
@@ -129,7 +108,7 @@ def _rehearse(call: Proposal, miniatures: Sequence[_Miniature]) -> list[Tensor]:
 
 
 def _described(x: Tensor) -> _Result:
-    return _Result(x.shape, tuple(-negated for *_, negated in reversed(_inner_first(x.shape, x.stride()))), x.dtype)
+    return _Result(x.shape, tuple(-negated for *_, negated in reversed(inner_first(x.shape, x.stride()))), x.dtype)
 
 
 def _terms(name: str, operands: Sequence[_Miniature]) -> Sequence[Term]:
