@@ -65,6 +65,12 @@ def run(steps, *inputs):
     return [x * 1 for x in variables]
 
 
+def finished(x):
+    """A pending sum is a collective that has only been put off, so it counts as sent."""
+    is_pending = any(each.is_partial() for each in getattr(x, "placements", ()))
+    return x.redistribute(placements=[R if each.is_partial() else each for each in x.placements]) if is_pending else x
+
+
 def draw(seed, lengths):
     """Steps that one process can run and differentiate, their inputs, a mesh, and placements."""
     chance, mesh = random.Random(seed), [(3,), (2, 2), (4,)][seed % 3]
@@ -87,8 +93,11 @@ def draw(seed, lengths):
 
 
 def checked(ranks, steps, inputs, mesh, placements, metered=False):
+    def program(*inputs):
+        return [finished(x) if metered else x for x in run(steps, *inputs)]
+
     try:
-        return Trial(lambda *inputs: run(steps, *inputs), inputs).check(ranks, mesh, placements, metered)
+        return Trial(program, inputs).check(ranks, mesh, placements, metered)
     except Mismatch as mismatch:
         mismatch.add_note("\n".join([f"{inputs[0].shape} on {mesh} as {placements}", *map(str, steps)]))
         raise

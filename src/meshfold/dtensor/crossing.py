@@ -116,7 +116,8 @@ class Crossing:
             inputs[n] = inputs[n].clone()
         for n in self._snapshots.inputs:
             inputs[n] = saving.snapshot(inputs[n], inputs[n].is_floating_point() and not self.op.operands[n].sharded)
-        given = [dtensor.local_of(x) if isinstance(x, DTensor) else x for x in operands] if planned.validates else None
+        wants_given = planned.validates or self.op.reads_given
+        given = [dtensor.local_of(x) if isinstance(x, DTensor) else x for x in operands] if wants_given else None
         if planned.finds_length:
             outputs, layouts = planned.run_and_measure(inputs, native, given)
             exits = [*map(_with_layout, self.exits, layouts)]

@@ -105,6 +105,7 @@ class Op(ABC):
     keeps_memory_order = False  # whichever its first operand has
     traceable = True  # by torch.compile; not if its traffic depends on values
     may_fail = False  # True if the data can make it raise, after its last collective
+    reads_given = False  # Its forward may look at the operands as they were before they were moved.
     work: detour.Work | None = None  # if the planner should weigh its launches on an accelerator against resharding
 
     @abstractmethod

@@ -62,7 +62,7 @@ class PlannedOp:
         return RankContext(self.plan, self.comm, self.dtypes)
 
     def run(self, inputs: Tensors, call: Native | None = None, given: Tensors | None = None) -> Tensors:
-        """`given` has the operands as they were before they were moved, which are the ones to validate."""
+        """`given` has the operands as they were before they were moved, for an op that validates or reads those."""
         if self.is_native_alone and call:
             return self.op.native(call, inputs)
         return self._run(self.context(), inputs, call, given)
@@ -80,7 +80,7 @@ class PlannedOp:
         return [layout.resized(own.index(found), length) if found in own else layout for layout, own in pairs]
 
     def _run(self, context: RankContext, inputs: Tensors, call: Native | None, given: Tensors | None) -> Tensors:
-        context.call = call or context.call
+        context.call, context.given = call or context.call, given
         if self.validates:
             both = zip(inputs, self.plan.inputs, given or inputs, self.plan.sources, strict=True)
             self.op.validate(context, [(x, new) if old.is_pending else (raw, old) for x, new, raw, old in both])

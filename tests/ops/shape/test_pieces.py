@@ -96,6 +96,13 @@ def test_cat_of_pending_sums_stays_pending(ranks):
     assert (sent(observed), placements_of(observed)) == (0, (P,))
 
 
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_cat_does_not_send_what_every_rank_has(ranks, needs_gradient):
+    placed = (leaf(6, 4).detach().requires_grad_(needs_gradient), R), (leaf(3, 4), S(0))
+    observed = agree(ranks, lambda *xs: torch.cat(xs).square(), *placed, mesh=(3,), order=2)
+    assert sum(transfer.sent for each in observed for transfer in each.traffic["forward"]) == 2 * 4 * 8
+
+
 def owners(length, ranks):
     return torch.arange(length) // -(-length // ranks)
 

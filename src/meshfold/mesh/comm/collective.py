@@ -55,9 +55,14 @@ class Group(NamedTuple):
             return function(*tensors)
         return self.tether.start_at(function(*self.tether.lead_to(tensors)))
 
-    def carry(self, move: Move, tensors: Sequence[Tensor], back: bool = False) -> Sequence[Tensor]:
-        """`move(tensors, back)`, whose gradient is the move in the other direction."""
-        return self.tethered(partial(_Carried.apply, move, back), *tensors)
+    def carry(
+        self, move: Move, tensors: Sequence[Tensor], back: bool = False, shortcut: Move | None = None
+    ) -> Sequence[Tensor]:
+        """`move(tensors, back)`, whose gradient is the move in the other direction.
+
+        shortcut: gives the same values for these very tensors, and sends less.
+        """
+        return self.tethered(partial(_Carried.apply, move, shortcut, back), *tensors)
 
     def merge(self, folded: Sequence[Folded]) -> list[State]:
         """In one collective for each mesh dim. Autograd does not see this."""
@@ -105,17 +110,17 @@ class Group(NamedTuple):
 
 class _Carried(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, move: Move, back: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, move: Move, shortcut: Move | None, back: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.move, ctx.back = move, back
-        return tuple(x.detach() for x in move(tensors, back))
+        return tuple(x.detach() for x in (shortcut or move)(tensors, back))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         """Tensors without a gradient, such as indices, must come last."""
         found = _Carried.apply(
-            ctx.move, not ctx.back, *(x for x in gradients if x.is_floating_point() or x.is_complex())
+            ctx.move, None, not ctx.back, *(x for x in gradients if x.is_floating_point() or x.is_complex())
         )
-        return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))
+        return None, None, None, *found, *[None] * (len(ctx.needs_input_grad) - 3 - len(found))
 
 
 class _Merged(dispatch.AutogradFunction):

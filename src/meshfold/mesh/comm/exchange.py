@@ -120,7 +120,8 @@ class Exchange:
         return not self._hops and list(self._held) == list(self.wanted)
 
     @mechanism("exchange")
-    def carry(self, tensors: Sequence[Tensor], back: bool) -> list[Tensor]:
+    def carry(self, tensors: Sequence[Tensor], back: bool, at_hand: Sequence[_Segment] = ()) -> list[Tensor]:
+        """`at_hand` has elements that no rank is said to hold, since all have them."""
         dim, like = self._dim, tensors[0]
         segments = _segments(self.wanted if back else self._held, tensors, dim)
         for hop in reversed(self._hops) if back else self._hops:
@@ -129,4 +130,5 @@ class Exchange:
                 pieces = [_assembled(part, segments, dim, like) for part in sent]
                 shapes = [resized(like, dim, part.size) for part in received]
                 segments += _segments(received, wire.exchange(pieces, shapes, self._comm, hop.mesh_dim), dim)
+        segments += at_hand
         return [_assembled(part, segments, dim, like) for part in (self._held if back else self.wanted)]

@@ -27,12 +27,13 @@ class RankContext:
         self.dtypes = dtypes  # of the outputs, as PyTorch would give them
         self.call: Callable[[Sequence[Tensor]], Any] = _no_call  # the user's, as a function of the operands
         self.tether: Tether | None = None
+        self.given: Sequence[Tensor] | None = None  # the operands before they were moved, if the op asks for them
         self.found_length: int | None = None  # of the rule's list. The forward sets it, alike on all ranks
         self._bad_values: BadValues | None = None
 
     def end_forward(self) -> None:
         """A backward must not keep the arguments alive, and is written to record alike on all ranks."""
-        self.call, self.tether = _no_call, None
+        self.call, self.tether, self.given = _no_call, None, None
 
     def held(self, dim: int, operand: int = 0) -> IndexSet:
         """The global indices that this rank holds along a dim of an operand."""

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import Replicate
 
-from meshfold._torch import compiling, dtensor
+from meshfold._torch import compiling, dispatch, dtensor
 from meshfold.engine.dry_run import DryRun, at_real_size, on_miniatures, with_shapes
 from meshfold.engine.op import Native, Op, Operand, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import op
@@ -114,6 +116,8 @@ class Slice(Rearrangement):
 class Cat(Rearrangement):
     """`ignored` are tensors of shape `[0]`, which PyTorch takes beside any others."""
 
+    reads_given = True
+
     def __init__(self, tensors: Sequence[Operand], ignored: Sequence[Operand], dim: int) -> None:
         dim = tensors[0].dim(dim)
         super().__init__(tensors, dim, [sum(x.shape[dim] for x in tensors)])
@@ -133,8 +137,35 @@ class Cat(Rearrangement):
     def wanted(self, context: RankContext, coordinate: Coordinate) -> Sequence[IndexSet]:
         return [self.owed(context, coordinate)]
 
+    def prepare(self, context: RankContext) -> None:
+        super().prepare(context)
+        plan, cutting = context.plan, context.group_splitting(self.name)
+        self.whole = [
+            n
+            for n, (old, new) in enumerate(zip(plan.sources, plan.inputs[: len(self.starts)], strict=False))
+            if list(old.placements)
+            == [Replicate() if m in cutting.mesh_dims else p for m, p in enumerate(new.placements)]
+        ]
+        if self.whole:
+            self.of_others = Exchange(
+                cutting,
+                self.dim,
+                lambda c: [IndexSet(()) if n in self.whole else x for n, x in enumerate(self.held(context, c))],
+                lambda c: self.wanted(context, c),
+            )
+
+    def _without_sending_whole(self, given: Tensors, tensors: Tensors, back: bool) -> Tensors:
+        """An operand that every rank has is cut only so that its gradient is sharded."""
+        wholes = [(self.starts[n], given[n].detach().to(tensors[n].dtype)) for n in self.whole]
+        at_hand = [(range(start, start + x.shape[self.dim]), x) for start, x in wholes]
+        others = [x.narrow(self.dim, 0, 0) if n in self.whole else x for n, x in enumerate(tensors)]
+        return self.of_others.carry(others, back, at_hand)
+
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
-        return self.exchange(context.group(), *(x.to(context.dtypes[0]) for x in inputs[: len(self.starts)]))
+        given = context.given if self.whole and not dispatch.is_transforming() else None
+        shortcut = partial(self._without_sending_whole, given) if given else None
+        tensors = [x.to(context.dtypes[0]) for x in inputs[: len(self.starts)]]
+        return context.group().carry(self.exchange.carry, tensors, shortcut=shortcut)
 
 
 def _may_cross_ranks(tensors: object = None, dim: object = 0, **options: object) -> bool:
