@@ -50,7 +50,8 @@ def main(mesh, options):
     found = fine_tune(model, ids, options.steps)
     if alone:
         alone.loss_function = precise_loss
-        check(found, fine_tune(alone, ids, options.steps), tolerance=5e-4)
+        # One process's float32 norm of the gradients is off, and so would be its clipped step.
+        check(found, fine_tune(alone.double(), ids, options.steps), tolerance=5e-4)
         losses = ", ".join(f"{found[f'loss {step}']:.4f}" for step in range(options.steps))
         where = f"On {ids.numel()} tokens over {mesh.size()} ranks"
         print(f"{where}, the losses, {losses}, and all gradients match one process.")
