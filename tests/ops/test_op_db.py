@@ -45,6 +45,7 @@ CHOSEN = {  # for `make test`, by the way that meshfold takes
     "windows": ["nn.functional.conv1d", "nn.functional.avg_pool2d", "nn.functional.interpolate.linear"],
     "matrices": ["einsum", "linalg.solve", "linalg.cholesky"],
     "formulas and decompositions": ["masked.mean", "nn.functional.normalize", "logit", "trapezoid"],
+    "proposals that are wrong": ["addmm.decomposed", "complex"],
     "gathered": ["take", "renorm", "nn.functional.multi_margin_loss"],
 }
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.complex128, torch.int64, torch.bool]

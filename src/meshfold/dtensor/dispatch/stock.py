@@ -62,6 +62,13 @@ def _gives(call: Proposal, inputs: Sequence[Sequence[int]], outputs: Sequence[Se
     return len(results) != len(outputs) or all(x.shape == shape for x, shape in zip(results, outputs, strict=True))
 
 
+def _would_divide_integers(x: Tensor, wanted: Layout) -> bool:
+    """DTensor makes a pending sum of a value by dividing it among the ranks."""
+    is_exact = not (x.is_floating_point() or x.is_complex())
+    old = x.placements if isinstance(x, DTensor) else [None] * len(wanted.placements)
+    return is_exact and any(new == Partial() != own for own, new in zip(old, wanted.placements, strict=False))
+
+
 def is_sound(call: Proposal) -> bool:
     """Whether DTensor has a way, and it gives every rank the shards that it promises."""
     if not call.exists or len(call.inputs) != len(call.tensors):
@@ -72,6 +79,8 @@ def is_sound(call: Proposal) -> bool:
     if any(hasattr(each, "mask_buffer") or not -1 <= getattr(each, "dim", -1) < ndim for each, ndim in placed):
         return False
     inputs = wanted(call)
+    if any(map(_would_divide_integers, call.tensors, inputs)):
+        return False
     outputs = [layout_in(spec, spec.shape, spec.tensor_meta.dtype) for spec in call.outputs if spec.tensor_meta]
     if call.rewrites_arguments or not any(layout.sharding_mesh_dims for layout in inputs):
         return not any(layout.has_given_lengths for layout in outputs)

@@ -16,6 +16,7 @@ from meshfold.dtensor.boundary import layout_of
 from meshfold.dtensor.dispatch import gather, stock
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
+from meshfold.engine.dry_run import MINIATURES, rehearse
 from meshfold.engine.registry import REGISTRY
 
 Way = Callable[[dispatch.Overload, Args, Kwargs], Any]
@@ -94,6 +95,17 @@ def _add(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     return target
 
 
+def _refuse_bad_out(functional: dispatch.Overload, op: dispatch.Overload, args: Args, kwargs: Kwargs) -> None:
+    """Some ops cast their results to the dtype of `out=`, and others raise. Only a real kernel tells which."""
+    others = {name: x for name, x in kwargs.items() if name not in dispatch.out_names(op)}
+    given = arguments.tensors_in(*args, *others.values())
+    try:
+        rehearse(MINIATURES, (), functional, args, others, given, ())
+    except Exception:  # The other arguments do not fit the miniatures.
+        return
+    rehearse(MINIATURES, (), op, args, others | kwargs, given, targets(op, args, kwargs))
+
+
 def _aside(functional: dispatch.Overload, op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     written, outs = targets(op, args, kwargs), dispatch.out_names(op)
     results = functional(*args, **{name: x for name, x in kwargs.items() if name not in outs})
@@ -101,6 +113,8 @@ def _aside(functional: dispatch.Overload, op: dispatch.Overload, args: Args, kwa
         assert isinstance(target, DTensor)
         if not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(f"{gather.name_of(op)} gives {result.dtype}, which cannot be cast to {target.dtype}")
+        if outs and result.dtype != target.dtype:
+            _refuse_bad_out(functional, op, args, kwargs)
         if not outs and result.shape != target.shape:
             raise RuntimeError(f"{gather.name_of(op)} cannot write {list(result.shape)} to {list(target.shape)}")
         partials.assign(gather.name_of(op), target, result)
