@@ -41,7 +41,7 @@ CHOSEN = {  # for `make test`, by the way that meshfold takes
     "scans and order": ["cumsum", "sort", "quantile", "unique", "searchsorted"],
     "indices": ["__getitem__", "index_put", "scatter_reduce.amax", "nn.functional.embedding", "masked_scatter"],
     "exchanges": ["cat", "roll", "nn.functional.pad.reflect", "fft.rfft2"],
-    "views and copies": ["view", "expand", "split", "unfold"],
+    "views and copies": ["view", "expand", "split", "unsafe_split", "unfold"],
     "windows": ["nn.functional.conv1d", "nn.functional.avg_pool2d", "nn.functional.interpolate.linear"],
     "matrices": ["einsum", "linalg.solve", "linalg.cholesky"],
     "formulas and decompositions": ["masked.mean", "nn.functional.normalize", "logit", "trapezoid"],

@@ -87,10 +87,10 @@ def _diagonal(input: Operand, offset: int = 0, dim1: int = 0, dim2: int = 1) -> 
 op("narrow", sends=f"{_EXCHANGE}. So does a slice in `x[...]`", sample="torch.OP(x, 1, 1, 2)")(_slice)
 op("hsplit", "vsplit", "dsplit", sends="as narrow, for each piece", sample="torch.OP(image, [1])")(_slice)
 op("unsafe_split")(
-    Recipe(lambda input, *args, **kwargs: [x.clone() for x in torch.ops.aten.split(input, *args, **kwargs)])
+    Recipe(lambda input, *args, **kwargs: tuple(x.clone() for x in torch.ops.aten.split(input, *args, **kwargs)))
 )
 op("unsafe_split_with_sizes")(
-    Recipe(lambda *args, **kwargs: [x.clone() for x in torch.split_with_sizes(*args, **kwargs)])
+    Recipe(lambda *args, **kwargs: tuple(x.clone() for x in torch.split_with_sizes(*args, **kwargs)))
 )
 
 
