@@ -77,6 +77,8 @@ def trial_of(name, info, sample):
         return "DTensors cannot be sparse"
     if not tensors or kwargs.get("dropout_p"):
         return "no tensor, or random"
+    if name.startswith("linalg.lstsq") and kwargs.get("driver") == "gelsy":
+        return "one process gives other bits at each call"
     if name in ("topk", "kthvalue", "mode", "sort") and has_ties(sample.input) and not kwargs.get("stable"):
         function, args[0] = values_only(function), args[0].detach()
     if name.endswith("layer_norm") and math.prod(args[1]) == 1:
