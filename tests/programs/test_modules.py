@@ -58,7 +58,11 @@ def check(threads, module, args, kwargs, dim):
     wanted = step(module, args, kwargs)
     with meshfold.enabled(replicate_plain=True):
         for found in on(threads, (3,), job):
-            torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4, equal_nan=True)
+            for own, its in zip(found, wanted, strict=True):
+                # Where large terms cancel, what is left has their rounding error.
+                largest = its.detach().nan_to_num(0, 0, 0).abs().max().item() if its.numel() else 0
+                atol = max(1e-4, 2 * torch.finfo(torch.float32).eps * largest)
+                torch.testing.assert_close(own, its, rtol=1e-3, atol=atol, equal_nan=True)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
