@@ -88,6 +88,9 @@ def trial_of(name, info, sample):
         axes, x = int(name[-2]), sample.input
         drawn = torch.rand(len(x) if x.ndim > axes + 1 else 1, x.shape[-axes - 1], axes, dtype=x.dtype, device=x.device)
         kwargs = {**kwargs, "_random_samples": drawn}
+    if name == "cov" and getattr(kwargs.get("aweights"), "dtype", None) == torch.float32:
+        # PyTorch adds up float32 weights in float32, which is too coarse to compare a float64 result with.
+        kwargs = {**kwargs, "aweights": kwargs["aweights"].double()}
     if name == "logcumsumexp" and sample.input.is_complex():
         function = as_exponential(function)
     if "out" in kwargs and not isinstance(Trial(function, args, kwargs).expected, Exception):

@@ -26,6 +26,12 @@ SUMS = {
 }
 
 
+@as_if_large
+@pytest.mark.parametrize("function", [torch.add, torch.sub, lambda x, y: torch.addmm(y, x, y)])
+def test_a_pending_sum_of_integers_stays_one_of_integers(ranks, function):
+    agree(ranks, function, (torch.arange(9).view(3, 3), P), (torch.arange(9).view(3, 3) + 2**40, R))
+
+
 @pytest.mark.parametrize("name", SUMS)
 @as_if_large
 def test_a_sum_stays_pending(ranks, name):
