@@ -90,7 +90,9 @@ def trial_of(name, info, sample):
         kwargs = {**kwargs, "_random_samples": drawn}
     if name == "cov" and getattr(kwargs.get("aweights"), "dtype", None) == torch.float32:
         # PyTorch adds up float32 weights in float32, which is too coarse to compare a float64 result with.
-        kwargs = {**kwargs, "aweights": kwargs["aweights"].double()}
+        weights = kwargs["aweights"].double()
+        # The unbiased covariance of two observations does not depend on their weights, but for rounding.
+        kwargs = {**kwargs, "aweights": weights.detach() if len(weights) == 2 else weights}
     if name == "logcumsumexp" and sample.input.is_complex():
         function = as_exponential(function)
     if "out" in kwargs and not isinstance(Trial(function, args, kwargs).expected, Exception):
