@@ -132,3 +132,8 @@ def test_the_function_explain_has_the_same_limits():
     for size, ranks in (8, 10**8), (2**57, 2):
         with pytest.raises(ValueError, match="at most"):
             meshfold.explain(torch.sum, torch.empty(size, device="meta"), mesh=[ranks], placements=[[S(0)]])
+
+
+def test_logsumexp_of_complex_numbers_that_are_all_hidden(ranks):
+    x = torch.complex(torch.tensor([[-INF, -INF, -INF], [1, -INF, 2]]), torch.zeros(2, 3))
+    agree(ranks, lambda x: x.logsumexp(1), (x, S(1)))

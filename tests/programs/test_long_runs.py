@@ -19,7 +19,7 @@ def caches():
     found = [each for each in gc.get_objects() if type(each) is BoundedCache]
     modules = [module for name, module in sys.modules.items() if name.startswith("meshfold")]
     functions = [each for module in modules for each in vars(module).values() if hasattr(each, "cache_info")]
-    return [(len(each), each.capacity) for each in found], [each.cache_info() for each in functions]
+    return [(len(each), each.capacity) for each in found], {repr(x): x.cache_info() for x in functions}
 
 
 def work(mesh, lengths):
@@ -76,11 +76,14 @@ def test_a_chain_of_slices_keeps_few_links_and_still_writes_through(ranks, step)
 def test_ten_thousand_calls(gloo):
     def job(mesh):
         lengths = range(16_000, 19_000)  # four calls each, large enough for kernels
-        start, filled, later = (work(mesh, part) for part in (lengths[:10], lengths[10:2200], lengths[2200:]))
-        return (filled - start) / 2190, (later - filled) / 800, len(copies.alive), caches()
+        start, early = work(mesh, lengths[:10]), caches()[1]
+        filled, later = (work(mesh, part) for part in (lengths[10:2200], lengths[2200:]))
+        return (filled - start) / 2190, (later - filled) / 800, len(copies.alive), early, caches()
 
-    for while_filling, afterwards, live_copies, (bounded, functions) in on(gloo, (2,), job):
+    for while_filling, afterwards, live_copies, early, (bounded, functions) in on(gloo, (2,), job):
         assert afterwards < while_filling / 4, (while_filling, afterwards)
         assert live_copies == 0
         assert all(size <= capacity for size, capacity in bounded)
-        assert all(each.maxsize or each.currsize < 100 for each in functions)
+        # A cache without a limit may have an entry for each op, but none for a length.
+        growth = {name: each.currsize - early[name].currsize for name, each in functions.items() if not each.maxsize}
+        assert max(growth.values()) < 10, growth

@@ -176,7 +176,8 @@ class LogSumExp(TypedFold):
 
     def finish(self, state: State) -> Tensor:
         peak, total = state
-        return total.log() + peak
+        # Adding an infinity to a complex number makes its other part NaN.
+        return total.log() + (finite_or_zero(peak) if total.is_complex() else peak)
 
     def softmax_terms(self, state: State) -> tuple[Tensor, Tensor]:
         """Peak and total such that softmax is `exp(x - peak) / total`, NaN where the peak is infinite."""
