@@ -137,3 +137,12 @@ def test_the_function_explain_has_the_same_limits():
 def test_logsumexp_of_complex_numbers_that_are_all_hidden(ranks):
     x = torch.complex(torch.tensor([[-INF, -INF, -INF], [1, -INF, 2]]), torch.zeros(2, 3))
     agree(ranks, lambda x: x.logsumexp(1), (x, S(1)))
+
+
+def test_a_composite_view_of_a_pending_sum_sends_nothing_from_the_first_call_on(ranks):
+    def job(mesh):
+        x = distribute(torch.ones(()), mesh, [P])
+        with torch.inference_mode():  # There the dispatcher gets the op whole.
+            return [torch.atleast_3d(x).placements for _ in range(2)]
+
+    assert on(ranks, (2,), job) == [[(P,), (P,)]] * 2

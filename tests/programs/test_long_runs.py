@@ -18,7 +18,7 @@ def caches():
     gc.unfreeze()
     found = [each for each in gc.get_objects() if type(each) is BoundedCache]
     modules = [module for name, module in sys.modules.items() if name.startswith("meshfold")]
-    functions = [each for module in modules for each in vars(module).values() if hasattr(each, "cache_info")]
+    functions = [each for module in modules for each in vars(module).values() if hasattr(each, "cache_parameters")]
     return [(len(each), each.capacity) for each in found], {repr(x): x.cache_info() for x in functions}
 
 

@@ -23,8 +23,8 @@ op("msort", sends="as sort", sample="torch.OP(x)")(Recipe(lambda input: input.so
 @op("narrow_copy", sends="as narrow", sample="torch.OP(x, 1, 1, 2)")
 @Recipe
 def _narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Any:
-    if dim >= input.ndim:
-        return NotImplemented
+    if dim >= input.ndim:  # The CPU's kernel raises another type of error than `narrow` does.
+        torch.zeros([1] * input.ndim, device=input.device).narrow_copy(dim, start, length)
     return input.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
 
 

@@ -248,7 +248,9 @@ def _run(call: Proposal, key: tuple[Any, ...], choice: _Choice) -> Any:
             return call.accept()
         work = partial(choice.way, call.op, call.args, call.kwargs) if choice.way else call.run
         if (result := failures.together(call, work) if choice.may_fail else work()) is not NotImplemented:
-            return result if dispatch.is_view(call.op) or dispatch.mutates(call.op) else partials.for_user(result)
+            # Later calls of a composite op go straight to its pieces, and this one must send what those do.
+            is_final = dispatch.is_view(call.op) or dispatch.mutates(call.op) or choice.way is dispatch.decomposed
+            return result if is_final else partials.for_user(result)
         choice = _choose(call, key, choice.row)
 
 
