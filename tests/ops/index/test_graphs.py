@@ -37,7 +37,7 @@ def attention(x, edges):
 
 def with_self_loops(x, edges):
     edges = torch.cat([edges[:, edges[0] != edges[1]], torch.arange(NODES).repeat(2, 1)], 1)
-    messages = x.gather(0, edges[0][:, None].expand(-1, WIDTH))
+    messages = torch.gather(x, dim=0, index=edges[0][:, None].expand(-1, WIDTH))
     return messages.new_zeros(x.shape).scatter_add(0, edges[1][:, None].expand_as(messages), messages)
 
 

@@ -269,6 +269,9 @@ def test_bad_input_raises_on_every_rank(ranks, error, call):
 def test_unpooling_by_indices_that_arrive_from_another_dim(ranks):
     x, indices = F.max_pool2d(torch.randn(2, 2, 6, 12, dtype=torch.float64), 2, return_indices=True)
     agree(ranks, lambda *xs: F.max_unpool2d(*xs, 2), (x.requires_grad_(), S(0)), (indices, S(2)), mesh=(3,))
+    x, indices = x.detach()[..., :2].clone(), indices[..., :2].clone()  # Most ranks have no column.
+    placed = (x.requires_grad_(), [R, R]), (indices, [S(3), S(3)])
+    agree(ranks, lambda *xs: torch.ops.aten.max_unpool2d(*xs, [6, 12]), *placed, mesh=(2, 3))
 
 
 def test_an_unpooling_index_that_is_bad_on_one_rank(ranks):

@@ -104,7 +104,7 @@ class RoutedGather(Indexed):
         return [rows.view(index.shape).movedim(list(range(x.ndim)), order)]
 
 
-def _as_rows(dim: int, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _as_rows(dim: int, /, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     try:
         return input.index_select(dim, as_list(tensors_in(*args, *kwargs.values())[0], dim))
     except IndexError as error:

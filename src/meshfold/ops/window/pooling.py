@@ -8,7 +8,7 @@ from torch import Tensor
 
 from meshfold.engine.dry_run import DryRun, with_shapes
 from meshfold.engine.empty_shards import NativeOnNonempty
-from meshfold.engine.op import Operand, Runs, Saves, Tensors, linear_in_first
+from meshfold.engine.op import Native, Operand, Runs, Saves, Tensors, linear_in_first
 from meshfold.engine.registry import op
 from meshfold.mesh.comm.collective import Group
 from meshfold.mesh.plan.context import RankContext
@@ -117,6 +117,10 @@ class Unpool(WholeSpace):
 
     def other_terms(self) -> list[Term]:
         return [term(self.input.ndim)]
+
+    def native(self, call: Native, inputs: Tensors) -> Tensors:
+        """PyTorch's backward takes a flat view of the indices, which a move may have left with gaps."""
+        return super().native(call, [inputs[0], inputs[1].contiguous()])
 
 
 def _without_samples(axes: int) -> DryRun:
