@@ -31,7 +31,7 @@ def whole(x):
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-def compared(gloo, function, *inputs, dims, mesh=(3,)):
+def compared(gloo, function, *inputs, dims, mesh=(3,), strict=True, low_memory=False):
     def step(model):
         with Meter() as meter:
             result = model(*inputs)
@@ -41,8 +41,8 @@ def compared(gloo, function, *inputs, dims, mesh=(3,)):
         return (whole(result).detach(), model.scale.grad), outcome
 
     def job(mesh):
-        with meshfold.enabled(strict=True):
-            return step(meshfold.shard_input(Scaled(function, inputs[0]), mesh, dims))
+        with meshfold.enabled(strict=strict):
+            return step(meshfold.shard_input(Scaled(function, inputs[0]), mesh, dims, low_memory=low_memory))
 
     values, outcomes = zip(*on(gloo, mesh, job), strict=True)
     torch.testing.assert_close(list(values), [step(Scaled(function, inputs[0]))[0]] * len(values))

@@ -1,7 +1,8 @@
 """Hear of the calls with DTensors that are made to a Python function or an `autograd.Function`.
 
 PyTorch tells DTensor of neither. So while meshfold is on, a function is replaced in the modules that have it as a
-global, and all `autograd.Function`s pass through one replaced `apply`. Calls without DTensors go on as they were.
+global, and all `autograd.Function`s pass through one replaced `apply`. Calls without DTensors go on as they were,
+except that an `autograd.Function` neither gets nor gives a placeholder.
 """
 
 import inspect
@@ -21,6 +22,7 @@ from meshfold._torch import compiling, functions, hook, spellings
 from meshfold._torch.patches import Patch
 from meshfold.dtensor import memory, patches
 from meshfold.dtensor.boundary import layout_of
+from meshfold.dtensor.deferred.placeholders.base import Placeholder, settle
 from meshfold.engine.arguments import Args, Kwargs, tensors_in
 from meshfold.mesh.plan import reports
 
@@ -50,7 +52,6 @@ Handler = Callable[..., Any]  # It gets the `Stock`, and then the call's own arg
 BY_NAME: dict[tuple[str, str], Handler] = {}
 _by_class: WeakKeyDictionary[type, Handler] = WeakKeyDictionary()
 _replacements: dict[Function, Function] = {}  # for the functions that some module has as a global
-_OWN_PACKAGES = frozenset({"torch", "meshfold"})
 
 
 def _class_of(op: object) -> Any:
@@ -180,12 +181,22 @@ def _undeclared(stock: Stock, kind: type, args: Args, kwargs: Kwargs) -> Any:
 
 def _apply(apply: Function, kind: type, args: Args, kwargs: Kwargs) -> Any:
     package = kind.__module__.partition(".")[0]
-    if (package in _OWN_PACKAGES and kind not in _by_class) or not _has_dtensor(args, kwargs):
+    if package == "meshfold" and kind not in _by_class:
         return apply(*args, **kwargs)
-    stock = Stock(apply, _signature_of_class(kind))
-    if handler := _by_class.get(kind) or BY_NAME.get((package, kind.__name__)):
-        return _handled(handler, stock, args, kwargs)
-    return _undeclared(stock, kind, args, kwargs)
+    # Autograd changes the histories of arguments and results, which a placeholder would forget once it had values.
+    for each in args:
+        if isinstance(each, Placeholder):
+            settle(each)
+    if (package == "torch" and kind not in _by_class) or not _has_dtensor(args, kwargs):
+        result = apply(*args, **kwargs)
+    elif handler := _by_class.get(kind) or BY_NAME.get((package, kind.__name__)):
+        result = _handled(handler, Stock(apply, _signature_of_class(kind)), args, kwargs)
+    else:
+        result = _undeclared(Stock(apply, _signature_of_class(kind)), kind, args, kwargs)
+    for each in result if isinstance(result, tuple) else (result,):
+        if isinstance(each, Placeholder):
+            settle(each, keeps_history=True)
+    return result
 
 
 def _around_functions() -> Iterator[Patch]:

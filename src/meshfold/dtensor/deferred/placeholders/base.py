@@ -150,7 +150,7 @@ def _blank(place: Place, device: torch.device) -> Placeholder:
 
 
 class _Late(dispatch.AutogradFunction):
-    """The history of a placeholder. Only what takes one unseen, as a custom autograd function does, leads here."""
+    """The history of a placeholder. Only what takes one unseen, as C++ code may, leads here."""
 
     @staticmethod
     def forward(ctx: Any, place: Place, source: Source, *inputs: Tensor) -> Tensor:
@@ -164,6 +164,18 @@ class _Late(dispatch.AutogradFunction):
             values = _viewed(ctx.source.compute(), ctx.steps)
         found = iter(torch.autograd.grad(values, wanted, gradient, create_graph=again, allow_unused=True))
         return None, None, *(next(found) if x.requires_grad else None for x in ctx.source.inputs)
+
+
+class _Standing(dispatch.AutogradFunction):
+    """Values that stand in the place of a placeholder, and pass their gradient on to its history."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Placeholder, value: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 def _with_history(place: Place, source: Source) -> Tensor:
@@ -211,11 +223,11 @@ def as_when_made(x: Tensor) -> Iterator[None]:
         yield
 
 
-def settle(x: Tensor) -> Tensor:
-    """Give `x` its values, if it is a placeholder, and return it."""
+def settle(x: Tensor, keeps_history: bool = False) -> Tensor:
+    """Give `x` its values, if it is a placeholder, and return it. They bring their own history, by default."""
     if not isinstance(x, Placeholder):
         return x
-    place, is_taken_unseen = place_of(x), identity.is_in_custom_function()
+    place = place_of(x)
     with as_when_made(x):
         if place.source:
             value = place.source.compute()
@@ -223,12 +235,9 @@ def settle(x: Tensor) -> Tensor:
             assert place.root is not None
             value = _viewed(root := settle(place.root), place.steps)
             value = torch.ops.aten.alias(value) if value is root else value
-    with hook.unhooked():
-        if is_taken_unseen and place.steps and value.requires_grad and not x.requires_grad:
-            raise RuntimeError(
-                "A custom autograd function got a view that was taken before its base was filled, and would lose its "
-                "gradient. Take the view after the write"
-            )
+        if keeps_history:
+            with hook.unhooked():
+                value = _Standing.apply(x, value.detach())
     become(x, value)
     return x
 
