@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from support import R, S, agree, fail_alike, leaf, may_gather, on, placements_of, sent, sweep
+from torch.distributed.tensor import DTensor, Partial
 
 import meshfold
 from meshfold._torch.dtensor import local_of
@@ -184,3 +185,10 @@ def test_views_keep_their_backward_after_disable(gloo):
         return results
 
     agree(gloo, run, (leaf(5, 3), S(0)), mesh=(3,))
+
+
+def test_unbinding_an_empty_dim_gives_no_views(ranks):
+    def job(mesh):
+        return DTensor.from_local(torch.zeros(0, 3), mesh, [Partial()]).unbind(0)
+
+    assert on(ranks, (2,), job) == [(), ()]

@@ -205,7 +205,10 @@ class _Enter(dispatch.AutogradFunction):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         with hook.unhooked():
             exit = ctx.exit.unfinished if ctx.keeps_share else ctx.exit
-            return gradient if gradient is None else leave([gradient], [exit])[0], None
+            if gradient is None:
+                return None, None
+            # A product with a sparse tensor gives a sparse gradient, which a DTensor cannot be.
+            return leave([gradient if gradient.layout is torch.strided else gradient.to_dense()], [exit])[0], None
 
 
 class _EnterPlain(dispatch.AutogradFunction):

@@ -34,7 +34,7 @@ from meshfold.dtensor.dispatch.table import expect_complex_numbers
 from meshfold.dtensor.dispatch.writes import each_by_itself
 from meshfold.dtensor.handlers import HANDLERS, READERS, TAKE_PLAIN, TESTS
 from meshfold.dtensor.history import doubted
-from meshfold.dtensor.plain import equality, operands
+from meshfold.dtensor.plain import equality, operands, sparse
 from meshfold.dtensor.views import bases, chains
 from meshfold.dtensor.views.bases import unattached
 from meshfold.dtensor.views.copies import alive, lending
@@ -126,7 +126,7 @@ def torch_function(cls: type, func: Function, types: Any, args: Args = (), kwarg
         return _with_care(func, types, args, kwargs)
     if not plain:
         result = _run(func, args, kwargs)
-    elif reads_all and keeps_history and operands.are_beside_shards(spread) and not operands.has_sparse(func, plain):
+    elif reads_all and keeps_history and operands.are_beside_shards(spread) and not sparse.is_among(plain):
         equality.note(name, plain, mesh := spread[0].device_mesh)
         if (result := _as_they_are(func, args, kwargs)) is NotImplemented:
             result = _run(func, *arguments.exchanged(args, kwargs, operands.wrapped(plain, mesh)))
@@ -215,7 +215,8 @@ def _with_plain(func: Function, args: Args, kwargs: Kwargs, given: Sequence[Tens
         return results and tuple(results)
     if is_allowed:
         is_on_one_mesh = all(x.device_mesh is spread[0].device_mesh for x in spread)
-        if 0 < len(spread) < len(given) and is_on_one_mesh and operands.are_beside_shards(spread):
+        is_mixed = 0 < len(spread) < len(given) and not sparse.is_among(given)
+        if is_mixed and is_on_one_mesh and operands.are_beside_shards(spread):
             result = _as_they_are(func, args, kwargs)
             if result is not NotImplemented:
                 return result

@@ -6,13 +6,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling, hook
+from meshfold.dtensor.plain import sparse
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.ops.cache import decoding
 from meshfold.ops.formulas import table as formulas
 
 # By the function that is called. The first handler that does not give NotImplemented has made the call.
 CALLS: dict[hook.Function, list[hook.Handler]] = {function: [each] for function, each in decoding.CALLS.items()}
-for _functions, _handler in formulas.STARTS:
+for _functions, _handler in (*formulas.STARTS, (sparse.MAKERS, sparse.make)):
     for _function in _functions:
         CALLS.setdefault(_function, []).append(_handler)
 

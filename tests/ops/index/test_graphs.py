@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import R, S, agree, exhaustive_except, fail_alike, leaf, on, sent
+import torch.nn.functional as F
+from support import R, S, agree, exhaustive_except, fail_alike, leaf, may_gather, on, sent
 from whole_models import Scaled, compared
 
 import meshfold
@@ -164,6 +165,54 @@ def test_a_sparse_matrix_times_sharded_rows(gloo, name):
 
     found = compared(gloo, product, x, dims={0: 0})
     assert found.placements == (S(0),) and found.sent < 0.05 * x.nbytes
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("product", [torch.matmul, lambda x, a: F.linear(x, a.to_sparse_csr(), torch.ones(9).to(x))])
+def test_sharded_rows_times_a_sparse_weight(gloo, product):
+    weight = torch.randn(9, 9, dtype=torch.float64).relu()
+    found = compared(gloo, lambda x: product(x, weight.to_sparse()), torch.randn(50, 9).double(), dims={0: 0})
+    assert found == ((S(0),), 0)
+
+
+def with_learned_entries(a, x):
+    rows, columns = a.indices()
+    scores = torch.sparse_coo_tensor(a.indices(), values=(x[rows] * x[columns]).sum(1), size=a.shape)
+    return torch.sparse.mm(torch.sparse.softmax(scores, 1), x)
+
+
+def with_a_gradient_for_both(a, x):
+    of_x, of_a = torch.autograd.grad(torch.sparse.mm(a.requires_grad_(), x).sin().sum(), [x, a])
+    return x * of_x + torch.sparse.mm(of_a, x)
+
+
+OTHER_SPARSE_CALLS = {
+    "learned entries": with_learned_entries,
+    "gradients": with_a_gradient_for_both,
+    "csr": lambda a, x: torch.sparse_csr_tensor(torch.arange(41), x.argmax(1), x[:, 0].detach(), a.shape) @ x,
+    "to_sparse": lambda a, x: torch.sparse.mm((x @ x.T).relu().to_sparse(), x),
+    "sparse_mask": lambda a, x: torch.sparse.mm((x @ x.T).sparse_mask(a), x),
+    "sampled_addmm": lambda a, x: torch.sparse.sampled_addmm(a.to_sparse_csr(), x, x.T).values(),
+    "add": lambda a, x: x @ x.T + a,
+    "add_": lambda a, x: (x @ x.T).add_(a),
+    "mul": lambda a, x: (a * (x @ x.T)).to_dense(),
+    "bmm": lambda a, x: torch.bmm(torch.stack([a, a]), torch.stack([x, 2 * x])),
+    "index_select": lambda a, x: a.index_select(0, x.argmax(1)) @ x,
+}
+
+
+@may_gather
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("name", OTHER_SPARSE_CALLS)
+def test_any_other_call_with_a_sparse_tensor(gloo, name):
+    matrix, x = (torch.randn(40, 40, dtype=torch.float64) - 1).relu(), torch.randn(40, 6, dtype=torch.float64)
+    compared(gloo, lambda x: OTHER_SPARSE_CALLS[name](matrix.to_sparse(), x), x, dims={0: 0}, strict=False)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_the_gather_for_a_sparse_tensor_is_reported(gloo):
+    with pytest.raises(meshfold.GatherError, match="add"):
+        compared(gloo, lambda x: x + torch.eye(600).to_sparse(), torch.randn(600, 600), dims={0: 0})
 
 
 @pytest.mark.parametrize("placement", [S(0), S(1), R], ids=str)

@@ -183,7 +183,7 @@ def choose(call: Proposal) -> Callable[[dispatch.Overload, Args, Kwargs], Any] |
         if op is torch.ops.aten.as_strided.default:
             _refuse_unknown_memory(*args, **kwargs)
         results = _of_declared(views, args[0], metas) if views else _of_any_view(op, args[0], args[1:], kwargs)
-        if op.is_view and watched.is_marked(results[0]) and compiling.is_tracing_a_line():
+        if op.is_view and results and watched.is_marked(results[0]) and compiling.is_tracing_a_line():
             compiling.leave_frame("a piece of a sharded dim could leave the graph as a mere copy")
         return _returned(op, results) if op.is_view else dtensor.alias(cast(DTensor, results[0]))
 

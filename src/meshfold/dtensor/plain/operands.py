@@ -4,7 +4,7 @@ Those are all of them for a plain tensor, and the others for a DTensor on a part
 tensors need `replicate_plain` for that. Those that PyTorch makes inside a call always count as replicated.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,15 +16,12 @@ from meshfold._cache import BoundedCache
 from meshfold._torch import dispatch, dtensor, hook, propagation, spellings
 from meshfold.dtensor import keys, partials
 from meshfold.dtensor.boundary import Entry, Exit, enter, is_here, layout_of, leave, memory_order, on_mesh, whole
-from meshfold.dtensor.plain import buffers, equality
+from meshfold.dtensor.plain import buffers, equality, sparse
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs
 from meshfold.mesh.layout import Layout
 
 ADVICE = "With meshfold.enable(replicate_plain=True), plain tensors count as replicated."
-
-# A DTensor cannot be sparse. These take a call's own arguments, with a plain sparse one, and may give NotImplemented.
-WITH_SPARSE: dict[hook.Function, Callable[..., Any]] = {}
 
 _joint_meshes: BoundedCache[DeviceMesh | None] = keys.plan_cache(256)
 
@@ -54,16 +51,12 @@ def _stays_plain(x: Tensor, mesh: DeviceMesh, is_target: bool) -> bool:
     return not (x.ndim or x.requires_grad or is_target) or x.device.type not in (mesh.device_type, "meta")
 
 
-def has_sparse(func: hook.Function, tensors: Sequence[Tensor]) -> bool:
-    return func in WITH_SPARSE and any(type(x) is not DTensor and x.layout is not torch.strided for x in tensors)
-
-
 def on_one_mesh(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence[Tensor], run: hook.Handler) -> Any:
     """Make a call, whose tensors are `given`, through `run`."""
     if len(given) < 2 or getattr(func, "__name__", "") in equality.IGNORE_VALUES:
         return run(func, args, kwargs)
-    if has_sparse(func, given) and (found := WITH_SPARSE[func](*args, **kwargs)) is not NotImplemented:
-        return found
+    if sparse.is_among(given):
+        return sparse.call(func, args, kwargs)
     with hook.unhooked():
         spread = [x for x in given if isinstance(x, DTensor)]
         mesh = _mesh_of(spread) if spread and all(map(is_here, spread)) else None

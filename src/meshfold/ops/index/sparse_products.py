@@ -9,7 +9,7 @@ from torch import Tensor
 from meshfold._torch import hook, spellings
 from meshfold.dtensor import calls
 from meshfold.dtensor.boundary import is_here, on_mesh
-from meshfold.dtensor.plain.operands import WITH_SPARSE
+from meshfold.dtensor.plain.sparse import PRODUCTS
 from meshfold.engine.dry_run import on_miniatures
 from meshfold.engine.op import Op, Operand, Runs, Tensors
 from meshfold.engine.registry import REGISTRY, op
@@ -97,8 +97,24 @@ def _product(matrix: Tensor, x: Tensor, reduce: str | None = None, keeps_pattern
     return result if x.ndim == 2 else result[:, 0]
 
 
+def _of_rows(x: Tensor, weight: Tensor) -> Any:
+    """`x @ weight.t()`, for a sparse weight."""
+    if not (is_here(x) and x.ndim > 1 and weight.ndim == 2 and x.shape[-1] == weight.shape[1]):
+        return NotImplemented
+    product = _product(weight, x.flatten(0, -2).t())
+    return product if product is NotImplemented else product.t().unflatten(0, x.shape[:-1]).contiguous()
+
+
 def _of_two(*args: Any, **kwargs: Any) -> Any:
-    return _product(*args) if len(args) == 2 and not kwargs else NotImplemented
+    if len(args) != 2 or kwargs:
+        return NotImplemented
+    left, right = args
+    return _of_rows(left, right.t()) if left.ndim == right.ndim == 2 and is_here(left) else _product(left, right)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    product = _of_rows(input, weight)
+    return product if product is NotImplemented or bias is None else product + bias.to(product.dtype)
 
 
 def _sparse_mm(sparse: Tensor, dense: Tensor, reduce: str | None = None) -> Any:
@@ -111,14 +127,15 @@ def _added(keeps_pattern: bool, input: Tensor, mat1: Tensor, mat2: Tensor, *, be
     return alpha * product + beta * input if beta else alpha * product
 
 
-WITH_SPARSE.update(
+PRODUCTS.update(
     {
         each: _of_two
         for name in ("mm", "spmm", "dsmm", "mv", "matmul", "__matmul__")
         for each in spellings.spellings(name)
     }
 )
-WITH_SPARSE.update(dict.fromkeys(spellings.spellings("addmm"), lambda *args, **kwargs: _added(False, *args, **kwargs)))
-WITH_SPARSE.update(
+PRODUCTS.update(dict.fromkeys(spellings.spellings("linear"), _linear))
+PRODUCTS.update(dict.fromkeys(spellings.spellings("addmm"), lambda *args, **kwargs: _added(False, *args, **kwargs)))
+PRODUCTS.update(
     {torch.sparse.mm: _sparse_mm, torch.sparse.addmm: lambda *args, **kwargs: _added(True, *args, **kwargs)}
 )
