@@ -160,6 +160,25 @@ def test_any_use_sees_the_rows_in_their_places(ranks, use, layout):
     trial.check(ranks, *LAYOUTS[layout])
 
 
+def unsent_columns(x, index):
+    """`x[index].T`, in memory of its own."""
+    columns = torch.einsum("cr,r->rc", x[index], torch.ones(x.shape[1], dtype=x.dtype)).contiguous()
+    assert permuted.shuffle_of(columns, 1) or type(x) is torch.Tensor
+    return columns
+
+
+@may_gather
+@pytest.mark.parametrize("layout", exhaustive_except(LAYOUTS, "uneven"))
+@pytest.mark.parametrize("use", exhaustive_except(USES, "written in place", "written through views"))
+def test_any_use_sees_unsent_columns_in_their_places(ranks, use, layout):
+    def function(x, index, w):
+        return USES[use](unsent_columns(x, index), w)
+
+    trial = Trial(function, [leaf(12, 14), torch.randint(-12, 12, (4,)), leaf(4, 4)], order=2)
+    assert not isinstance(trial.expected, Exception), trial.expected
+    trial.check(ranks, *LAYOUTS[layout])
+
+
 @may_gather
 @pytest.mark.parametrize("use", exhaustive_except(USES, "each expert by itself", "written through views"))
 def test_any_use_in_inference_mode(ranks, use):

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import compiling, dispatch, hook, stack
 from meshfold._torch.lazy import identity
-from meshfold.dtensor.deferred.permuted import shuffle_of
+from meshfold.dtensor.deferred.permuted import Permuted
 from meshfold.dtensor.deferred.placeholders import base, layouts
 from meshfold.dtensor.deferred.placeholders.constant import Constant, constant
 from meshfold.engine.arguments import Args, Kwargs
@@ -42,8 +42,8 @@ def _deferred(fill: str, like: Tensor | None, shape: Any, rest: Args, kwargs: Kw
     if not (isinstance(shape, Sequence) and all(type(size) is int and size > 0 for size in shape)):
         return NotImplemented
     # Even a number for each node of a graph should stay with that node, or all ranks would have to add theirs up.
-    shuffle = shuffle_of(like)
-    is_of_nodes = shuffle and shuffle.is_of_edges and tuple(shape[:1]) == shuffle.home.shape[:1]
+    rows = Permuted.of(like)
+    is_of_nodes = rows and rows.shuffle.is_of_edges and rows.shuffle.home.shape[0] in shape
     count, least = torch.Size(shape).numel(), 0 if is_of_nodes else SMALL_BYTES
     if 16 * count <= least or not kwargs.keys() <= _OPTIONS or kwargs.get("requires_grad"):
         return NotImplemented

@@ -56,6 +56,66 @@ def test_only_crossing_edges_send_rows(gloo, name, dims):
     assert found.sent < 0.25 * x.nbytes + 3 * edges.nbytes * (len(dims) - 1)
 
 
+def batched_sums(x, edges):
+    messages = torch.cat([x[:, edges[0]], x.index_select(-2, edges[1])], -1)
+    messages = F.layer_norm(F.linear(messages, torch.ones(WIDTH, 2 * WIDTH).tril().to(x) / 9).tanh(), (WIDTH,))
+    messages = messages * (edges[0] % 7).view(-1, 1)
+    messages += x[..., edges[1], :]
+    return messages.new_zeros(x.shape).index_add_(1, edges[1], messages.relu_())
+
+
+def batched_attention(x, edges):
+    source, target = edges
+    keys = x.gather(1, source[None, :, None].expand(len(x), -1, WIDTH)).view(len(x), -1, 4, WIDTH // 4)
+    scores = (keys * x[:, target].unflatten(2, (4, -1))).sum(-1)[..., :2]
+    index = target.view(1, -1, 1).expand_as(scores)
+    highest = scores.new_zeros(len(x), NODES, 2).scatter_reduce_(1, index, scores.detach(), "amax", include_self=False)
+    weights = (scores - highest[:, target]).exp()
+    weights = weights / weights.new_zeros(highest.shape).scatter_add_(-2, index, weights)[:, target]
+    messages = (weights.unsqueeze(-1) * keys[:, :, 2:]).flatten(2)[1:]
+    return torch.zeros_like(x[1:, :, ::2]).index_add(1, target, messages)
+
+
+def with_one_number_for_each_edge(x, edges):
+    weights = x.mean((0, 2))[edges[0]]
+    return x.index_add(1, edges[1], x[:, edges[0]] * weights[:, None])
+
+
+@pytest.mark.parametrize("layer", [batched_sums, batched_attention, with_one_number_for_each_edge])
+@pytest.mark.parametrize("dims", [{0: 1}, {0: 1, 1: 1}], ids=["plain edges", "sharded edges"])
+def test_a_batch_of_fields_on_one_graph(gloo, layer, dims):
+    x, edges = torch.randn(3, NODES, WIDTH, dtype=torch.float64), ring()[1]
+    found = compared(gloo, layer, x, edges, dims=dims)
+    assert found.placements == (S(1),)
+    assert found.sent < 0.1 * x.nbytes + 3 * edges.nbytes * (len(dims) - 1)
+
+
+def written_through_a_view(messages):
+    messages[1].mul_(2)
+    messages[:, :, 3:].add_(1)
+    return messages
+
+
+@may_gather
+@pytest.mark.parametrize("low_memory", [False, True])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y[2:, :, 5:].cumsum(1),
+        lambda y: y.view(-1, WIDTH),
+        lambda y: y.permute(2, 1, 0)[3:].sin(),
+        lambda y: y[:, 5:900] * y.sum(1, keepdim=True) / 99,
+        lambda y: torch.einsum("bef,bef->eb", y, y).softmax(1),
+        lambda y: torch.stack([y, y.cos()])[torch.tensor([1, 0, 1])],
+        lambda y: F.linear(y, torch.ones(8 * WIDTH, WIDTH).tril().to(y)).tanh().mean(2),
+        written_through_a_view,
+    ],
+)
+def test_any_use_of_a_batch_of_messages(gloo, use, low_memory):
+    x, edges = torch.randn(3, NODES, WIDTH, dtype=torch.float64), ring()[1]
+    compared(gloo, lambda x: use(x[:, edges[0]]), x, dims={0: 1}, strict=False, low_memory=low_memory)
+
+
 @pytest.mark.exhaustive
 def test_a_graph_without_locality_sends_each_node_once_to_each_rank(gloo):
     x, _ = ring()

@@ -13,9 +13,9 @@ from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_o
 from meshfold.mesh.layout import Layout, shard_lengths
 
 
-def is_cut_by_rows(x: Tensor) -> bool:
+def is_cut_by_rows(x: Tensor, dim: int = 0) -> bool:
     layout = layout_of(x)
-    return bool(layout.cuts and layout.cuts[0]) and not (any(layout.cuts[1:]) or layout.is_pending)
+    return [d for d, cuts in enumerate(layout.cuts) if cuts] == [dim] and not layout.is_pending
 
 
 class Packing:

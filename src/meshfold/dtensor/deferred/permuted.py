@@ -3,6 +3,7 @@
 `x[index]` would send each row to the rank that has its place in the result. A mixture of experts only works on each
 row by itself, and then picks them back. So the result is *stored* in an order that leaves rows where they were, calls
 that do not care for the order run on what is stored, and any other use first sends the rows to their places.
+The rows may lie along any dim, as the edges of a batch of graphs do.
 
 `Shuffle.stored` and `Shuffle.restored` lead to the stored rows and back, and each is the other's gradient. So gradients
 stay unsent too. Such a gradient must only reach the node of a deferred tensor, since others may read its shard unseen.
@@ -15,7 +16,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from meshfold._torch import dispatch, dtensor, patches, watched
 from meshfold.dtensor.boundary import Exit, communicator, layout_of, on_mesh, relayout
@@ -54,37 +55,41 @@ class Shuffle:
         same_shards = (other.mesh, other.placements) == (self.mesh, self.placements)
         return other.places is self.places or (same_shards and torch.equal(other.places, self.places))
 
-    def sharded(self, x: Tensor) -> DTensor:
-        x = on_mesh(x, self.mesh)
-        return x if x.placements == self.placements else relayout(x, layout_of(x).placed(self.placements))
+    def sharded(self, x: Tensor, dim: int = 0) -> DTensor:
+        x, placements = on_mesh(x, self.mesh), tuple(Shard(dim) if p.is_shard() else p for p in self.placements)
+        return x if x.placements == placements else relayout(x, layout_of(x).placed(placements))
 
     def own_places(self) -> Tensor:
         return dtensor.local_of(self.sharded(self.places))
 
-    def taken(self, x: Tensor, index: Tensor) -> DTensor:
+    def taken(self, x: Tensor, index: Tensor, dim: int = 0) -> DTensor:
         """The rows of `x` at `index`, which is whole, sent at once."""
-        return self.sharded(at_once(torch.index_select, on_mesh(x, self.mesh), 0, self.sharded(index)))
+        return self.sharded(at_once(torch.index_select, on_mesh(x, self.mesh), dim, self.sharded(index)), dim)
 
-    def stored(self, x: Tensor) -> DTensor:
+    def stored(self, x: Tensor, dim: int = 0) -> DTensor:
         """The rows of `x` in this order, as an ordinary DTensor."""
-        found = Deferred.of(x)
-        if isinstance(found, Permuted) and not self.is_like(other := found.shuffle):
-            return self.taken(other.stored(x), other.slots[self.places])
-        if isinstance(found, Reorderable):
+        found = Reorderable.of(x)
+        if found and found.dim != dim:
+            compute([x])
+        elif isinstance(found, Permuted) and not self.is_like(other := found.shuffle):
+            return self.taken(other.stored(x, dim), other.slots[self.places], dim)
+        elif found:
             unmarked: DTensor = _Stored.apply(x, self, found)
             return unmarked
-        return self.taken(x, self.places)
+        return self.taken(x, self.places, dim)
 
-    def restored(self, data: DTensor) -> Tensor:
+    def restored(self, data: DTensor, dim: int = 0) -> Tensor:
         """What `data` is the stored form of."""
-        if (layout := layout_of(data)).is_pending or any(cut.split_factor > 1 for cut in layout.cuts[0]):
-            return self.taken(data, self.slots)
-        marked: Tensor = _Restored.apply(data, self)
+        if (layout := layout_of(data)).is_pending or any(cut.split_factor > 1 for cut in layout.cuts[dim]):
+            return self.taken(data, self.slots, dim)
+        marked: Tensor = _Restored.apply(data, self, dim)
         return marked
 
 
 class Reorderable(Deferred):
     """A tensor that can give its rows in the order of a shuffle without sending them."""
+
+    dim = 0  # along which the rows lie
 
     def in_order(self, x: DTensor, shuffle: Shuffle) -> DTensor:
         raise NotImplementedError
@@ -93,9 +98,9 @@ class Reorderable(Deferred):
 class Permuted(Reorderable):
     """A tensor whose shards hold `data`, its rows in the order of `shuffle`. Views that keep the rows share this."""
 
-    def __init__(self, shuffle: Shuffle, data: DTensor) -> None:
+    def __init__(self, shuffle: Shuffle, data: DTensor, dim: int = 0) -> None:
         super().__init__(layout_of(data))
-        self.shuffle, self.has_pieces = shuffle, False
+        self.shuffle, self.dim, self.has_pieces = shuffle, dim, False
         self._data = dtensor.local_of(data).detach()
         self._locals: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -117,16 +122,17 @@ class Permuted(Reorderable):
     def cost(self) -> str | None:
         """Up to what the pick would have sent, nothing is lost by sending later."""
         sent, saved = self.shuffle.bytes_sent + self.layout.nbytes, self.shuffle.bytes_saved
-        if sent <= saved or not self.layout.cuts[0]:
+        if sent <= saved or not self.layout.cuts[self.dim]:
             return None
         return f"sends its rows to their places ({format_bytes(sent)} so far, for a pick of {format_bytes(saved)})"
 
     def compute(self) -> None:
-        layout, comm, slots = self.layout, communicator(self.shuffle.mesh), self.shuffle.slots
-        group = Group(comm, tuple(cut.mesh_dim for cut in layout.cuts[0]))
-        wanted = slots[layout.held(0, comm.coordinate).indices(slots.device)]
-        shards = [layout.held(0, each) for each in group.coordinates()]
-        self._move_to(Delivery(group, shards, wanted, by_element=False).read(self._data))
+        layout, dim, comm, slots = self.layout, self.dim, communicator(self.shuffle.mesh), self.shuffle.slots
+        group = Group(comm, tuple(cut.mesh_dim for cut in layout.cuts[dim]))
+        wanted = slots[layout.held(dim, comm.coordinate).indices(slots.device)]
+        shards = [layout.held(dim, each) for each in group.coordinates()]
+        rows = Delivery(group, shards, wanted, by_element=False).read(self._data.movedim(dim, 0))
+        self._move_to(rows.movedim(0, dim).contiguous())
         self.shuffle.bytes_sent += layout.nbytes
         del self._data
 
@@ -176,8 +182,8 @@ class Piece(Permuted):
             watched.take_over(x, self.replay_of(x)())
 
 
-def shuffle_of(x: object) -> Shuffle | None:
-    return found.shuffle if (found := Permuted.of(x)) else None
+def shuffle_of(x: object, dim: int = 0) -> Shuffle | None:
+    return found.shuffle if (found := Permuted.of(x)) and found.dim == dim else None
 
 
 def first_shuffle(tensors: Sequence[Tensor]) -> Shuffle | None:
@@ -195,20 +201,20 @@ def dense_alias(data: DTensor) -> DTensor:
 class _Stored(dispatch.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, x: DTensor, shuffle: Shuffle, deferred: Reorderable) -> DTensor:
-        ctx.shuffle = shuffle
+        ctx.shuffle, ctx.dim = shuffle, deferred.dim
         return deferred.in_order(x, shuffle)
 
     @staticmethod
     def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None, None]:
-        return ctx.shuffle.restored(gradient), None, None
+        return ctx.shuffle.restored(gradient, ctx.dim), None, None
 
 
 class _Restored(dispatch.AutogradFunction):
     @staticmethod
-    def forward(ctx: Any, data: DTensor, shuffle: Shuffle) -> DTensor:
-        ctx.shuffle, data = shuffle, dense_alias(data)
-        return Permuted(shuffle, data).watching(data)
+    def forward(ctx: Any, data: DTensor, shuffle: Shuffle, dim: int) -> DTensor:
+        ctx.shuffle, ctx.dim, data = shuffle, dim, dense_alias(data)
+        return Permuted(shuffle, data, dim).watching(data)
 
     @staticmethod
-    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None]:
-        return ctx.shuffle.stored(gradient), None
+    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None, None]:
+        return ctx.shuffle.stored(gradient, ctx.dim), None, None

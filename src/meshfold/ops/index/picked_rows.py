@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,41 +46,48 @@ def _has_ordered_repeats(index: Tensor) -> bool:
     return (index.is_cpu or torch.are_deterministic_algorithms_enabled()) and len(index.unique()) < len(index)
 
 
-def _indexed(input: Any, indices: Any) -> tuple[Any, Any]:
-    return input, indices[0] if indices and all(each is None for each in indices[1:]) else None
+class _Pick(NamedTuple):
+    table: Any
+    dim: int
+    places: Any
 
 
-def _selected(input: Any, dim: Any, index: Any) -> tuple[Any, Any]:
-    return input, index if type(dim) is int and dim in (0, -input.ndim) else None
+def _indexed(input: Any, indices: Any) -> _Pick | None:
+    dims = [dim for dim, each in enumerate(indices) if each is not None]
+    return _Pick(input, dims[0], indices[dims[0]]) if len(dims) == 1 and len(indices) <= input.ndim else None
 
 
-def _embedded(weight: Any, indices: Any, padding_idx: int = -1, *options: Any, **named_options: Any) -> tuple[Any, Any]:
+def _selected(input: Any, dim: Any, index: Any) -> _Pick | None:
+    return _Pick(input, dim % input.ndim, index) if type(dim) is int and -input.ndim <= dim < input.ndim else None
+
+
+def _embedded(weight: Any, indices: Any, padding_idx: int = -1, *options: Any, **named_options: Any) -> _Pick | None:
     """An option changes the gradient, and a sharded table has an op of its own."""
     is_plain = padding_idx == -1 and not any((*options, *named_options.values()))
-    return weight, indices if is_plain and is_here(weight) and dtensor.is_replicated(weight) else None
+    return _Pick(weight, 0, indices) if is_plain and is_here(weight) and dtensor.is_replicated(weight) else None
 
 
-_PICKS: dict[str, Callable[..., tuple[Any, Any]]] = {
+_PICKS: dict[str, Callable[..., _Pick | None]] = {
     "index": _indexed,
     "index_select": _selected,
     "embedding": _embedded,
 }
 
 
-def _operands_of_pick(name: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
-    """The table and the index. The latter is None unless the call picks rows by a list."""
-    table, index = (None, None) if "out" in kwargs else _PICKS[name](*args, **canonical(kwargs))
-    return table, index if _is_list(index) else None
+def _operands_of_pick(name: str, args: Args, kwargs: Kwargs) -> _Pick | None:
+    """None unless the call picks rows by a list."""
+    found = None if "out" in kwargs else _PICKS[name](*args, **canonical(kwargs))
+    return found if found and _is_list(found.places) else None
 
 
 def _pick(name: str, usual: hook.Handler, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     """`x[index]`, unsent. Only for whole models: a program of DTensors may read the result on one rank alone."""
-    if not _options.current.replicate_plain:
+    if not (_options.current.replicate_plain and (pick := _operands_of_pick(name, args, kwargs))):
         return NotImplemented
-    x, index = _operands_of_pick(name, args, kwargs)
-    if name != "embedding" and edges.is_graph(x, index):
-        return edges.picked(x, index, wraps=name == "index")
-    if not (is_here(x) and is_here(index) and x.ndim > 1 and len(x) and is_cut_by_rows(index)):
+    x, dim, index = pick
+    if name != "embedding" and edges.is_graph(x, dim, index):
+        return edges.picked(x, dim, index, wraps=name == "index")
+    if dim or not (is_here(x) and is_here(index) and x.ndim > 1 and len(x) and is_cut_by_rows(index)):
         return NotImplemented
     mesh, home = x.device_mesh, layout_of(x)
     picked, is_wide = home.resized(0, len(index)), home.resized(0, 1).nbytes >= _ROW_BYTES_FOR_EACH_RANK * mesh.size()
@@ -110,8 +117,10 @@ def _at_home(shuffle: Shuffle, x: Tensor) -> DTensor:
 
 
 def _picked_back(name: str, args: Args, kwargs: Kwargs) -> Any:
-    x, index = _operands_of_pick(name, args, kwargs)
-    if index is None or not (shuffle := shuffle_of(x)) or getattr(index, "device_mesh", shuffle.mesh) != shuffle.mesh:
+    if not (pick := _operands_of_pick(name, args, kwargs)):
+        return NotImplemented
+    x, dim, index = pick
+    if dim or not (shuffle := shuffle_of(x)) or getattr(index, "device_mesh", shuffle.mesh) != shuffle.mesh:
         return NotImplemented
     is_long, table = _MUCH * len(index) >= len(x), on_mesh(shuffle.slots, shuffle.mesh)
     index = _at_home(shuffle, index) if is_long else index
@@ -140,10 +149,10 @@ def _scattered(name: str, target: Any, dim: Any, index: Any, source: Any, **opti
 
 
 def _put(name: str, input: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
-    index = _indexed(input, indices)[1]
-    if not _is_list(index) or (values.shape[1:], values.dtype) != (input.shape[1:], input.dtype):
+    pick = _indexed(input, indices)
+    if not (pick and _is_list(pick.places)) or (values.shape[1:], values.dtype) != (input.shape[1:], input.dtype):
         return NotImplemented
-    return _scattered(name.replace("put", "add" if accumulate else "copy"), input, 0, index.long(), values)
+    return _scattered(name.replace("put", "add" if accumulate else "copy"), input, pick.dim, pick.places.long(), values)
 
 
 def _grouped(x: Tensor, matrices: Tensor, offs: Tensor | None = None, **others: Any) -> Any:
@@ -186,11 +195,16 @@ def _along_rows(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     return NotImplemented
 
 
-def _is_cheap_to_reorder(x: Tensor, shuffle: Shuffle, largest: int) -> bool:
+def _gives_rows(x: Tensor, dim: int) -> bool:
+    """In any order, and without sending them."""
+    return (found := Reorderable.of(x)) is not None and found.dim == dim
+
+
+def _is_cheap_to_reorder(x: Tensor, dim: int, shuffle: Shuffle, largest: int) -> bool:
     layout = layout_of(x, shuffle.mesh)
     if shuffle.is_of_edges:  # Once they were in their places, nearly every message would have to travel.
         return True
-    return bool(Reorderable.of(x)) or not layout.cuts[0] or _MUCH * layout.nbytes <= max(largest, shuffle.bytes_saved)
+    return _gives_rows(x, dim) or not layout.cuts[dim] or _MUCH * layout.nbytes <= max(largest, shuffle.bytes_saved)
 
 
 def _in_stored_order(function: hook.Function, args: Args, kwargs: Kwargs) -> tuple[Shuffle, RowWise] | None:
@@ -199,8 +213,8 @@ def _in_stored_order(function: hook.Function, args: Args, kwargs: Kwargs) -> tup
     shuffle = first_shuffle(given)
     if not shuffle or any(isinstance(x, DTensor) and x.device_mesh != shuffle.mesh for x in given):
         return None
-    permuted = frozenset(n for n, x in enumerate(given) if (own := shuffle_of(x)) and own.count > 1)
-    if any(len(given[n]) != shuffle.count for n in permuted) or not (
+    permuted = {n: own.dim for n, x in enumerate(given) if (own := Permuted.of(x)) and own.shuffle.count > 1}
+    if any(given[n].shape[dim] != shuffle.count for n, dim in permuted.items()) or not (
         found := row_wise(function, args, kwargs, permuted)
     ):
         return None
@@ -210,30 +224,32 @@ def _in_stored_order(function: hook.Function, args: Args, kwargs: Kwargs) -> tup
             return None
         shuffle = target.shuffle
     largest = max((given[n].nbytes for n in permuted), default=0)
-    return (shuffle, found) if all(_is_cheap_to_reorder(given[n], shuffle, largest) for n in found.operands) else None
+    is_cheap = all(_is_cheap_to_reorder(given[n], dim, shuffle, largest) for n, dim in found.operands.items())
+    return (shuffle, found) if is_cheap else None
 
 
 def _stored_operands(shuffle: Shuffle, found: RowWise, given: list[Tensor]) -> list[Tensor]:
-    orders = [shuffle if n in found.operands else shuffle_of(x) for n, x in enumerate(given)]
-    made: dict[tuple[int, int], Tensor] = {}  # An op may treat `x * x` in its own way.
-    for x, order in zip(given, orders, strict=True):
-        if (id(x), id(order)) not in made:
-            made[id(x), id(order)] = order.stored(x) if order else x
-    return [made[id(x), id(order)] for x, order in zip(given, orders, strict=True)]
+    orders = {n: (own.shuffle, own.dim) for n, x in enumerate(given) if (own := Permuted.of(x))}
+    orders |= {n: (shuffle, dim) for n, dim in found.operands.items()}
+    made: dict[object, Tensor] = {}  # An op may treat `x * x` in its own way.
+    for n, (order, dim) in sorted(orders.items()):
+        if (key := (id(given[n]), order, dim)) not in made:
+            made[key] = order.stored(given[n], dim)
+    return [made[id(x), *orders[n]] if n in orders else x for n, x in enumerate(given)]
 
 
 def _run(shuffle: Shuffle, found: RowWise, function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     given = tensors_in(*args, *kwargs.values())
     stored = _stored_operands(shuffle, found, given)
     args, kwargs = replaced(args, kwargs, stored)
-    result, has_rows = at_once(partial(function, *args, **kwargs)), iter(found.results)
+    result, dims = at_once(partial(function, *args, **kwargs)), iter(found.results)
     if any(x.device != shuffle.slots.device for x in tensors_in(result)):
         return NotImplemented
     originals = {id(new): old for new, old in zip(stored, given, strict=True)}
 
     def restored(x: DTensor) -> Tensor:
-        is_permuted = next(has_rows, False)
-        return originals[id(x)] if id(x) in originals else shuffle.restored(x) if is_permuted else x
+        dim = next(dims, None)
+        return originals[id(x)] if id(x) in originals else x if dim is None else shuffle.restored(x, dim)
 
     return dispatch.tree_map_only(Tensor, restored, result)
 
@@ -247,10 +263,10 @@ def _row_by_row(function: hook.Function, args: Args, kwargs: Kwargs) -> Any:
         return _run(shuffle, found, function, args, kwargs)
     # The write itself happens below autograd, where only unsent operands may need a gradient.
     given = tensors_in(*args, *kwargs.values())
-    if not (behind := [n for n in found.operands if not Reorderable.of(given[n])]):
+    if not (behind := {n: dim for n, dim in found.operands.items() if not _gives_rows(given[n], dim)}):
         return NotImplemented
-    for n in behind:
-        given[n] = shuffle.restored(shuffle.stored(given[n]))
+    for n, dim in behind.items():
+        given[n] = shuffle.restored(shuffle.stored(given[n], dim), dim)
     args, kwargs = replaced(args, kwargs, given)
     return function(*args, **kwargs)
 
@@ -265,7 +281,7 @@ def _dispatched(op: Any, args: Args, kwargs: Kwargs) -> Any:
                 row_pieces.cat(*args, **kwargs) if op is torch.ops.aten.cat.default and not recorded else NotImplemented
             )
         shuffle, found = plan
-        if recorded & found.operands:
+        if recorded & found.operands.keys():
             return NotImplemented
         if found.writes and (target := Permuted.of(given[0])):
             target.before_write()

@@ -4,6 +4,7 @@ Views are made below autograd, so their gradients, versions and errors are PyTor
 shares their memory. A run of the rows, as each expert gets from `split`, is stored in an order of its own.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, cast
@@ -19,6 +20,7 @@ from meshfold.dtensor.deferred.packing import Packing, is_cut_by_rows
 from meshfold.dtensor.deferred.permuted import Permuted, Piece, Replay, Shuffle, dense_alias, shuffle_of
 from meshfold.dtensor.views import bases, copies
 from meshfold.engine.arguments import Args, Kwargs, replaying, tensors_in
+from meshfold.mesh.comm.reshard import resized
 from meshfold.mesh.layout import shard_lengths
 from meshfold.ops.index.rowwise import follow_view
 
@@ -28,11 +30,17 @@ def _spec_like(x: DTensor, like: Tensor) -> dtensor.Spec:
 
 
 def _true_view(x: DTensor, base: Permuted, like: Tensor, replay: Replay) -> DTensor:
-    """Only the rows are sharded, and they are outermost in memory, so the shard has the strides of the whole."""
-    local = watched.stale_local(x)
+    """Only the rows are sharded, and memory is row-major, so only steps over all the rows are shorter in a shard."""
+    local, shape = watched.stale_local(x), base.layout.shape
+    count, width = local.shape[base.dim], math.prod(shape[base.dim + 1 :])
+
+    def in_shard(step: int) -> int:
+        passes, rest = divmod(step, max(shape[base.dim] * width, 1)) if base.dim else (0, step)
+        return passes * count * width + rest
+
     with dispatch.inference_like(local):
-        offset = local.storage_offset() + like.storage_offset() if len(local) else 0
-        local = local.as_strided((len(local), *like.shape[1:]), like.stride(), offset)
+        offset = local.storage_offset() + in_shard(int(like.storage_offset())) if count else 0
+        local = local.as_strided(resized(like, base.dim, count), [*map(in_shard, like.stride())], offset)
     return base.watching(dtensor.wrap_as_view(x, local, _spec_like(x, like)), replay)
 
 
@@ -51,15 +59,15 @@ def _viewing(base: Replay, op: dispatch.Overload, others: Args, kwargs: Kwargs, 
 
 def view(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
     if dispatch.is_composite(op) or not (
-        dispatch.is_view(op) and (base := Permuted.of(x := args[0])) and is_cut_by_rows(x)
+        dispatch.is_view(op) and (base := Permuted.of(x := args[0])) and is_cut_by_rows(x, base.dim)
     ):
         return NotImplemented
     with dispatch.without_dispatch_modes():
-        found = follow_view(op, args, kwargs)
-        if not found or any(each.dim for each in found):
+        found = follow_view(op, args, kwargs, base.dim)
+        if not found or any(each.dim != base.dim for each in found):
             return NotImplemented
         likes = op(as_meta(x), *args[1:], **kwargs)
-    everything = range(len(x))
+    everything = range(x.shape[base.dim])
     can_cut = x.is_contiguous() and x.placements == base.shuffle.placements
     if not all(each.rows == everything or (each.is_whole and can_cut) for each in found):
         return NotImplemented

@@ -77,8 +77,8 @@ _RULES: Mapping[str, Callable[..., Op]] = {
 class RowWise(NamedTuple):
     """How a call takes rows in another order."""
 
-    operands: frozenset[int]  # the tensors of the call that must all be in that order
-    results: tuple[bool, ...]  # whether each is then in it too; if not, it does not depend on the order
+    operands: Mapping[int, int]  # the row dims of the call's tensors that must all be in that order, by position
+    results: tuple[int | None, ...]  # the dim of each that is then in it too; None if it does not depend on the order
     writes: bool = False  # to its first tensor, which is its result
 
 
@@ -173,9 +173,9 @@ def follow_view(op: dispatch.Overload, args: Args, kwargs: Kwargs, dim: int = 0)
 class _Follower(dispatch.EagerMode):
     """Follows the row dim through ops on meta tensors. It knows tensors by their ids, and so keeps them alive."""
 
-    def __init__(self, given: Sequence[Tensor], with_rows: Collection[int], device: torch.device) -> None:
+    def __init__(self, given: Sequence[Tensor], rows: Mapping[int, int], device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.rows, self.uniform, self.written = {id(given[n]): 0 for n in with_rows}, set[int](), set[int]()
+        self.rows, self.uniform, self.written = {id(given[n]): dim for n, dim in rows.items()}, set[int](), set[int]()
         self.bases: dict[int, int] = {}
         self.draws = False
         self._kept, self._device = list(given), device
@@ -241,21 +241,21 @@ class _Follower(dispatch.EagerMode):
         self.written.add(self.base_of(target))
 
 
-def _traced(function: hook.Function, args: Args, kwargs: Kwargs, with_rows: frozenset[int]) -> RowWise:
+def _traced(function: hook.Function, args: Args, kwargs: Kwargs, rows: Mapping[int, int]) -> RowWise:
     real = tensors_in(*args, *kwargs.values())
     given = [as_meta(x) for x in real]
     args, kwargs = replaced(args, kwargs, given)
-    with _Follower(given, with_rows, real[min(with_rows, default=0)].device) as seen:
+    with _Follower(given, rows, real[min(rows, default=0)].device) as seen:
         made = tensors_in(function(*args, **kwargs))
     inputs = {id(x) for x in given}
     if seen.written & inputs:
-        if seen.written & inputs != {id(given[0])} or 0 not in with_rows or [*map(id, made)] != [id(given[0])]:
+        if seen.written & inputs != {id(given[0])} or 0 not in rows or [*map(id, made)] != [id(given[0])]:
             raise _OrderMatters
-        return RowWise(with_rows, (True,), writes=True)
+        return RowWise(rows, (rows[0],), writes=True)
     # A view is left to the dispatcher, so that autograd knows it for one.
-    if not made or any(seen.base_of(x) in inputs or seen.rows.get(id(x), 0) for x in made):
+    if not made or any(seen.base_of(x) in inputs for x in made):
         raise _OrderMatters
-    return RowWise(with_rows, tuple(id(x) in seen.rows for x in made))
+    return RowWise(rows, tuple(seen.rows.get(id(x)) for x in made))
 
 
 def keeps_rows(
@@ -266,7 +266,7 @@ def keeps_rows(
     Its tensors are on the meta device, and stand for tensors on `device`. It may write to the first one only.
     """
     given, rows = tensors_in(*args, *kwargs.values()), dict.fromkeys(with_rows, dim)
-    seen = _Follower(given, (), device)
+    seen = _Follower(given, {}, device)
     try:
         op = _declared_op(function, args, kwargs, rows)
         seen.rows = {} if op else {id(given[n]): dim for n in rows}
@@ -280,15 +280,13 @@ def keeps_rows(
     return len({x.shape[dim] for x in (*made, *(given[n] for n in rows))}) == 1
 
 
-def _tried(function: hook.Function, args: Args, kwargs: Kwargs, with_rows: frozenset[int]) -> RowWise | None:
-    rows = dict.fromkeys(with_rows, 0)
+def _tried(function: hook.Function, args: Args, kwargs: Kwargs, rows: Mapping[int, int]) -> RowWise | None:
     try:
         if (op := _declared_op(function, args, kwargs, rows)) is None:
-            return _traced(function, args, kwargs, with_rows)
+            return _traced(function, args, kwargs, rows)
         if not rows:
-            return None if op.writes else RowWise(with_rows, ())
-        dims = _follow_rule(op, rows)
-        return None if any(dims) else RowWise(with_rows, tuple(dim == 0 for dim in dims))
+            return None if op.writes else RowWise(rows, ())
+        return RowWise(rows, tuple(_follow_rule(op, rows)))
     except Exception:  # If the call itself is wrong, the usual way raises its error.
         return None
 
@@ -296,12 +294,12 @@ def _tried(function: hook.Function, args: Args, kwargs: Kwargs, with_rows: froze
 _answers: BoundedCache[tuple[RowWise | None]] = keys.plan_cache(2048)
 
 
-def row_wise(function: hook.Function, args: Args, kwargs: Kwargs, permuted: frozenset[int]) -> RowWise | None:
-    """`permuted` has the positions, among the call's tensors, of those whose first dim is in another order."""
+def row_wise(function: hook.Function, args: Args, kwargs: Kwargs, permuted: Mapping[int, int]) -> RowWise | None:
+    """`permuted` has the dims that are in another order, by the positions of their tensors in the call."""
     if function in READERS or "out" in kwargs or any(map(callable, args)):
         return None
     with hook.unhooked():
-        key, given = keys.described((function, permuted), args, kwargs)
+        key, given = keys.described((function, *permuted.items()), args, kwargs)
         try:
             known = _answers.get(key)
         except TypeError:  # An argument cannot be hashed.
@@ -309,8 +307,10 @@ def row_wise(function: hook.Function, args: Args, kwargs: Kwargs, permuted: froz
         if known:
             return known[0]
         # Another operand that is as long may have rows too, or be a weight that only happens to fit.
-        lengths = {given[n].shape[:1] for n in permuted}
-        as_long = frozenset(n for n, x in enumerate(given) if x.shape[:1] in lengths)
+        lengths, last = {given[n].shape[dim] for n, dim in permuted.items()}, max(permuted.values(), default=0)
+        as_long = {
+            n: dim for n, x in enumerate(given) for dim, size in enumerate(x.shape[: last + 1]) if size in lengths
+        } | dict(permuted)
         with dispatch.without_dispatch_modes(), dispatch.without_saved_tensor_hooks():
-            tries = (_tried(function, args, kwargs, each) for each in dict.fromkeys([permuted, as_long]))
+            tries = (_tried(function, args, kwargs, each) for each in (permuted, as_long))
             return _answers.store(key, (next(filter(None, tries), None),))[0]
