@@ -152,6 +152,10 @@ def around_transforms(context: Callable[[], AbstractContextManager[Any]]) -> Ite
         yield wrapping(module, f"_{name}_decrement_nesting", end)
 
 
+# A transform puts its arguments into wrappers with these, which tell no subclass.
+WRAPPERS = (vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")
+
+
 def around_checkpoints(
     capture: Callable[[], Callable[[], AbstractContextManager[Any]]],
     otherwise: Callable[[], AbstractContextManager[Any]],

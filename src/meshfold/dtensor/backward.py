@@ -14,6 +14,7 @@ from meshfold.dtensor import history
 from meshfold.dtensor.boundary import communicator
 from meshfold.dtensor.deferred import base as deferred
 from meshfold.dtensor.deferred.formulas.formula import Formula
+from meshfold.dtensor.deferred.placeholders.base import settle
 from meshfold.dtensor.dispatch import table
 from meshfold.dtensor.plain import averages, equality, gradients
 from meshfold.dtensor.views import bases
@@ -108,6 +109,8 @@ def run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **options:
             propagation.check_device_threads({x.device for x in (*spread, *survey.leaves.values())}, engine)
     given = dict(zip(_ENGINE_PARAMETERS, args, strict=False)) | options
     creates_graph, inputs = given.get("create_graph", False), given.get("inputs") or ()
+    for each in given.get("grad_tensors") or ():
+        settle(each)
     deferred.compute(filter(Formula.of, inputs))  # Otherwise attention would lead the gradient round them.
     is_averaged = averages.averagers and given.get("accumulate_grad")
     with _compared(spread, survey) if is_outermost else nullcontext():

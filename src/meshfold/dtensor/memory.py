@@ -19,6 +19,7 @@ from meshfold.dtensor import partials
 from meshfold.dtensor.boundary import communicator, in_order, is_here, layout_of, memory_order, replicated, whole
 from meshfold.dtensor.compiled.running import is_ticket
 from meshfold.dtensor.deferred.base import Deferred
+from meshfold.dtensor.deferred.placeholders.base import settle
 from meshfold.dtensor.plain import equality
 from meshfold.dtensor.views import copies
 from meshfold.engine import arguments
@@ -133,6 +134,7 @@ def _in_collective(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
 
 def set_data(x: Tensor, value: Any) -> None:
     """`x.data = value`. The hook hears of it only if `x` is a DTensor, so this replaces the setter of all tensors."""
+    x, value = settle(x), settle(value)
     if not isinstance(value, Tensor) or not (isinstance(x, DTensor) or isinstance(value, DTensor)):
         dtensor.set_data(x, value)
     elif not isinstance(x, DTensor):

@@ -35,6 +35,17 @@ def _read(stock: Method, x: DTensor, *args: Any, **kwargs: Any) -> Any:
     return _up_to_date(stock, x, *args, **kwargs)
 
 
+def _without_offset(method: Method) -> Method:
+    """PyTorch tells a wrapper by its null address, which the offset of a view would spoil."""
+
+    def copying(stock: Method, x: torch.Tensor, *args: Any) -> Any:
+        if x.storage_offset():
+            x = x.detach().clone().requires_grad_(x.requires_grad) if x.is_leaf else x.clone()
+        return method(stock, x, *args)
+
+    return copying
+
+
 def _repr(stock: Method, x: DTensor) -> Any:
     """One rank may print alone, so this neither computes a deferred tensor nor finishes a `Partial` one."""
     if deferred.Deferred.of(x):
@@ -135,8 +146,8 @@ METHODS: dict[str, Method] = {
     name: _entering(own)
     for name, own in {
         "__repr__": _repr,
-        "__reduce_ex__": _read,
-        "__deepcopy__": _up_to_date,
+        "__reduce_ex__": _without_offset(_read),
+        "__deepcopy__": _without_offset(_up_to_date),
         "to_local": _to_local,
         "redistribute": _redistribute_with_history,
         "full_tensor": _full_tensor,

@@ -22,9 +22,10 @@ from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
 from meshfold._torch.saved import hooks
 from meshfold._torch.short import ops
 from meshfold.dtensor import backward, handlers, keys, memory, methods, partials, sharded_tensor
+from meshfold.dtensor.deferred.placeholders.base import settle
 from meshfold.dtensor.dispatch import noise, stock, table
 from meshfold.dtensor.files import checkpoints
-from meshfold.dtensor.plain import averages, gradients
+from meshfold.dtensor.plain import averages, gradients, scripts
 from meshfold.dtensor.torch_function import torch_function
 from meshfold.engine.registry import REGISTRY
 from meshfold.mesh.comm.agreement import ledger
@@ -39,6 +40,10 @@ def _above_autograd() -> Iterator[Patch]:
     yield replacing(hook, "installed", [None])
 
 
+def _settling(stock: Callable[..., Tensor], x: Tensor, *args: object) -> Tensor:
+    return stock(settle(x), *args)
+
+
 def _while_enabled() -> Iterator[Patch]:
     """`across` does without these, since changing `Tensor` at each call would slow every tensor down."""
     yield compiling.constructing_quickly()
@@ -51,6 +56,9 @@ def _while_enabled() -> Iterator[Patch]:
     yield from (patches.following(Tensor, name, averages.note_hook) for name in ("register_hook", "retain_grad"))
     yield from (wrapping(module, "to_dlpack", memory.to_dlpack) for module in (torch, torch.utils.dlpack))
     yield from autograd.around_transforms(gradients.in_transform)
+    yield from (wrapping(*place, _settling) for place in autograd.WRAPPERS)
+    compiling.hide(scripts.call)
+    yield replacing(torch.jit.ScriptFunction, "__call__", scripts.call)
     yield from (wrapping(*place, partials.total_norm) for place in spellings.TOTAL_NORM)
     yield from (wrapping(*place, noise.sample) for place in spellings.samplers())
     yield hooks.around_hooks(memory.on_shards)

@@ -6,8 +6,8 @@ DTensor, and these classes, which can, never become a `torch.Tensor`. `Ordinary`
 
 import copy
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -23,7 +24,18 @@ from meshfold._torch.functions import APPLY
 
 Kind = TypeVar("Kind", bound="Changeable")
 
-without_transforms: Callable[[], AbstractContextManager[None]] = torch._C._DisableFuncTorch
+without_transforms: Callable[[], AbstractContextManager[object]] = temporarily_clear_interpreter_stack
+
+
+@contextmanager
+def above_autograd() -> Iterator[None]:
+    """Ops pass autograd as a user's do, even if a dispatch mode makes them. Autocast is off."""
+    nothing = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), nothing),
+        torch._C._DisableAutocast(),
+    ):
+        yield
 
 
 class Changeable(Tensor):

@@ -17,6 +17,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -205,9 +206,9 @@ def below_autograd(op: dispatch.Overload, args: Args, kwargs: Kwargs, spread: li
     """Run an op that has reached the dispatcher with deferred tensors. NotImplemented if it has none."""
     node, is_on = stack.running_node(), hook.is_installed()
     # Once meshfold is off, only a backward goes on deferring. What that leaves in `.grad` is computed.
-    if (kinds := kinds_among(spread)) and (
-        stack.node_name(node) != "torch::autograd::AccumulateGrad" if node else is_on
-    ):
+    may_defer = stack.node_name(node) != "torch::autograd::AccumulateGrad" if node else is_on
+    # No kind can change the shape of a tensor that exists, as `unsqueeze_` does.
+    if (kinds := kinds_among(spread)) and may_defer and torch.Tag.inplace_view not in op.tags:
         uses = dict.fromkeys(use for kind in kinds for use in kind.dispatched_uses)
         result = _first_answer(uses, op, args, kwargs)
         if result is not NotImplemented:

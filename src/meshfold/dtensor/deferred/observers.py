@@ -4,13 +4,14 @@ A call that uses such a tensor as it is leads the gradient round it, straight to
 comes first makes the tensor ordinary. One that comes later would miss that gradient, and is refused.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+import torch
 from torch import Tensor
 
 from meshfold._torch import autograd, hook
 from meshfold._torch.comm import data_parallel
-from meshfold.engine.arguments import Args, Kwargs
+from meshfold.engine.arguments import Args, Kwargs, tensors_in
 
 OBSERVERS = Tensor.register_hook, Tensor.retain_grad
 _BYPASSED = "meshfold: a gradient goes round this node"
@@ -35,10 +36,19 @@ def is_bypassed(x: Tensor) -> bool:
         return x.grad_fn is not None and _BYPASSED in autograd.node_of(x).metadata
 
 
-def refuse(function: hook.Function, args: Args, kwargs: Kwargs) -> None:
-    """For an observer of a tensor that has been bypassed."""
-    if not hook_of_fsdp(function, args, kwargs):
+def _observed(function: hook.Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The tensors whose gradient a call reads."""
+    if function in OBSERVERS:
+        return [] if hook_of_fsdp(function, args, kwargs) else [args[0]]
+    if function is torch.autograd.backward:
+        return tensors_in(kwargs.get("inputs"))
+    return tensors_in(args[1]) if function is torch.autograd.grad else []
+
+
+def refuse_if_late(function: hook.Function, args: Args, kwargs: Kwargs, was_bypassed: Callable[[Tensor], bool]) -> None:
+    for x in filter(was_bypassed, _observed(function, args, kwargs)):
         raise RuntimeError(
-            f"{function.__name__} must come before other uses of this deferred tensor of shape {[*args[0].shape]}: "
-            "those have not stored it, and their gradient does not pass through it"
+            f"{function.__name__ if function in OBSERVERS else 'retain_grad'} must come before other uses of this "
+            f"deferred tensor of shape {[*x.shape]}: those have not stored it, and their gradient does not pass "
+            "through it"
         )

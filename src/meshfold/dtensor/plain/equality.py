@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
 from meshfold import _options, _scope
-from meshfold._torch import compiling, dispatch, dtensor, hook, spellings, stack
+from meshfold._torch import autograd, compiling, dispatch, dtensor, hook, spellings, stack
 from meshfold.dtensor import history
 from meshfold.dtensor.boundary import communicator, is_here
 from meshfold.dtensor.plain.averages import averagers
@@ -114,6 +114,8 @@ def before_call(func: hook.Function, args: Args, kwargs: Kwargs, given: Sequence
         if not all(map(is_here, spread)):
             return ()
         plain = [x for x in given if not isinstance(x, DTensor) and x.numel() and not x.is_meta]
+        if dispatch.is_transforming():  # What a transform has wrapped is noted below it.
+            plain = [x for x in plain if autograd.unwrapped(x) is x]
         read = plain and _read_by(func, args, kwargs, plain)
         if dispatch.is_capturing(spread[0].device_mesh.device_type):
             if read and compiling.is_in_frame():

@@ -100,14 +100,12 @@ class Placeholder(identity.Changeable):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
-        """C++ has got hold of one. Autograd has seen the call already, so it must not see the values being made."""
+        """C++ has got hold of one. Autograd has seen the call already, and would put a write into the old history."""
 
         def with_values(x: Placeholder) -> Tensor:
-            if not ((source := source_of(x)) and _needs_gradient(source)):
-                return settle(x)
-            if dispatch.mutates(op):
+            if dispatch.mutates(op) and root_of(x).requires_grad:
                 raise RuntimeError(f"{op} cannot write to a deferred tensor from C++. Pass it x.clone()")
-            return _viewed(source.compute(), place_of(x).steps)
+            return settle(x)
 
         args, kwargs = dispatch.tree_map_only(Placeholder, with_values, (args, kwargs or {}))
         return op(*args, **kwargs)
@@ -214,9 +212,9 @@ def become(x: Tensor, value: Tensor) -> None:
 def as_when_made(x: Tensor) -> Iterator[None]:
     """Values that come late must not depend on the modes of the call that happens to need them."""
     with (
-        dispatch.inference_like(x),
+        identity.above_autograd(),
+        torch.inference_mode(x.is_inference()),
         torch.enable_grad(),
-        dispatch.without_autocast(),
         identity.without_transforms(),
         dispatch.without_saved_tensor_hooks() if _is_from_outside_checkpoint(x) else nullcontext(),
     ):
@@ -305,13 +303,16 @@ def _note_bypass(x: Tensor) -> None:
         vars(like)[_BYPASSED] = like.requires_grad
 
 
+def _was_bypassed(x: Tensor) -> bool:
+    return isinstance(x, Placeholder) and bool(vars(place_of(x).like).get(_BYPASSED))
+
+
 def _call(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     name = calls.name_of(func)
     if name in calls.METADATA or (name == "requires_grad" and _is_current(args[0])):
         with hook.unhooked():
             return func(*args, **kwargs)
-    if func in observers.OBSERVERS and vars(place_of(args[0]).like).get(_BYPASSED):
-        observers.refuse(func, args, kwargs)
+    observers.refuse_if_late(func, args, kwargs, _was_bypassed)
     are_usable = all(source_of(x) and not _is_from_outside_checkpoint(x) for x in _placeholders_in(args, kwargs))
     if are_usable and not (compiling.is_active() or dispatch.is_transforming()):
         if (result := _as_it_is(func, args, kwargs)) is not NotImplemented:
