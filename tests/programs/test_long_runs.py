@@ -76,8 +76,8 @@ def test_a_chain_of_slices_keeps_few_links_and_still_writes_through(ranks, step)
 def test_ten_thousand_calls(gloo):
     def job(mesh):
         lengths = range(16_000, 19_000)  # four calls each, large enough for kernels
-        start, early = work(mesh, lengths[:10]), caches()[1]
-        filled, later = (work(mesh, part) for part in (lengths[10:2200], lengths[2200:]))
+        start, filled = (work(mesh, part) for part in (lengths[:10], lengths[10:2200]))
+        early, later = caches()[1], work(mesh, lengths[2200:])
         return (filled - start) / 2190, (later - filled) / 800, len(copies.alive), early, caches()
 
     for while_filling, afterwards, live_copies, early, (bounded, functions) in on(gloo, (2,), job):
@@ -86,4 +86,4 @@ def test_ten_thousand_calls(gloo):
         assert all(size <= capacity for size, capacity in bounded)
         # A cache without a limit may have an entry for each op, but none for a length.
         growth = {name: each.currsize - early[name].currsize for name, each in functions.items() if not each.maxsize}
-        assert max(growth.values()) < 10, growth
+        assert not any(growth.values()), growth

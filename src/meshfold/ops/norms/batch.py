@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshfold._torch import compiling, dispatch
 from meshfold.engine.op import Native, Op, Operand, Runs, Saves, Tensors
 from meshfold.engine.registry import op
+from meshfold.kernel.ir.strides import dense_strides
 from meshfold.mesh.plan.context import RankContext
 from meshfold.mesh.plan.rule import Rule, Term, dim_names, term
 from meshfold.ops.norms.base import Normalization, normalized
@@ -19,6 +22,34 @@ from meshfold.ops.reduce.base import widened
 def _emptied(outputs: Tensors, keep: int) -> Tensors:
     """Some variants also return scratch space, whose size depends on the device."""
     return [*outputs[:keep], *(x.new_empty(0) for x in outputs[keep:])]
+
+
+class _WithUsualStrides(dispatch.AutogradFunction):
+    """PyTorch's backward on the CPU misreads a channels-last tensor in which a dim of size 1 has an unusual stride.
+
+    A shard may have such a dim where the whole has none, and any view may then give it such a stride.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, may_be_channels_last: bool) -> Tensor:
+        ctx.may_be_channels_last = may_be_channels_last
+        if x.is_contiguous() or not x.movedim(1, -1).is_contiguous():
+            return x.detach()
+        strides = dense_strides(x.shape, (0, *range(2, x.ndim), 1))
+        return x.detach().as_strided(x.shape, strides) if may_be_channels_last else x.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _WithUsualStrides.apply(gradient, ctx.may_be_channels_last), None
+
+
+def _by_pytorch(native: Callable[[Tensors], Tensors], inputs: Tensors, per_instance: bool = False) -> Tensors:
+    """`instance_norm` takes views of its own, so only a row-major gradient is safe there."""
+    x, is_recorded = inputs[0], torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    if not (is_recorded and x.is_cpu and x.ndim > 3) or compiling.is_active() or 1 not in x.shape:
+        return native(inputs)
+    y, *others = native([_WithUsualStrides.apply(x, True), *inputs[1:]])
+    return [_WithUsualStrides.apply(y, not per_instance), *others]
 
 
 class ChannelNorm(Normalization):
@@ -51,7 +82,7 @@ class ChannelNorm(Normalization):
         return replace(rule, folded=rule.folded | dim_names([0])) if self.writes else rule
 
     def native(self, call: Native, inputs: Tensors) -> Tensors:
-        return _emptied(super().native(call, inputs), keep=3)
+        return _emptied(_by_pytorch(partial(super().native, call), inputs, self.per_instance), keep=3)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         mean, variance = self.moments(context, inputs[0])
@@ -78,7 +109,9 @@ class FrozenNorm(Op):
         bias: Operand | None,
         running: tuple[Operand | None, Operand | None],
         eps: float,
+        per_instance: bool,
     ) -> None:
+        self.per_instance = per_instance
         self.given, self.eps = [each is not None for each in (*running, weight, bias)], eps
         self.operands = (input, *(each for each in (*running, weight, bias) if each))
         self.saves = Saves(inputs=(0, 3) if weight else (0,))
@@ -88,7 +121,7 @@ class FrozenNorm(Op):
         return Rule([full, *[["d1"]] * sum(self.given)], [full, *[["none"]] * 3], sizes={"none": 0})
 
     def native(self, call: Native, inputs: Tensors) -> Tensors:
-        return _emptied(super().native(call, inputs), keep=1)
+        return _emptied(_by_pytorch(partial(super().native, call), inputs, self.per_instance), keep=1)
 
     def forward(self, context: RankContext, *inputs: Tensor) -> Tensors:
         x, *vectors = inputs
@@ -114,7 +147,7 @@ def _batch_norm(
 ) -> Op:
     if training:
         return ChannelNorm(per_instance, input, weight, bias, (running_mean, running_var), momentum, eps)
-    return FrozenNorm(input, weight, bias, (running_mean, running_var), eps)
+    return FrozenNorm(input, weight, bias, (running_mean, running_var), eps, per_instance)
 
 
 @op("instance_norm", sends=ALONG, sample="F.OP(image, scale, running)")
