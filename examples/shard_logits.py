@@ -2,7 +2,8 @@
 
     meshfold run --ranks 3 examples/shard_logits.py
 
-Both runs are checked against one process. It needs the extra `examples`.
+Both runs are checked against one process. It needs the extra `examples`, and 3 ranks, since transformers gives each
+rank one of the model's 3 key heads.
 """
 
 import tempfile

@@ -29,8 +29,9 @@ def test_tiny(gloo, name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-@pytest.mark.parametrize("name", RANKS)
+@pytest.mark.parametrize(
+    ("name", "ranks"), [(name, ranks) for ranks in (2, 3, 4) for name in RANKS if name != "shard_logits" or ranks == 3]
+)
 def test_full_size(name, ranks):
     strict = ["--strict"] * (name != "shard_logits")
     command = [sys.executable, "-m", "meshfold", "run", f"--ranks={ranks}", *strict, EXAMPLES / f"{name}.py"]
