@@ -45,6 +45,14 @@ def through_a_flat_view(x):
     return buffer
 
 
+def repeated(x):
+    number = torch.tensor([0.5])
+    buffer = number.repeat(2, ROWS, 50)
+    number += 1
+    buffer[..., 2:] = x
+    return buffer
+
+
 def by_mask(x):
     buffer = torch.zeros(x.shape)
     buffer[x > 0] = 2
@@ -66,6 +74,7 @@ FILLED = {
     "rollout": (rollout, 2),
     "views": (through_views, 1),
     "a flat view": (through_a_flat_view, 1),
+    "a repeated number": (repeated, 1),
     "a mask": (by_mask, 1),
     "a list": (by_list, 1),
     "out": (as_out, 1),
@@ -78,7 +87,9 @@ FILLED = {
 }
 
 
-@pytest.mark.parametrize("name", exhaustive_except(FILLED, "views", "a mask", "one-hot", "read", "checkpoint"))
+@pytest.mark.parametrize(
+    "name", exhaustive_except(FILLED, "views", "a repeated number", "a mask", "one-hot", "read", "checkpoint")
+)
 def test_sharded_data_gives_a_constant_its_layout_and_no_data_is_sent(gloo, name):
     function, dim = FILLED[name]
     placements, count = compared(gloo, function)

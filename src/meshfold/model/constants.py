@@ -84,6 +84,17 @@ def _like_placeholder(fill: str, func: hook.Function, args: Args, kwargs: Kwargs
     return _deferred(fill, args[0], args[0].shape, args[1:], kwargs)
 
 
+def _repeated(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
+    """`torch.tensor(0.0).repeat(shape)`."""
+    x, (shape, rest) = args[0], _shape_and_rest("repeat", args[1:], {})
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.numel() != 1 or x.requires_grad or kwargs or rest:
+        return NotImplemented
+    is_usual = x.layout == torch.strided and isinstance(shape, Sequence) and len(shape) >= x.ndim
+    made = _deferred("empty", x, shape, (), {}) if is_usual else NotImplemented
+    return made if made is NotImplemented else made.fill_(x.reshape(()))
+
+
+CALLS.setdefault(Tensor.repeat, []).insert(0, _repeated)
 for _fill in ("zeros", "ones", "full", "empty"):
     CALLS.setdefault(getattr(torch, _fill), []).append(partial(_from_nothing, _fill))
     CALLS.setdefault(getattr(Tensor, f"new_{_fill}"), []).append(partial(_from_tensor, _fill))
