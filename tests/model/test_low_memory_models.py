@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import transformers
-from support import exhaustive_except, on
+from support import exhaustive_except, may_gather, on
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -84,7 +84,9 @@ def test_dropout_and_hooks_behave_as_without_the_option(gloo):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["gemma2", "gpt2", "phi3", "qwen3", "mixtral", "gpt_neox"])
+@pytest.mark.parametrize(  # Gemma 2's eager attention has too few scores here to be a formula, so it gathers its keys.
+    "kind", [pytest.param("gemma2", marks=may_gather), "gpt2", "phi3", "qwen3", "mixtral", "gpt_neox"]
+)
 def test_other_architectures(ranks, kind):
     quiet = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     model = built(kind, **quiet)
