@@ -12,6 +12,7 @@ import meshfold
 from meshfold.folds import library
 from meshfold.kernel import fused
 from meshfold.mesh import layout
+from meshfold.mesh.plan import reports
 from meshfold.tools.device_check.paths import never_resharding
 from meshfold.tools.simulation import simulated_ranks
 
@@ -31,6 +32,7 @@ def _private_environment(tmp_path_factory, worker_id):
 @pytest.fixture(autouse=True)
 def _fresh_start(monkeypatch):
     monkeypatch.setattr(fused, "_warned_of_compiler", False)  # so that each kernel that does not compile fails its test
+    reports._warned.clear()  # and each gather too, whichever test had it first
     torch.manual_seed(0)
 
 

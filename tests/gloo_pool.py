@@ -31,6 +31,8 @@ def _serve(rank, store, pipe):
     while True:
         shape, job = cloudpickle.loads(pipe.recv_bytes())
         torch.manual_seed(0)  # An earlier job may have seeded the ranks apart.
+        # Dynamo turns this off for good, and only some of the ranks may have compiled.
+        torch.distributions.Distribution.set_default_validate_args(True)
         try:
             with meshfold.enabled():
                 outcome = job(meshes[shape])
