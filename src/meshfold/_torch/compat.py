@@ -8,6 +8,7 @@ import torch
 from torch.distributed.launcher.api import LaunchConfig
 
 VIEWS_STRIDED_SHARDS = torch.__version__ >= "2.13"  # Before, DTensor refuses to split a dim that it has flattened.
+KEEPS_STRIDED_GRADIENTS = torch.__version__ >= "2.13"  # Before, a move's backward takes strided shards for an order.
 
 _SPEC = "torch.distributed.tensor._dtensor_spec:DTensorSpec"
 _NAMES = (

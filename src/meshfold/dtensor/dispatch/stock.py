@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement
 
 from meshfold import _options
-from meshfold._torch import dispatch, dtensor, hook
+from meshfold._torch import compat, dispatch, dtensor, hook
 from meshfold._torch.propagation import Proposal
 from meshfold.dtensor.boundary import communicator, layout_in, layout_of, on_mesh, relayout
 from meshfold.engine import arguments
@@ -115,6 +115,7 @@ def is_hard_to_move(source: Layout, placements: tuple[Placement, ...]) -> bool:
     return source.placements != target.placements and (
         source.dtype not in PORTABLE
         or _is_misread(source)
+        or (not compat.KEEPS_STRIDED_GRADIENTS and any(cut.split_factor > 1 for cuts in source.cuts for cut in cuts))
         or source.has_given_lengths
         or target.has_given_lengths
         or any(
