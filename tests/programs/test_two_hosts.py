@@ -19,9 +19,10 @@ there ip address add 192.0.2.2/24 dev cable; there ip link set cable up; there i
 set +e
 """
 HOSTS = """
-export GLOO_SOCKET_IFNAME=cable OMP_NUM_THREADS=1
+export GLOO_SOCKET_IFNAME=cable OMP_NUM_THREADS=1 TMPDIR="$2"
 torchrun="-m torch.distributed.run --nnodes=2 --master-addr=192.0.2.1 --master-port=29500"
-there "$0" $torchrun --node-rank=1 --local-addr=192.0.2.2 -m meshfold run --strict "$1" &
+own_files() { there unshare --mount sh -c 'mount -t tmpfs tmpfs "$TMPDIR" && exec "$@"' sh "$@"; }
+own_files "$0" $torchrun --node-rank=1 --local-addr=192.0.2.2 -m meshfold run --strict "$1" &
 "$0" $torchrun --node-rank=0 --local-addr=192.0.2.1 -m meshfold run --strict "$1"
 echo "status $?"
 """
@@ -52,7 +53,8 @@ def test_two_hosts_agree_and_a_killed_rank_fails_the_other(tmp_path):
     if not tools or subprocess.run([*ISOLATED, "bash", "-c", NETWORK], capture_output=True, timeout=60).returncode:
         pytest.skip("cannot make network namespaces here")
     (job := tmp_path / "job.py").write_text(JOB)
-    command = [*ISOLATED, "bash", "-c", NETWORK + HOSTS, sys.executable, job]
+    (temporary := tmp_path / "t").mkdir()
+    command = [*ISOLATED, "bash", "-c", NETWORK + HOSTS, sys.executable, job, temporary]
     done = subprocess.run(command, capture_output=True, text=True, timeout=180)
     for line in ("rank 0 agrees", "rank 1 agrees", "the survivor fails", "status 1"):
         assert line in done.stdout, done.stderr

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import _functional_collectives
 
+_CPU = torch.device("cpu")
+
 
 @cache
 def _op(name: str) -> Callable[..., Tensor]:
@@ -72,3 +74,9 @@ def process_group(name: str | None) -> dist.ProcessGroup:
 
 def store_of(group: dist.ProcessGroup) -> Any:
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def timeout_of(group: dist.ProcessGroup) -> float | None:
+    """The seconds that the group's collectives on the CPU may take, or None if there is no limit."""
+    backend: Any = group._get_backend(_CPU)
+    return float(backend.options._timeout.total_seconds()) or None

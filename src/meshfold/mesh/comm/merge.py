@@ -5,7 +5,8 @@ and gives every rank the same bits on every run. On an accelerator, plain sums a
 takes one launch and the fewest bytes. So are matrix products anywhere, which are too large to hold once for each rank.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -60,9 +61,13 @@ def _are_plain_sums(folded: Sequence[Folded]) -> bool:
     return is_wide and all(isinstance(fold, Sum) for fold, _ in folded) and len({part.dtype for part in parts}) == 1
 
 
+@cache
+def _labelled(*kinds: str) -> Callable[[Sequence[Folded], Communicator, int], list[Folded]]:
+    return mechanism(f"fold ({', '.join(kinds)})")(_merged)
+
+
 def merge_across(folded: Sequence[Folded], comm: Communicator, mesh_dim: int) -> list[Folded]:
-    kinds = ", ".join(dict.fromkeys(type(fold).__name__ for fold, _ in folded))
-    return mechanism(f"fold ({kinds})")(_merged)(folded, comm, mesh_dim)
+    return _labelled(*dict.fromkeys(type(fold).__name__ for fold, _ in folded))(folded, comm, mesh_dim)
 
 
 def _merged(folded: Sequence[Folded], comm: Communicator, mesh_dim: int) -> list[Folded]:

@@ -2,8 +2,10 @@
 
 import pickle
 import time
+import weakref
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshfold._torch.comm import collectives
+from meshfold.mesh.comm.agreement.sockets import Sockets
 
 MOST_CARRIED = 1 << 15  # bytes of a collective that may travel with the header
 
@@ -31,33 +34,43 @@ def gather_headers(group: dist.ProcessGroup, header: bytes, device_type: str) ->
 
 
 class Messages:
-    """A message from each rank to each other one, on gloo. The buffers are kept, since each collective needs them.
+    """A message from each rank of a gloo group to each other one. The buffers are kept, for every collective.
 
     gloo aborts the process if a collective's sizes differ, but a message may be shorter than its buffer. So messages
     can carry a small collective's data, before anyone knows that the ranks agree on its size.
+
+    All ranks make this together, since those on one host then connect by sockets.
     """
 
-    def __init__(self, size: int, header_bytes: int) -> None:
-        self._width = header_bytes + MOST_CARRIED
-        self._memory = bytearray(size * self._width)
+    def __init__(self, group: dist.ProcessGroup, header_bytes: int) -> None:
+        self._rank, size, width = group.rank(), group.size(), header_bytes + MOST_CARRIED
+        memory = memoryview(bytearray(size * width))
+        self._buffers = [memory[at : at + width] for at in range(0, len(memory), width)]
         with torch.inference_mode(False):
-            rows = torch.frombuffer(self._memory, dtype=torch.uint8).view(size, -1)
-            self._rows, self._headers = rows.unbind(), rows[:, :header_bytes].unbind()
-            self._data = rows[:, header_bytes:]
+            rows = torch.frombuffer(memory, dtype=torch.uint8).view(size, width)
+            self._rows, self._data = rows.unbind(), rows[:, header_bytes:]
+        self._sockets: Sockets | None = None
+        if (sockets := Sockets()).connect(self._rank, size, partial(self.exchange, group)):
+            self._sockets = sockets
+            weakref.finalize(group, sockets.close).atexit = False  # The program may still communicate as it exits.
 
-    def exchange(self, group: dist.ProcessGroup, header: bytes, data: Tensor | None) -> list[bytes]:
+    def exchange(self, group: dist.ProcessGroup, header: bytes, data: Tensor | None = None) -> list[bytes]:
         """Give the header of each rank. The data that they sent along is `carried` until the next exchange."""
-        rank, size = group.rank(), group.size()
-        self._memory[rank * self._width : rank * self._width + len(header)] = header
-        own = self._headers[rank]
+        own, length = self._buffers[self._rank], len(header) + (0 if data is None else len(data))
+        own[: len(header)] = header
         if data is not None:
-            own = self._rows[rank][: len(header) + len(data)]
-            own[len(header) :] = data
-        others = [(rank + distance) % size for distance in range(1, size)]
+            self._rows[self._rank][len(header) : length] = data
+        if self._sockets:
+            self._sockets.exchange(own[:length], self._buffers, collectives.timeout_of(group))
+        else:
+            self._exchange_by_gloo(group, self._rows[self._rank][:length])
+        return [bytes(each[: len(header)]) for each in self._buffers]
+
+    def _exchange_by_gloo(self, group: dist.ProcessGroup, message: Tensor) -> None:
+        others = [(self._rank + distance) % len(self._rows) for distance in range(1, len(self._rows))]
         receiving = [group.recv([self._rows[other]], other, _TAG) for other in others]
-        for work in [*[group.send([own], other, _TAG) for other in others], *receiving]:
+        for work in [*[group.send([message], other, _TAG) for other in others], *receiving]:
             work.wait()
-        return [bytes(self._memory[at : at + len(header)]) for at in range(0, len(self._memory), self._width)]
 
     def carried(self, count: int) -> Tensor:
         return self._data[:, :count].clone(memory_format=torch.contiguous_format)

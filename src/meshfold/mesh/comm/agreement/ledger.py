@@ -146,7 +146,7 @@ class Ledger:
         own = digest, statements.checksum(notes), value, error is not None, data is not None
         with dispatch.unobserved():
             if self._as_messages:
-                self._messages = self._messages or channels.Messages(len(self._ranks), _HEADER.size)
+                self._messages = self._messages or channels.Messages(group, _HEADER.size)
                 found = self._messages.exchange(group, _HEADER.pack(*own), data)
             else:
                 found = channels.gather_headers(group, _HEADER.pack(*own), self._device_type)
