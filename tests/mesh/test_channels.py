@@ -5,6 +5,8 @@ import gc
 import os
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager, nullcontext
 from unittest import mock
@@ -131,3 +133,30 @@ def test_the_sockets_go_with_the_group(gloo):
         return counts
 
     assert all(counts[-1] <= counts[0] for counts in on(gloo, (4,), job))
+
+
+EXITS_AT_ONCE = """
+import gc, os, sys, torch, torch.distributed as dist, meshfold
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+gc.freeze()
+sys.setswitchinterval(10)  # so that gloo's thread gets the GIL only if this one gives it up
+for job in range(40):
+    for rank in range(2):
+        if not os.fork():
+            dist.init_process_group("gloo", store=dist.FileStore(f"store {job}", 2), rank=rank, world_size=2)
+            meshfold.enable()
+            x = distribute_tensor(torch.ones(8, 16384), init_device_mesh("cpu", (2,)), [Shard(1)])
+            for _ in range(3):
+                x.roll(4000, 1)
+            sys.exit()
+    assert [os.wait()[1] for _ in range(2)] == [0, 0]
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_program_may_exit_right_after_a_collective(tmp_path):
+    """PyTorch's race shows in about one job of ten, and only in an interpreter that shuts down in full."""
+    command = [sys.executable, "-c", EXITS_AT_ONCE]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr

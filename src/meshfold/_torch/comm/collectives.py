@@ -1,5 +1,7 @@
 """Collectives that tracers can follow, on process groups given by name."""
 
+import atexit
+import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -10,6 +12,7 @@ from torch import Tensor
 from torch.distributed import _functional_collectives
 
 _CPU = torch.device("cpu")
+_SECONDS_AT_EXIT = 0.05
 
 
 @cache
@@ -80,3 +83,12 @@ def timeout_of(group: dist.ProcessGroup) -> float | None:
     """The seconds that the group's collectives on the CPU may take, or None if there is no limit."""
     backend: Any = group._get_backend(_CPU)
     return float(backend.options._timeout.total_seconds()) or None
+
+
+@cache
+def let_threads_finish_at_exit() -> None:
+    """gloo's thread needs the GIL to free a collective's tensors, and aborts the process if Python is exiting by then.
+
+    Nothing tells when it has done so. It is ready to run, so a few time slices without the GIL are enough.
+    """
+    atexit.register(time.sleep, _SECONDS_AT_EXIT)

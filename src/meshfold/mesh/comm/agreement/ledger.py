@@ -53,6 +53,8 @@ class Ledger:
         self._ranks, self._rank = dist.get_process_group_ranks(group), dist.get_rank()
         self._is_pretence = dist.get_backend(group) == "fake"  # Its collectives give no values.
         self._as_messages = channels.passes_messages(group, device_type)
+        if "gloo" in dist.get_backend(group):
+            collectives.let_threads_finish_at_exit()
         self._messages: channels.Messages | None = None
         self._mailbox = channels.Mailbox(group, device_type)
         self._lock, self._clashes, self._thread = threading.Lock(), 0, threading.get_ident()
