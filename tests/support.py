@@ -125,3 +125,26 @@ ONE_OF_EACH_MECHANISM = {
     "fft.rfft": "an all-to-all",
     "ops.linear_cross_entropy": "a torch.library op, in blocks",
 }
+
+
+def _by_hook(x, loss):
+    seen = []
+    handle = x.register_hook(seen.append)
+    loss.backward(retain_graph=True)
+    handle.remove()
+    return seen[0]
+
+
+def _retained(x, loss):
+    x.retain_grad()
+    x.grad = None
+    loss.backward(retain_graph=True)
+    return x.grad.clone()
+
+
+# The ways to ask for the gradient of a tensor, after its uses.
+LATE_OBSERVERS = {
+    "hook": _by_hook,
+    "retain_grad": _retained,
+    "grad": lambda x, loss: torch.autograd.grad(loss, x, retain_graph=True)[0],
+}

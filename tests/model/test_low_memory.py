@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import exhaustive_except, may_gather, on
+from support import LATE_OBSERVERS, exhaustive_except, may_gather, on
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
@@ -338,14 +338,42 @@ def test_a_bad_label_raises_on_every_rank(ranks, loss):
     assert all(isinstance(each, IndexError | RuntimeError) and "out of bounds" in str(each) for each in errors), errors
 
 
-def test_a_hook_that_would_miss_gradients_is_refused(ranks):
+VIEWS_OF_LOGITS = {
+    "none": lambda y: y,
+    "of features": lambda y: y[..., 1:],
+    "of rows": lambda y: y[:, 1:],
+    "that is no step": lambda y: y.transpose(0, 2),
+}
+
+
+@pytest.mark.parametrize("observer", LATE_OBSERVERS)
+@pytest.mark.parametrize("view", VIEWS_OF_LOGITS)
+@pytest.mark.parametrize("is_stored_since", [False, True])
+def test_a_late_observer_gets_the_whole_gradient_or_is_refused(ranks, observer, view, is_stored_since):
     model = Model(lambda m, x: m.head(x))
 
+    def gradients(model):
+        logits = model(X)
+        part = VIEWS_OF_LOGITS[view](logits)
+        loss = entropy(part).sum()
+        if is_stored_since:
+            if isinstance(part, DTensor):
+                part.to_local()
+            loss = loss + part.sum()
+        found = []
+        for each in logits, part:
+            try:
+                found.append(LATE_OBSERVERS[observer](each, loss))
+            except RuntimeError as error:
+                assert "must come before other uses" in str(error)
+                found.append(None)
+        return [each.full_tensor() if isinstance(each, DTensor) else each for each in found]
+
+    expected = gradients(copy.deepcopy(model))
+
     def job(mesh):
-        logits = lean(model, mesh)(X)
-        entropy(logits)
-        with pytest.raises(RuntimeError, match="retain_grad must come before other uses"):
-            logits.retain_grad()
+        for found, right in zip(gradients(lean(model, mesh)), expected, strict=True):
+            torch.testing.assert_close(right if found is None else found, right)
 
     on(ranks, (3,), job)
 

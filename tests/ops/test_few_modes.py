@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import S
+from support import LATE_OBSERVERS, S
 from torch import fft
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
@@ -81,5 +81,19 @@ def test_a_hook_on_a_spectrum_runs_or_is_refused(gloo):
                     each.retain_grad()
         high.register_hook(lambda gradient: 3 * gradient)
         return used + high
+
+    compared(gloo, layer, field(), dims={0: 2})
+
+
+@pytest.mark.parametrize("observer", LATE_OBSERVERS)
+def test_a_spectrum_that_a_gradient_goes_round_is_refused_even_once_it_is_stored(gloo, observer):
+    def layer(x):
+        modes = fft.rfft2(x / 99)
+        low = modes[..., :4, :4]
+        result = low * 2 + modes.cumsum(-1)[..., :4, :4] + low.cumsum(-1)
+        for each in (modes, low) if isinstance(x, DTensor) else ():
+            with pytest.raises(RuntimeError, match="must come before other uses"):
+                LATE_OBSERVERS[observer](each, result.abs().sum())
+        return result
 
     compared(gloo, layer, field(), dims={0: 2})

@@ -30,6 +30,18 @@ def autograd_of_its_own(device_type: str) -> Iterator[None]:
         yield
 
 
+class WithGradientOf(dispatch.AutogradFunction):
+    """The memory of one tensor, whose gradient goes to another."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, other: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
+
+
 def around_backward(wrapper: Callable[..., Any]) -> Iterator[Patch]:
     """Every backward goes to `wrapper(run, roots, gradients, keeps_graph, creates_graph, inputs, **options)`."""
     stock = torch.autograd.graph._engine_run_backward

@@ -33,31 +33,29 @@ def wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> Patch:
     return replacing(owner, name, wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs)))
 
 
-class _Followed:
+class _Alias:
     """It equals the method that it stands for, because `__torch_function__` gets it, and tables must still find it."""
 
-    def __init__(self, method: Callable[..., Any], after: Callable[[Any], None]) -> None:
+    def __init__(self, method: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
         update_wrapper(self, method)
-        self._method, self._after = method, after
+        self._method, self._wrapper = method, wrapper
 
     def __get__(self, instance: object, owner: object = None) -> Callable[..., Any]:
         return self if instance is None else MethodType(self, instance)
 
-    def __call__(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
-        result = self._method(instance, *args, **kwargs)
-        self._after(instance)
-        return result
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._method, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        return self._method == (other._method if isinstance(other, _Followed) else other)
+        return self._method == (other._method if isinstance(other, _Alias) else other)
 
     def __hash__(self) -> int:
         return hash(self._method)
 
 
-def following(owner: type, name: str, after: Callable[[Any], None]) -> Patch:
-    """Call `after` with the instance, after each call of a method."""
-    return replacing(owner, name, _Followed(getattr(owner, name), after))
+def wrapping_overridable(owner: type, name: str, wrapper: Callable[..., Any]) -> Patch:
+    """Like `wrapping`, for a method that `__torch_function__` may be asked about."""
+    return replacing(owner, name, _Alias(getattr(owner, name), wrapper))
 
 
 class Stack:

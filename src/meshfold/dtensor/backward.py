@@ -13,6 +13,7 @@ from meshfold._torch import autograd, compiling, dispatch, dtensor, hook, propag
 from meshfold.dtensor import history
 from meshfold.dtensor.boundary import communicator
 from meshfold.dtensor.deferred import base as deferred
+from meshfold.dtensor.deferred import observers
 from meshfold.dtensor.deferred.formulas.formula import Formula
 from meshfold.dtensor.deferred.placeholders.base import settle
 from meshfold.dtensor.dispatch import table
@@ -111,6 +112,7 @@ def run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **options:
     creates_graph, inputs = given.get("create_graph", False), given.get("inputs") or ()
     for each in given.get("grad_tensors") or ():
         settle(each)
+    observers.refuse_bypassed(inputs)
     deferred.compute(filter(Formula.of, inputs))  # Otherwise attention would lead the gradient round them.
     is_averaged = averages.averagers and given.get("accumulate_grad")
     with _compared(spread, survey) if is_outermost else nullcontext():

@@ -22,6 +22,7 @@ from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
 from meshfold._torch.saved import hooks
 from meshfold._torch.short import ops
 from meshfold.dtensor import backward, handlers, keys, memory, methods, partials, sharded_tensor
+from meshfold.dtensor.deferred import observers
 from meshfold.dtensor.deferred.placeholders.base import settle
 from meshfold.dtensor.dispatch import noise, stock, table
 from meshfold.dtensor.files import checkpoints
@@ -44,6 +45,13 @@ def _settling(stock: Callable[..., Tensor], x: Tensor, *args: object) -> Tensor:
     return stock(settle(x), *args)
 
 
+def _observing(stock: hook.Function, x: Tensor, *args: object, **kwargs: object) -> object:
+    observers.refuse_if_late(stock, (x, *args), kwargs)
+    result = stock(x, *args, **kwargs)
+    averages.note_hook(x)
+    return result
+
+
 def _while_enabled() -> Iterator[Patch]:
     """`across` does without these, since changing `Tensor` at each call would slow every tensor down."""
     yield compiling.constructing_quickly()
@@ -52,8 +60,8 @@ def _while_enabled() -> Iterator[Patch]:
     yield replacing(DTensor, "__setstate__", methods.set_state)
     yield from (wrapping(DTensor, name, method) for name, method in checkpoints.METHODS.items())
     yield replacing(Tensor, "data", property(dtensor.get_data, memory.set_data))
-    compiling.hide(averages.note_hook)
-    yield from (patches.following(Tensor, name, averages.note_hook) for name in ("register_hook", "retain_grad"))
+    compiling.hide(_observing)
+    yield from (patches.wrapping_overridable(Tensor, each.__name__, _observing) for each in observers.OBSERVERS)
     yield from (wrapping(module, "to_dlpack", memory.to_dlpack) for module in (torch, torch.utils.dlpack))
     yield from autograd.around_transforms(gradients.in_transform)
     yield from (wrapping(*place, _settling) for place in autograd.WRAPPERS)

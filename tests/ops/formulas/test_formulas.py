@@ -363,6 +363,19 @@ def test_a_hook_on_an_operand_of_attention_runs_or_is_refused(ranks, small, on_w
     assert all(isinstance(each, RuntimeError) and "must come before" in str(each) for each in errors), errors
 
 
+def test_a_late_hook_on_what_a_formula_was_made_from_runs(ranks, small):
+    def model(q, k, v, ids, table):
+        rows, columns = cases.grid(ids)
+        k, slope, dropped = k.sin(), table[0, 0].sin(), table[0, 1].sin()
+        bias = ((rows - columns) * dropped.cos()).copy_((rows - columns) * slope)
+        result = F.scaled_dot_product_attention(q, cases.repeated(k), cases.repeated(v), bias)
+        for each in k, slope, dropped:
+            each.register_hook(lambda gradient: None if gradient is None else 2 * gradient)
+        return result
+
+    agree(ranks, model, attention_inputs())
+
+
 def test_returned_weights_show_the_dropout_that_was_used(ranks, never_stored):
     def model(q, k, v, ids, table):
         weights = F.dropout(_weights(q, k, ids), 0.25)

@@ -19,7 +19,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointFunction
 
-from meshfold._torch import hook, stack, watched
+from meshfold._torch import dispatch, hook, stack, watched
 from meshfold._torch.functions import APPLY
 
 Kind = TypeVar("Kind", bound="Changeable")
@@ -33,7 +33,7 @@ def above_autograd() -> Iterator[None]:
     nothing = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
     with (
         torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), nothing),
-        torch._C._DisableAutocast(),
+        dispatch.without_autocast(),
     ):
         yield
 

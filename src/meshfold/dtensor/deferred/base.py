@@ -36,8 +36,9 @@ _may_start = ContextVar("may_start", default=True)
 _running_call = ContextVar[hook.Function | None]("running_call", default=None)
 
 
-def _reference_to(pack: object) -> Callable[[], object]:
-    """A weak one if possible, since a checkpoint's hook keeps the checkpoint's inputs alive."""
+def current_checkpoint() -> Callable[[], object]:
+    """Gives the saved-tensor hook of this moment. It is held weakly if possible, since it has a checkpoint's inputs."""
+    pack = dispatch.saving_hook()
     try:
         return type(None) if pack is None else weakref.ref(pack)
     except TypeError:
@@ -59,7 +60,7 @@ class Deferred(ABC):
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.is_computed, self._lease = layout, False, patches.lease()
-        self._checkpoint = _reference_to(dispatch.saving_hook())
+        self._checkpoint = current_checkpoint()
         copies.alive.add(id(self))
         weakref.finalize(self, copies.alive.discard, id(self))
 
@@ -202,13 +203,16 @@ def watch(function: hook.Function, args: Args, kwargs: Kwargs, work: Callable[[]
         return copies.watch(function, args, kwargs, work) if result is NotImplemented else result
 
 
+def _may_defer() -> bool:
+    """Once meshfold is off, only a backward goes on deferring. What that leaves in `.grad` is computed."""
+    node = stack.running_node()
+    return stack.node_name(node) != "torch::autograd::AccumulateGrad" if node else hook.is_installed()
+
+
 def below_autograd(op: dispatch.Overload, args: Args, kwargs: Kwargs, spread: list[DTensor]) -> Any:
     """Run an op that has reached the dispatcher with deferred tensors. NotImplemented if it has none."""
-    node, is_on = stack.running_node(), hook.is_installed()
-    # Once meshfold is off, only a backward goes on deferring. What that leaves in `.grad` is computed.
-    may_defer = stack.node_name(node) != "torch::autograd::AccumulateGrad" if node else is_on
     # No kind can change the shape of a tensor that exists, as `unsqueeze_` does.
-    if (kinds := kinds_among(spread)) and may_defer and torch.Tag.inplace_view not in op.tags:
+    if (kinds := kinds_among(spread)) and _may_defer() and torch.Tag.inplace_view not in op.tags:
         uses = dict.fromkeys(use for kind in kinds for use in kind.dispatched_uses)
         result = _first_answer(uses, op, args, kwargs)
         if result is not NotImplemented:

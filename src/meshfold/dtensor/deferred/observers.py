@@ -1,54 +1,77 @@
-"""Hooks and `retain_grad` on a tensor that holds no values.
+"""Hooks, `retain_grad` and `autograd.grad` on a tensor that is or was deferred.
 
 A call that uses such a tensor as it is leads the gradient round it, straight to what it was made from. An observer that
-comes first makes the tensor ordinary. One that comes later would miss that gradient, and is refused.
+comes first makes the tensor ordinary. One that comes later would miss that gradient, and is refused. The mark for this
+lies on the tensor's autograd node, so it holds even after the tensor has been computed.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from meshfold._torch import autograd, hook
 from meshfold._torch.comm import data_parallel
-from meshfold.engine.arguments import Args, Kwargs, tensors_in
+from meshfold.engine.arguments import Args, Kwargs
 
 OBSERVERS = Tensor.register_hook, Tensor.retain_grad
-_BYPASSED = "meshfold: a gradient goes round this node"
+_MARKS = "meshfold: for each output, whether a gradient goes round it"
+
+
+@dataclass
+class Mark:
+    """Whether a gradient goes round a tensor. Unlike the tensor and its node, it keeps nothing alive."""
+
+    is_bypassed: bool = False
+
+
+def _mark_at(node: autograd.Node, output: int) -> Mark:
+    found: Mark = node.metadata.setdefault(_MARKS, {}).setdefault(output, Mark())
+    return found
+
+
+def mark_of(x: Tensor) -> Mark:
+    with hook.unhooked():
+        return Mark() if x.grad_fn is None else _mark_at(x.grad_fn, x.output_nr)
 
 
 def hook_of_fsdp(function: hook.Function, args: Args, kwargs: Kwargs) -> hook.Function | None:
     """FSDP's hook does not read the gradient. It only has to run before the weights are read."""
     given: hook.Function = [*args, *kwargs.values()][-1]
-    return given if function is Tensor.register_hook and data_parallel.is_fsdp_hook(given) else None
+    return given if function == Tensor.register_hook and data_parallel.is_fsdp_hook(given) else None
 
 
-def note_bypass(x: Tensor, sources: Iterable[Tensor | None]) -> None:
+def note_bypass(x: Tensor, sources: Sequence[Tensor]) -> None:
     """A call has passed its gradient for `x` to `sources` instead, and so round all that lies between them."""
     with hook.unhooked():
-        ends = {each.grad_fn for each in sources if each is not None}
-        for node in autograd.users_below([x.grad_fn], lambda node: node not in ends and bool(node.next_functions)):
-            node.metadata[_BYPASSED] = True
+        ends = {each.grad_fn for each in sources}
+        users = autograd.users_below([x.grad_fn], lambda node: node not in ends)
+        ends |= {node for node, leaf in autograd.leaves_among(users).items() if any(leaf is each for each in sources)}
+        # A formula may have dropped an operand, whose own history is not bypassed.
+        waiting = [node for node in users if any(each is not None and each in ends for each, _ in node.next_functions)]
+        between = set(waiting)
+        while waiting:
+            waiting += (new := {*users[waiting.pop()]} - between)
+            between |= new
+        for following, output in (edge for node in between for edge in node.next_functions if edge[0] in between):
+            _mark_at(following, output).is_bypassed = True
+        mark_of(x).is_bypassed |= x.grad_fn in between
 
 
-def is_bypassed(x: Tensor) -> bool:
+def refuse_bypassed(observed: Iterable[Any], observer: str = "retain_grad") -> None:
+    """Each of `observed` is a tensor or a `GradientEdge`."""
     with hook.unhooked():
-        return x.grad_fn is not None and _BYPASSED in autograd.node_of(x).metadata
+        for x in observed:
+            marks = {} if (node := autograd.node_of(x)) is None else node.metadata.get(_MARKS, {})
+            if marks.get(x.output_nr, Mark()).is_bypassed:
+                raise RuntimeError(
+                    f"{observer} must come before other uses of this deferred tensor: those have not stored it, "
+                    "and their gradient does not pass through it"
+                )
 
 
-def _observed(function: hook.Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    """The tensors whose gradient a call reads."""
-    if function in OBSERVERS:
-        return [] if hook_of_fsdp(function, args, kwargs) else [args[0]]
-    if function is torch.autograd.backward:
-        return tensors_in(kwargs.get("inputs"))
-    return tensors_in(args[1]) if function is torch.autograd.grad else []
-
-
-def refuse_if_late(function: hook.Function, args: Args, kwargs: Kwargs, was_bypassed: Callable[[Tensor], bool]) -> None:
-    for x in filter(was_bypassed, _observed(function, args, kwargs)):
-        raise RuntimeError(
-            f"{function.__name__ if function in OBSERVERS else 'retain_grad'} must come before other uses of this "
-            f"deferred tensor of shape {[*x.shape]}: those have not stored it, and their gradient does not pass "
-            "through it"
-        )
+def refuse_if_late(function: hook.Function, args: Args, kwargs: Kwargs) -> None:
+    """`function` is one of the `OBSERVERS`."""
+    if not hook_of_fsdp(function, args, kwargs):
+        refuse_bypassed(args[:1], function.__name__)

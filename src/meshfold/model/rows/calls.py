@@ -154,8 +154,6 @@ def _observe(function: hook.Function, args: Args, kwargs: Kwargs, found: OfRows)
     if (of_fsdp := observers.hook_of_fsdp(function, args, kwargs)) and found.may_be_returned and (node := found.node()):
         node.hooks.append(of_fsdp)
         return function(*args, **kwargs)
-    if node := found.node():
-        observers.refuse_if_late(function, args, kwargs, lambda _: node.is_bypassed)
     settle(args[0])
     return NotImplemented
 

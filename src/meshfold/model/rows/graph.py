@@ -21,6 +21,7 @@ from meshfold._torch import dtensor, hook
 from meshfold._torch.saved.once import Kept
 from meshfold._torch.saved.saving import snapshot
 from meshfold.dtensor.boundary import Entry, Exit, communicator, enter, layout_of, layout_on, leave, on_mesh
+from meshfold.dtensor.deferred.observers import Mark
 from meshfold.dtensor.deferred.permuted import Shuffle
 from meshfold.dtensor.keys import plan_cache
 from meshfold.mesh.layout import Layout
@@ -136,7 +137,7 @@ class Node:
     args: Sequence["Node"] = ()
     leaf: Leaf | None = None
     own_tensor: Callable[[], Tensor | None] = lambda: None
-    is_bypassed: bool = False  # A gradient goes to its leaves without passing its own tensor.
+    marks: list[Mark] = field(default_factory=list)  # of the tensors that stand for it
     hooks: list[hook.Function] = field(default_factory=list)  # They must run before any backward through it.
 
     @staticmethod
@@ -147,6 +148,11 @@ class Node:
     @cached_property
     def width(self) -> int:
         return math.prod(self.features)
+
+    def note_bypass(self) -> None:
+        """A gradient goes to its leaves without passing the tensors that have been made for it."""
+        for mark in self.marks:
+            mark.is_bypassed = True
 
     def has_role(self, role: Role) -> bool:
         return self.step is not None and self.step.role is role

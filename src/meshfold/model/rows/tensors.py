@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from meshfold._torch import dtensor, watched
 from meshfold.dtensor.boundary import layout_of
 from meshfold.dtensor.deferred.base import Deferred
+from meshfold.dtensor.deferred.observers import mark_of
 from meshfold.model.rows.blocks import Program, recorded
 from meshfold.model.rows.cuts import State, Survey
 from meshfold.model.rows.graph import VERY_WIDE, Leaf, Node, in_order
@@ -67,6 +68,7 @@ class InBlocks(OfRows):
         self._node: Node | None = node
         self.node_count = len(in_order([node]))
         node.own_tensor = weakref.ref(x)
+        node.marks.append(mark_of(x))
         self.note_origin(x)
 
     def node(self) -> Node:
@@ -118,7 +120,7 @@ def bypassing(nodes: Sequence[Node], x: Tensor) -> Tensor:
     """Take note that the gradient of `x` goes past the tensors of these nodes."""
     if x.requires_grad:
         for each in nodes:
-            each.is_bypassed = True
+            each.note_bypass()
         for function in dict.fromkeys(function for each in nodes for function in each.hooks):
             x.register_hook(function)
     return x
@@ -152,8 +154,9 @@ def seal(node: Node) -> None:
     assert node.rows and node.step
     with torch.set_grad_enabled(node.step.is_recorded):
         if (x := _own_tensor(node)) is None:
+            if node.step.is_recorded:
+                node.note_bypass()
             x = tensor_of(node, node.step.is_recorded)
-            node.is_bypassed |= x.requires_grad
         settle(x)
         node.leaf = Leaf(x, node.rows, has_rows=True, is_recorded=node.step.is_recorded)
     node.step, node.args, node.hooks = None, (), []

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, dtensor, hook, watched
 from meshfold.dtensor.boundary import as_meta, in_order, layout_of, memory_order
+from meshfold.dtensor.deferred.observers import Mark, mark_of
 from meshfold.dtensor.views import bases, copies
 from meshfold.engine.arguments import Args, Kwargs, replaying, tensors_in
 from meshfold.kernel.ir.strides import row_major
@@ -58,7 +59,8 @@ def with_rows_picked(root: Node, pick: Pick, is_recorded: bool) -> Node:
             made[node] = made[node.leaf.key]
         else:
             assert node.step
-            node.is_bypassed |= is_recorded
+            if is_recorded:
+                node.note_bypass()
             step = node.step if is_recorded else replace(node.step, is_recorded=False)
             made[node] = Node(rows, node.features, node.dtype, step, [made[x] for x in node.args], hooks=node.hooks[:])
     return made[root]
@@ -109,6 +111,7 @@ class View(OfRows):
         self._base.has_views = True
         self._node: Node | None = None
         self._has_own_leaves = False
+        self._marks: list[Mark] = []
         watched.watch(x, self)
 
     @property
@@ -122,6 +125,7 @@ class View(OfRows):
     def note_origin(self, x: Tensor) -> None:
         """A call may have made several views, one of another."""
         super().note_origin(x)
+        self._marks.append(mark_of(x))
         source = self._source
         while isinstance(source, View) and source._origin is None:
             source._origin, source = self._origin, source._source
@@ -146,6 +150,8 @@ class View(OfRows):
         self._node = _of_features(source, probe, self.is_recorded)
         if not self._node and (pick := _pick_of_rows(source, probe, is_run=len(chain) == 1 and self._name in _RUNS)):
             self._node, self._has_own_leaves = with_rows_picked(source, pick, self.is_recorded), True
+        if self._node:
+            self._node.marks += [mark for each in chain for mark in each._marks]
         return self._node
 
     def ordinary(self) -> DTensor:
@@ -153,6 +159,8 @@ class View(OfRows):
         node = self.node()
         if node and (self._has_own_leaves or (Survey(node).states[node] is State.CLOSED and self.may_be_returned)):
             return stored(node)
+        for mark in self._marks if torch.is_grad_enabled() else ():
+            mark.is_bypassed = True
         source = self._source.ordinary()
         with torch.set_grad_enabled(self.is_recorded):
             made = self._again(source)

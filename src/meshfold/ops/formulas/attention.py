@@ -54,7 +54,7 @@ def _leaves(*given: Tensor) -> list[Leaf]:
 def _note_bypasses(*given: Tensor) -> None:
     for x in given:
         if leaves := _leaves(x):
-            observers.note_bypass(x, [leaf.source for leaf in leaves])
+            observers.note_bypass(x, [leaf.source for leaf in leaves if leaf.source is not None])
 
 
 def _fused(

@@ -105,7 +105,6 @@ def _observe(function: hook.Function, args: Args, kwargs: Kwargs) -> None:
             for source in (leaf.source for leaf in leaves if leaf.source is not None and leaf.source.grad_fn):
                 source.register_hook(of_fsdp)
         return
-    observers.refuse_if_late(function, args, kwargs, observers.is_bypassed)
     for leaf in () if of_fsdp else leaves:
         leaf.is_watched.set()
     deferred.compute([x])

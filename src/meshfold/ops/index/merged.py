@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from meshfold._torch import dispatch
+from meshfold._torch import autograd
 from meshfold.mesh.algorithms.by_index import Delivery
 
 
@@ -42,18 +42,6 @@ def sums(rows: Tensor, groups: Tensor, count: int) -> Tensor:
     return rows.new_zeros(count, *rows.shape[1:]).scatter_add_(0, expanded(groups, rows.shape, 0), rows)
 
 
-class _WithGradientOf(dispatch.AutogradFunction):
-    """The values of one tensor, whose gradient goes to another."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, other: Tensor) -> Tensor:
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient
-
-
 def _means(x: Tensor, updates: Updates, include_self: bool) -> Tensor:
     rows, groups, count, delivery = updates
     places, totals, counts = delivery.deliver(sums(rows, groups, count), sums(torch.ones_like(groups), groups, count))
@@ -70,7 +58,7 @@ def _extremes(x: Tensor, updates: Updates, how: Reduction, is_recorded: bool) ->
     if is_recorded:
         wins = rows.detach() == own.index_select(0, groups)
         ties = sums(wins.int(), groups, count)
-        own = _WithGradientOf.apply(own, sums(rows.masked_fill(~wins, 0), groups, count))
+        own = autograd.WithGradientOf.apply(own, sums(rows.masked_fill(~wins, 0), groups, count))
     places, arrived, *counts = delivery.deliver(own, ties) if is_recorded else delivery.deliver(own)
     index = expanded(places, arrived.shape, 0)
     result = x.detach().scatter_reduce(0, index, arrived.detach(), how.name, include_self=how.include_self)
@@ -80,7 +68,7 @@ def _extremes(x: Tensor, updates: Updates, how: Reduction, is_recorded: bool) ->
     winners = sums(counts[0] * wins, places, len(x)) + stays  # PyTorch counts `x` even without `include_self`.
     stays = stays if how.include_self else stays.index_fill(0, places, False)
     shares = (x.masked_fill(~stays, 0) + sums(arrived.masked_fill(~wins, 0), places, len(x))) / winners.clamp(min=1)
-    found: Tensor = _WithGradientOf.apply(result, shares)
+    found: Tensor = autograd.WithGradientOf.apply(result, shares)
     return found
 
 

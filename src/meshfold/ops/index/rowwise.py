@@ -312,5 +312,6 @@ def row_wise(function: hook.Function, args: Args, kwargs: Kwargs, permuted: Mapp
             n: dim for n, x in enumerate(given) for dim, size in enumerate(x.shape[: last + 1]) if size in lengths
         } | dict(permuted)
         with dispatch.without_dispatch_modes(), dispatch.without_saved_tensor_hooks():
-            tries = (_tried(function, args, kwargs, each) for each in (permuted, as_long))
+            readings = [permuted] if as_long == permuted else [permuted, as_long]
+            tries = (_tried(function, args, kwargs, each) for each in readings)
             return _answers.store(key, (next(filter(None, tries), None),))[0]

@@ -20,13 +20,14 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from meshfold._torch import compiling, dispatch, hook, spellings
+from meshfold._torch import autograd, compiling, dispatch, hook, spellings
 from meshfold._torch.lazy import identity
 from meshfold.dtensor.deferred import observers
+from meshfold.dtensor.deferred.base import current_checkpoint
 from meshfold.dtensor.deferred.placeholders import calls
 from meshfold.engine.arguments import Args, Kwargs, replaced, replaying, tensors_in
 
-_PLACE, _BYPASSED = "_meshfold_place", "_meshfold_bypassed"
+_PLACE, _MARK = "_meshfold_place", "_meshfold_mark"
 
 # The placeholders of the running forward that are no views, by their ids, whatever they have turned into since.
 made: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
@@ -164,38 +165,18 @@ class _Late(dispatch.AutogradFunction):
         return None, None, *(next(found) if x.requires_grad else None for x in ctx.source.inputs)
 
 
-class _Standing(dispatch.AutogradFunction):
-    """Values that stand in the place of a placeholder, and pass their gradient on to its history."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Placeholder, value: Tensor) -> Tensor:
-        return value.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
 def _with_history(place: Place, source: Source) -> Tensor:
     if not (_needs_gradient(source) and place.like.requires_grad):
         return _blank(place, source.device)
     with torch.enable_grad(), hook.unhooked():
         x: Tensor = _Late.apply(place, source, *source.inputs)
+    vars(place.like)[_MARK] = observers.mark_of(x)  # A view of `x` has only this of it.
     return x
-
-
-def _current_checkpoint() -> Callable[[], object]:
-    """A weak reference if possible, since a checkpoint's hook keeps the checkpoint's inputs alive."""
-    pack = dispatch.saving_hook()
-    try:
-        return weakref.ref(pack)
-    except TypeError:
-        return lambda: pack
 
 
 def placeholder(source: Source) -> Tensor:
     like = torch.empty(source.shape, dtype=source.dtype, device="meta", requires_grad=_needs_gradient(source))
-    x = _with_history(Place(like, _current_checkpoint(), source), source)
+    x = _with_history(Place(like, current_checkpoint(), source), source)
     made[id(x)] = x
     return x
 
@@ -235,7 +216,8 @@ def settle(x: Tensor, keeps_history: bool = False) -> Tensor:
             value = torch.ops.aten.alias(value) if value is root else value
         if keeps_history:
             with hook.unhooked():
-                value = _Standing.apply(x, value.detach())
+                value = autograd.WithGradientOf.apply(value.detach(), x)
+    observers.mark_of(value).is_bypassed = observers.mark_of(x).is_bypassed
     become(x, value)
     return x
 
@@ -300,11 +282,7 @@ def _note_bypass(x: Tensor) -> None:
     """The source has answered a call, so the gradient passes neither `x` nor those that it is a view of."""
     likes = [place_of(root_of(x)).like, *(step.like for step in place_of(x).steps)]
     for like in likes if torch.is_grad_enabled() else ():
-        vars(like)[_BYPASSED] = like.requires_grad
-
-
-def _was_bypassed(x: Tensor) -> bool:
-    return isinstance(x, Placeholder) and bool(vars(place_of(x).like).get(_BYPASSED))
+        vars(like).get(_MARK, observers.Mark()).is_bypassed = True
 
 
 def _call(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
@@ -312,7 +290,6 @@ def _call(func: hook.Function, args: Args, kwargs: Kwargs) -> Any:
     if name in calls.METADATA or (name == "requires_grad" and _is_current(args[0])):
         with hook.unhooked():
             return func(*args, **kwargs)
-    observers.refuse_if_late(func, args, kwargs, _was_bypassed)
     are_usable = all(source_of(x) and not _is_from_outside_checkpoint(x) for x in _placeholders_in(args, kwargs))
     if are_usable and not (compiling.is_active() or dispatch.is_transforming()):
         if (result := _as_it_is(func, args, kwargs)) is not NotImplemented:
