@@ -378,6 +378,26 @@ def test_a_late_observer_gets_the_whole_gradient_or_is_refused(ranks, observer, 
     on(ranks, (3,), job)
 
 
+@pytest.mark.parametrize("observer", LATE_OBSERVERS)
+def test_a_stored_tensor_may_be_observed_unless_an_earlier_formula_goes_round_it(ranks, observer):
+    def body(m, x):
+        doubled = 2 * (hidden := m.gate(x))
+        sums = hidden.cumsum(1)
+        return hidden, sums + doubled.cumsum(1), doubled
+
+    model = Model(body)
+    hidden, sums, _ = copy.deepcopy(model)(X)
+    expected = LATE_OBSERVERS[observer](hidden, sums.sin().sum())
+
+    def job(mesh):
+        hidden, sums, doubled = lean(model, mesh)(X)
+        torch.testing.assert_close(whole(LATE_OBSERVERS[observer](hidden, sums.sin().sum())), expected)
+        with pytest.raises(RuntimeError, match="must come before other uses"):
+            LATE_OBSERVERS[observer](hidden, doubled.full_tensor().sum())
+
+    on(ranks, (3,), job)
+
+
 def test_storing_logits_is_reported(ranks):
     model = Model(lambda m, x: m.head(x).cumsum(1), words=4000)
     with meshfold.enabled(strict=True):

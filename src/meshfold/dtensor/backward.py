@@ -112,7 +112,7 @@ def run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **options:
     creates_graph, inputs = given.get("create_graph", False), given.get("inputs") or ()
     for each in given.get("grad_tensors") or ():
         settle(each)
-    observers.refuse_bypassed(inputs)
+    observers.before_backward(survey.users, inputs)
     deferred.compute(filter(Formula.of, inputs))  # Otherwise attention would lead the gradient round them.
     is_averaged = averages.averagers and given.get("accumulate_grad")
     with _compared(spread, survey) if is_outermost else nullcontext():

@@ -46,7 +46,7 @@ def _settling(stock: Callable[..., Tensor], x: Tensor, *args: object) -> Tensor:
 
 
 def _observing(stock: hook.Function, x: Tensor, *args: object, **kwargs: object) -> object:
-    observers.refuse_if_late(stock, (x, *args), kwargs)
+    observers.before_observing(stock, (x, *args), kwargs)
     result = stock(x, *args, **kwargs)
     averages.note_hook(x)
     return result

@@ -3,27 +3,35 @@
 A call that uses such a tensor as it is leads the gradient round it, straight to what it was made from. An observer that
 comes first makes the tensor ordinary. One that comes later would miss that gradient, and is refused. The mark for this
 lies on the tensor's autograd node, so it holds even after the tensor has been computed.
+
+A result that is itself deferred may be made again, from the stored tensor. It notes a *detour*, so that a backward can
+tell whether the first form has been used after all.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from meshfold._torch import autograd, hook
+from meshfold._torch import autograd, hook, stack
 from meshfold._torch.comm import data_parallel
 from meshfold.engine.arguments import Args, Kwargs
 
 OBSERVERS = Tensor.register_hook, Tensor.retain_grad
 _MARKS = "meshfold: for each output, whether a gradient goes round it"
+_DETOURS = "meshfold: the marks of the tensors that this node's gradient goes round"
 
 
-@dataclass
+@dataclass(eq=False)
 class Mark:
     """Whether a gradient goes round a tensor. Unlike the tensor and its node, it keeps nothing alive."""
 
     is_bypassed: bool = False
+
+
+_observed: "WeakKeyDictionary[Mark, str]" = WeakKeyDictionary()  # with the call that observes each
 
 
 def _mark_at(node: autograd.Node, output: int) -> Mark:
@@ -59,19 +67,42 @@ def note_bypass(x: Tensor, sources: Sequence[Tensor]) -> None:
         mark_of(x).is_bypassed |= x.grad_fn in between
 
 
-def refuse_bypassed(observed: Iterable[Any], observer: str = "retain_grad") -> None:
-    """Each of `observed` is a tensor or a `GradientEdge`."""
+def note_detour(x: Tensor, marks: Sequence[Mark]) -> None:
+    """If `x` takes part in a backward, its gradient goes round these tensors."""
     with hook.unhooked():
-        for x in observed:
-            marks = {} if (node := autograd.node_of(x)) is None else node.metadata.get(_MARKS, {})
-            if marks.get(x.output_nr, Mark()).is_bypassed:
-                raise RuntimeError(
-                    f"{observer} must come before other uses of this deferred tensor: those have not stored it, "
-                    "and their gradient does not pass through it"
-                )
+        if (node := x.grad_fn) is not None:
+            node.metadata.setdefault(_DETOURS, []).extend(marks)
+            for mark in marks:
+                mark.is_bypassed = True
 
 
-def refuse_if_late(function: hook.Function, args: Args, kwargs: Kwargs) -> None:
+def _known_mark(x: Any) -> Mark | None:
+    """`x` is a tensor or a `GradientEdge`."""
+    with hook.unhooked():
+        return None if (node := autograd.node_of(x)) is None else node.metadata.get(_MARKS, {}).get(x.output_nr)
+
+
+def _refusal(observer: str) -> RuntimeError:
+    return RuntimeError(
+        f"{observer} must come before other uses of this deferred tensor: those have not stored it, and their gradient "
+        "does not pass through it"
+    )
+
+
+def before_observing(function: hook.Function, args: Args, kwargs: Kwargs) -> None:
     """`function` is one of the `OBSERVERS`."""
-    if not hook_of_fsdp(function, args, kwargs):
-        refuse_bypassed(args[:1], function.__name__)
+    if (mark := _known_mark(args[0])) and not hook_of_fsdp(function, args, kwargs):
+        if mark.is_bypassed:
+            raise _refusal(function.__name__)
+        _observed[mark] = f"{function.__name__} at {stack.user_line()}"
+
+
+def before_backward(nodes: Iterable[autograd.Node], inputs: Iterable[Any]) -> None:
+    observed = dict(_observed)
+    for mark in filter(None, map(_known_mark, inputs)):
+        if mark.is_bypassed:
+            raise _refusal("retain_grad")
+        observed[mark] = "retain_grad"
+    for node in nodes if observed else ():
+        for mark in observed.keys() & node.metadata.get(_DETOURS, ()):
+            raise _refusal(observed[mark])

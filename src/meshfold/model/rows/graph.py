@@ -149,11 +149,6 @@ class Node:
     def width(self) -> int:
         return math.prod(self.features)
 
-    def note_bypass(self) -> None:
-        """A gradient goes to its leaves without passing the tensors that have been made for it."""
-        for mark in self.marks:
-            mark.is_bypassed = True
-
     def has_role(self, role: Role) -> bool:
         return self.step is not None and self.step.role is role
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from meshfold._torch import dtensor, watched
 from meshfold.dtensor.boundary import layout_of
 from meshfold.dtensor.deferred.base import Deferred
-from meshfold.dtensor.deferred.observers import mark_of
+from meshfold.dtensor.deferred.observers import mark_of, note_detour
 from meshfold.model.rows.blocks import Program, recorded
 from meshfold.model.rows.cuts import State, Survey
 from meshfold.model.rows.graph import VERY_WIDE, Leaf, Node, in_order
@@ -119,8 +119,7 @@ def settle(x: Tensor) -> None:
 def bypassing(nodes: Sequence[Node], x: Tensor) -> Tensor:
     """Take note that the gradient of `x` goes past the tensors of these nodes."""
     if x.requires_grad:
-        for each in nodes:
-            each.note_bypass()
+        note_detour(x, [mark for each in nodes for mark in each.marks])
         for function in dict.fromkeys(function for each in nodes for function in each.hooks):
             x.register_hook(function)
     return x
@@ -128,10 +127,7 @@ def bypassing(nodes: Sequence[Node], x: Tensor) -> Tensor:
 
 def tensor_of(node: Node, is_recorded: bool, target: DTensor | None = None) -> DTensor:
     """A deferred tensor for `node`. With a `target`, that tensor becomes it, as by a write in place."""
-    x = recorded(node, is_recorded, target)
-    bypassing(in_order(node.args), x)
-    for function in node.hooks if x.requires_grad else ():
-        x.register_hook(function)
+    x = bypassing(in_order([node]), recorded(node, is_recorded, target))
     if target is None:
         InBlocks(x, node)
     else:
@@ -154,12 +150,11 @@ def seal(node: Node) -> None:
     assert node.rows and node.step
     with torch.set_grad_enabled(node.step.is_recorded):
         if (x := _own_tensor(node)) is None:
-            if node.step.is_recorded:
-                node.note_bypass()
             x = tensor_of(node, node.step.is_recorded)
         settle(x)
+        mark_of(x).is_bypassed = False  # Only a backward can tell whether an earlier formula is still in use.
         node.leaf = Leaf(x, node.rows, has_rows=True, is_recorded=node.step.is_recorded)
-    node.step, node.args, node.hooks = None, (), []
+    node.step, node.args, node.hooks, node.marks = None, (), [], []
 
 
 def stored(node: Node) -> DTensor:

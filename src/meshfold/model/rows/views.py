@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, dtensor, hook, watched
 from meshfold.dtensor.boundary import as_meta, in_order, layout_of, memory_order
-from meshfold.dtensor.deferred.observers import Mark, mark_of
+from meshfold.dtensor.deferred.observers import Mark, mark_of, note_detour
 from meshfold.dtensor.views import bases, copies
 from meshfold.engine.arguments import Args, Kwargs, replaying, tensors_in
 from meshfold.kernel.ir.strides import row_major
@@ -59,10 +59,9 @@ def with_rows_picked(root: Node, pick: Pick, is_recorded: bool) -> Node:
             made[node] = made[node.leaf.key]
         else:
             assert node.step
-            if is_recorded:
-                node.note_bypass()
             step = node.step if is_recorded else replace(node.step, is_recorded=False)
-            made[node] = Node(rows, node.features, node.dtype, step, [made[x] for x in node.args], hooks=node.hooks[:])
+            args = [made[x] for x in node.args]
+            made[node] = Node(rows, node.features, node.dtype, step, args, marks=node.marks[:], hooks=node.hooks[:])
     return made[root]
 
 
@@ -159,11 +158,9 @@ class View(OfRows):
         node = self.node()
         if node and (self._has_own_leaves or (Survey(node).states[node] is State.CLOSED and self.may_be_returned)):
             return stored(node)
-        for mark in self._marks if torch.is_grad_enabled() else ():
-            mark.is_bypassed = True
         source = self._source.ordinary()
         with torch.set_grad_enabled(self.is_recorded):
-            made = self._again(source)
+            note_detour(made := self._again(source), self._marks)
             return cast(DTensor, made if self.is_recorded else made.detach())
 
     def for_reading(self, x: DTensor) -> DTensor:
