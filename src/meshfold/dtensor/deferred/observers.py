@@ -70,7 +70,7 @@ def note_bypass(x: Tensor, sources: Sequence[Tensor]) -> None:
 def note_detour(x: Tensor, marks: Sequence[Mark]) -> None:
     """If `x` takes part in a backward, its gradient goes round these tensors."""
     with hook.unhooked():
-        if (node := x.grad_fn) is not None:
+        if (node := autograd.node_of(x)) is not None:
             node.metadata.setdefault(_DETOURS, []).extend(marks)
             for mark in marks:
                 mark.is_bypassed = True

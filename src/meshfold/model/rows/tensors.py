@@ -127,7 +127,8 @@ def bypassing(nodes: Sequence[Node], x: Tensor) -> Tensor:
 
 def tensor_of(node: Node, is_recorded: bool, target: DTensor | None = None) -> DTensor:
     """A deferred tensor for `node`. With a `target`, that tensor becomes it, as by a write in place."""
-    x = bypassing(in_order([node]), recorded(node, is_recorded, target))
+    x = recorded(node, is_recorded, target)
+    bypassing(in_order([node]), x)
     if target is None:
         InBlocks(x, node)
     else:
