@@ -32,7 +32,7 @@ class Sockets:
         """Whether every rank has reached every other. All must call this together, and all get the same answer."""
         with ExitStack() as cleanup:
             path, is_connected = b"", False
-            with suppress(OSError):
+            with suppress(OSError, AttributeError):  # Not every system has such sockets.
                 # Only this user can enter the folder, and nothing listens once the ranks have met.
                 folder = cleanup.enter_context(tempfile.TemporaryDirectory())
                 listener = cleanup.enter_context(_new_socket())
