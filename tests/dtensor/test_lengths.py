@@ -25,6 +25,7 @@ CALLS = {
     "in place": lambda x, w: x.clone().mul_(w).add_(1),
     "squeezed": lambda x, w: x[:1].unsqueeze(-1).squeeze() * 2,
     "pieces": lambda x, w: x.split(2, -1)[1] * x.unbind(0)[1][:, :2],
+    "stacked": lambda x, w: torch.stack([torch.stack([x, x.sin()]), torch.stack([x, x], 0)], -2),
     "heads": lambda x, w: x.view(2, -1, 2, 2).transpose(1, 2).contiguous(),
     "flattened": lambda x, w: x.reshape(-1, 4).sin().view(x.shape),
     "product": lambda x, w: torch.addmm(w[0], x[0], w[:2].repeat(2, 1)),
@@ -90,7 +91,8 @@ def test_a_call_does_not_depend_on_the_lengths_before_it(ranks, name, seed):
 def layer(x, w):
     h = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
     h = F.linear(h * w, torch.eye(4, dtype=h.dtype)).view(2, -1, 2, 2).transpose(1, 2)
-    h = F.scaled_dot_product_attention(h, torch.cat([-h[..., 1:], h[..., :1]], -1), h, is_causal=True)
+    turned = torch.cat([-h[..., 1:], h[..., :1]], -1), torch.stack(h.unbind(-1)[::-1], -1)
+    h = F.scaled_dot_product_attention(h, *turned, is_causal=True)
     return x + F.silu(h.transpose(1, 2).flatten(2))
 
 
@@ -126,7 +128,7 @@ def test_a_layer_never_asks_dtensor_about_a_new_length(ranks, monkeypatch):
     assert asked
 
 
-@pytest.mark.parametrize("name", ["permuted", "gaps", "expanded", "heads", "product", "mean"])
+@pytest.mark.parametrize("name", ["permuted", "gaps", "expanded", "stacked", "heads", "product", "mean"])
 def test_results_have_the_strides_of_one_process(ranks, name):
     found = on(ranks, (2,), lambda mesh: observed(mesh, CALLS[name], [S(1)], 11))
     assert found[0][0][1] == expected(CALLS[name], 11)[0].stride()

@@ -134,9 +134,20 @@ def test_a_join_has_the_memory_format_of_one_process(ranks, shape):
     agree(ranks, call, (torch.randn(shape), S(2)), mesh=(2,))
 
 
-def test_a_join_refuses_parts_that_do_not_fit(ranks):
+@pytest.mark.parametrize("shape", [(3,), (2, 3, 4), (2, 3, 1), (2, 3, 4, 5), (1, 3, 3, 1), (2, 2, 1, 2)])
+def test_a_stack_along_any_dim_has_the_memory_format_of_one_process(ranks, shape):
+    def call(x):
+        last, dims = x.movedim(0, -1).contiguous().movedim(-1, 0), range(-1, x.ndim + 1)
+        stacks = [torch.stack(parts, dim) for parts in ([x, x], [last, last], [last, x], [x]) for dim in dims]
+        return [each.is_contiguous() for each in stacks], *stacks
+
+    agree(ranks, call, (leaf(*shape), S(min(len(shape) - 1, 1))), mesh=(2,))
+
+
+@pytest.mark.parametrize("join", [torch.cat, torch.stack])
+def test_a_join_refuses_parts_that_do_not_fit(ranks, join):
     parts = (torch.randn(5, 4), S(0)), (torch.randn(6, 4), S(0))
-    fail_alike(ranks, RuntimeError, lambda *parts: torch.cat(parts, 1), *parts, mesh=(2,))
+    fail_alike(ranks, RuntimeError, lambda *parts: join(parts, 1), *parts, mesh=(2,))
 
 
 def test_linear_under_autocast_and_with_bad_operands(plain):

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
@@ -27,7 +28,7 @@ from meshfold._torch.short import ops
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Sharding: TypeAlias = OutputSharding
+JOINS = torch.ops.aten.cat.default, torch.ops.aten.stack.default
 _METHOD = "_propagate_op_sharding_dispatch_slow_path"
 _MOST_TO_SEARCH = 128  # placements; more take seconds
 
@@ -62,6 +63,21 @@ class Outcome(NamedTuple):
     changes: list[tuple[int, Any]]  # the argument that this rank gives instead
 
 
+Sharding: TypeAlias = OutputSharding | Outcome  # An `Outcome` takes DTensor's form only if DTensor has to carry it out.
+
+
+def _has_rule(op: dispatch.Overload) -> bool:
+    rules = DTensor._op_dispatcher.sharding_propagator
+    return op in rules.op_strategy_funcs or op in rules.op_single_dim_strategy_funcs
+
+
+@cache
+def _may_be_answered(op: dispatch.Overload) -> bool:
+    """Only an op's own rule tells the C++ cache which of its other arguments belong in the key."""
+    info = ops.schema_infos().get(op)
+    return _has_rule(op) and (op in JOINS or not (info and info.needs_pytree))
+
+
 @dataclass
 class Proposal:
     """How DTensor would run a call."""
@@ -69,16 +85,25 @@ class Proposal:
     op: dispatch.Overload
     args: Args
     kwargs: Kwargs
-    _call: Any
+    _described: Any  # the call in DTensor's terms, if it has been put into those
     _try_cache: bool
+    takes_step: bool = False  # whether a `Step` will do for an answer
     found: Sharding | None = None  # the proposal, once it has been made or adopted
 
     @staticmethod
-    def of(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> "Proposal":
+    def of(op: dispatch.Overload, args: Args, kwargs: Kwargs, takes_step: bool) -> "Proposal":
         """For a call that a handler has kept from DTensor's dispatcher."""
-        with hook.unhooked():
-            call = DTensor._op_dispatcher.unwrap_to_op_info(op, args, kwargs)
-        return Proposal(op, args, kwargs, call, not dispatch.is_recording())
+        call = Proposal(op, args, kwargs, None, not dispatch.is_recording(), takes_step)
+        if {*map(type, call.tensors)} != {DTensor}:
+            call._described = call._call  # DTensor may refuse a plain tensor, and must do so first.
+        return call
+
+    @property
+    def _call(self) -> Any:
+        if self._described is None:
+            with hook.unhooked():
+                self._described = DTensor._op_dispatcher.unwrap_to_op_info(self.op, self.args, self.kwargs)
+        return self._described
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -87,15 +112,21 @@ class Proposal:
             found += each if isinstance(each, (list, tuple)) else (each,)
         return [x for x in found if isinstance(x, Tensor)]
 
-    def operands(self) -> tuple[DeviceMesh | None, list[Placed]]:
-        """The call's mesh and tensors, if `sharding` can answer for it, and otherwise nothing.
+    @cached_property
+    def _operand_specs(self) -> list[Spec]:
+        """A watched tensor has a spec of another type, and must not be answered for."""
+        if self._described:
+            given = self._described.schema.args_schema
+        else:
+            given = [x._spec if type(x) is DTensor else x for x in self.args]
+        if type(given[0]) is list and self.op in JOINS:
+            given = [getattr(x, "_spec", x) for x in given[0]]
+        return [each for each in given if type(each) is DTensorSpec]
 
-        Only an op's own rule tells the C++ cache which of the other arguments belong in its key.
-        """
-        # A watched tensor has a spec of another type, and must not be answered for.
-        specs = [each for each in _specs(self._call.schema.args_schema) if type(each) is DTensorSpec]
-        is_flat = self._call.args_tree_spec is None or self.op is torch.ops.aten.cat.default
-        if not (is_flat and len(specs) == len(self.tensors) and self._has_rule) or self.op in _stock_handlers:
+    def operands(self) -> tuple[DeviceMesh | None, list[Placed]]:
+        """The call's mesh and tensors, if `sharding` can answer for it, and otherwise nothing."""
+        specs = self._operand_specs
+        if not (len(specs) == len(self.tensors) and _may_be_answered(self.op)) or self.op in _stock_handlers:
             return None, []
         mesh, found = specs[0].mesh, []
         for spec in specs:
@@ -113,13 +144,12 @@ class Proposal:
         outputs: Sequence[Placed],
         inputs: Sequence[tuple[Placement, ...]] = (),
         sizes: Sequence[int] | None = None,
-    ) -> Sharding:
-        """An answer in DTensor's own form, made without asking it.
+    ) -> Outcome:
+        """An answer that is made without asking DTensor.
 
         The operands are first brought into the placements `inputs`, and `sizes` replaces the second argument.
         """
-        schema, changed = self._call.schema, None
-        given = _specs(schema.args_schema)
+        given = self._operand_specs
 
         def spec_of(x: Placed) -> Spec:
             for spec in given:  # A spec that serves again is hashed only once.
@@ -127,25 +157,34 @@ class Proposal:
                     return spec
             return make_spec(given[0].mesh, *x, False)
 
-        if inputs or sizes is not None:
-            args = list(schema.args_schema)
-            places = [n for n, each in enumerate(args) if type(each) is DTensorSpec]
-            for n, placements in zip(places, inputs, strict=False):
-                args[n] = spec_of(Placed(placements, *args[n].tensor_meta))
-            args[1:2] = args[1:2] if sizes is None else [sizes]
-            changed = OpSchema(self.op, tuple(args), schema.kwargs_schema)
+        places = [n for n, x in enumerate(self.args) if isinstance(x, Tensor)] if inputs else ()
+        moves = [
+            (n, old, spec_of(Placed(new, *cast(Any, old.tensor_meta))))
+            for n, old, new in zip(places, given, inputs, strict=False)
+            if old.placements != new
+        ]
         specs = tuple(map(spec_of, outputs))
         is_one = len(specs) == 1 and not dispatch.returns_list(self.op)
-        return OutputSharding(specs[0] if is_one else specs, changed, changed is not None, sizes is not None)
+        return Outcome(specs[0] if is_one else specs, moves, [] if sizes is None else [(1, sizes)])
+
+    def _in_stock_form(self, found: Sharding) -> OutputSharding:
+        if not isinstance(found, Outcome):
+            return found
+        schema, changes = self._call.schema, {n: new for n, *_, new in (*found.moves, *found.changes)}
+        args = tuple(changes.get(n, each) for n, each in enumerate(schema.args_schema))
+        changed = OpSchema(self.op, args, schema.kwargs_schema) if changes else None
+        return OutputSharding(found.results, changed, bool(changes), bool(found.changes))
 
     def adopt(self, sharding: Sharding | None) -> bool:
         """Make this the proposal, so that DTensor is not asked for its own. False if there is none."""
         if sharding:
-            self._sharding = self.found = sharding
+            self.found = sharding
         return sharding is not None
 
     @property
     def moves_operands(self) -> bool:
+        if isinstance(self.found, Outcome):
+            return bool(self.found.moves)
         return self._sharding.needs_redistribute and not self.rewrites_arguments
 
     def accept(self) -> Any:
@@ -153,7 +192,7 @@ class Proposal:
         if handler := _stock_handlers.get(self.op):
             return handler(self.op, self.args, self.kwargs)
         if self.found:
-            return self.found
+            return self._in_stock_form(self.found)
         stock = getattr(type(DTensor._op_dispatcher), _METHOD)
         return stock(DTensor._op_dispatcher, self.op, self.args, self.kwargs, self._call, self._try_cache)
 
@@ -181,17 +220,19 @@ class Proposal:
 
     def outcome(self) -> Outcome | None:
         """None if the op does more than return DTensors, or write to its first argument and return that."""
+        found = self.found if isinstance(self.found, Outcome) else self._outcome_of_stock()
+        if not (found and dispatch.mutates(self.op)):
+            return found
+        target, results = self.args[0], found.results
+        is_in_place = dispatch.op_name(self.op).endswith("_") and type(target) is DTensor
+        stays = is_in_place and type(results) is DTensorSpec and target.placements == results.placements
+        return found._replace(results=None) if stays else None
+
+    def _outcome_of_stock(self) -> Outcome | None:
         sharding, schema = self._sharding, self._call.schema
         results = tuple(found) if isinstance(found := sharding.output_spec, list | tuple) else found
         if results is None or self.op in _stock_handlers:
             return None
-        if dispatch.mutates(self.op):
-            target = self.args[0]
-            if not (schema.is_inplace_op() and type(target) is DTensor and type(results) is DTensorSpec):
-                return None
-            if target.placements != results.placements:
-                return None
-            results = None
         if not sharding.needs_redistribute:
             return Outcome(results, [], [])
         changed = sharding.redistribute_schema
@@ -209,27 +250,26 @@ class Proposal:
         return Outcome(results, moves, changes)
 
     @cached_property
-    def _sharding(self) -> Any:
+    def _asked(self) -> Any:
         with suppress(Exception):  # it fails in many ways, but before it communicates, and alike on all ranks
             if self.op not in _stock_handlers and not dispatch.is_composite(self.op):
                 self.found = self.accept()
         return self.found
 
     @property
-    def _has_rule(self) -> bool:
-        rules = DTensor._op_dispatcher.sharding_propagator
-        return self.op in rules.op_strategy_funcs or self.op in rules.op_single_dim_strategy_funcs
+    def _sharding(self) -> Any:
+        return self._in_stock_form(self.found) if self.found else self._asked
 
     @property
     def needs_long_search(self) -> bool:
         """Without a rule, DTensor runs the op's decomposition for each placement of each operand."""
-        if self._has_rule:
+        if _has_rule(self.op):
             return False
         return math.prod(each.ndim + 2 for each in _specs(self._call.schema.args_schema)) > _MOST_TO_SEARCH
 
     @property
     def exists(self) -> bool:
-        return self._sharding is not None
+        return bool(self.found or self._asked)
 
     @property
     def inputs(self) -> list[Spec]:
@@ -239,7 +279,7 @@ class Proposal:
 
     @property
     def outputs(self) -> list[Spec]:
-        return _specs(self._sharding.output_spec)
+        return _specs(self.found.results if isinstance(self.found, Outcome) else self._sharding.output_spec)
 
     @property
     def rewrites_arguments(self) -> bool:

@@ -30,7 +30,8 @@ from meshfold._torch.watched import WatchedSpec
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Ask = Callable[[dispatch.Overload, Args, Kwargs], Any]
+Handler = Callable[[dispatch.Overload, Args, Kwargs], Any]
+Ask = Callable[[dispatch.Overload, Args, Kwargs, bool], Any]  # If told so, it may give a `Step` in place of the result.
 
 _HOLD_DATA = frozenset({Tensor, torch.nn.Parameter, AsyncCollectiveTensor})  # A tracer's tensors are none of these.
 _NUMBERS = frozenset({int, float, bool, complex})
@@ -55,7 +56,7 @@ class Step:
 
 steps: BoundedCache[Step] = BoundedCache(4096)  # by the values of the specs
 known: BoundedCache[tuple[Step, list[Spec]]] = BoundedCache(4096)  # by their ids, which are taken while they live
-_handlers: dict[dispatch.Overload, Ask] = {}
+_handlers: dict[dispatch.Overload, Handler] = {}
 
 
 def _unwrapped(values: Iterable[Any], name: Callable[[Spec], Hashable], counts: bool, key: list[Any]) -> Any:
@@ -127,13 +128,9 @@ def _quickest_spelling(op: dispatch.Overload) -> Callable[..., Any]:
     return found
 
 
-def _handler(op: dispatch.Overload, ask: Ask) -> Ask:
+def _handler(op: dispatch.Overload, ask: Ask) -> Handler:
     function, head, is_view, counts = _quickest_spelling(op), id(op), op.is_view, not ignores_numbers(op)
     general, recall, wrap_all = op._op, known.get, DTensor._op_dispatcher.wrap
-
-    def find(key: Hashable, args: Args, kwargs: Kwargs) -> tuple[Step, list[Spec]] | None:
-        step = steps.get(_key_by_value(op, args, kwargs))
-        return known.store(key, (step, _specs_in((*args, *kwargs.values())))) if step else None
 
     def handle(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
         key: list[Any] = [head]
@@ -142,11 +139,18 @@ def _handler(op: dispatch.Overload, ask: Ask) -> Ask:
             key += kwargs
             named = _unwrapped(kwargs.values(), id, counts, key)
             shards = None if named is None else shards
-        if shards is None or not (found := recall(tuple(key)) or find(tuple(key), args, kwargs)):
-            return ask(op, args, kwargs)
+        if shards is None:
+            return ask(op, args, kwargs, False)
+        if not (found := recall(tuple(key))):
+            by_value = _key_by_value(op, args, kwargs)
+            if type(answer := steps.get(by_value) or ask(op, args, kwargs, True)) is not Step:
+                return answer
+            if by_value not in steps:
+                steps.store(by_value, answer)
+            found = known.store(tuple(key), (answer, _specs_in((*args, *kwargs.values()))))
         step = found[0]
         if step.only_if and not step.only_if():
-            return ask(op, args, kwargs)
+            return ask(op, args, kwargs, False)
         for position, dim, start, length in step.cuts:
             shards[position] = shards[position].narrow(dim, start, length)
         for position, value in step.changes:
@@ -169,21 +173,25 @@ def _handler(op: dispatch.Overload, ask: Ask) -> Ask:
     return handle
 
 
-def take_over(op: dispatch.Overload, ask: Ask) -> Ask | None:
+def take_over(op: dispatch.Overload, ask: Ask) -> Handler | None:
     """From now on, all calls of `op` come here first. Gives its handler, or None if that is someone else's."""
     handler = _handlers.get(op) or _handlers.setdefault(op, _handler(op, ask))
     handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
     return handler if handlers.setdefault(op, handler) is handler else None
 
 
+def schema_infos() -> dict[dispatch.Overload, Any]:
+    """What DTensor's rules say about the arguments of their ops."""
+    rules = DTensor._op_dispatcher.sharding_propagator
+    return {**getattr(rules, "op_to_schema_info_for_single_dim_strategy", {}), **rules.op_to_schema_info}
+
+
 @cache
 def with_hashed_numbers() -> list[dispatch.Overload]:
     """The ops that may get a complex number which DTensor's dispatcher would try to hash, and cannot."""
-    rules = DTensor._op_dispatcher.sharding_propagator
-    infos = {**rules.op_to_schema_info, **getattr(rules, "op_to_schema_info_for_single_dim_strategy", {})}
     return [
         op
-        for op, info in infos.items()
+        for op, info in schema_infos().items()
         if any(
             str(each.type) == "number" and not each.kwarg_only for each in op._schema.arguments[info.static_argnum :]
         )

@@ -34,7 +34,7 @@ from meshfold.engine import arguments
 from meshfold.engine.dry_run import small_sizes
 from meshfold.engine.nesting import Nesting, inner_first, nested, nesting_of
 from meshfold.folds import Dims
-from meshfold.kernel.ir.strides import dense_strides
+from meshfold.kernel.ir.strides import dense_strides, row_major
 from meshfold.mesh.layout import Layout, shard_lengths
 
 Term = Sequence[Any]  # a label for each dim of a tensor
@@ -228,17 +228,34 @@ def _reshape(call: Proposal, operands: Sequence[Placed], allows_irregular: bool 
     return _resized(call, Placed(viewed.placements, shape, results[0].stride(), x.dtype))
 
 
-def _join(call: Proposal, operands: Sequence[Placed]) -> Sharding | None:
-    """For a `cat` along a dim that is whole, if its result is sure to be row-major and not channels-last."""
-    if call.kwargs or not dtensor.join_on_each_shard(call.args[0], dim := call.args[1] if call.args[1:] else 0):
-        return None
-    first, dim = operands[0], dim % len(operands[0].shape)
-    if len({(*x.shape[:dim], *x.shape[dim + 1 :]) for x in operands}) > 1:
+def _joined(call: Proposal, operands: Sequence[Placed], dim: int) -> Sharding | None:
+    """Along a dim that is whole, if the result is sure to be row-major and not channels-last."""
+    first = operands[0]
+    if call.kwargs or len({(x.placements, x.dtype, *x.shape[:dim], *x.shape[dim + 1 :]) for x in operands}) > 1:
         return None
     if len(first.shape) > 3 and all(x.strides[1] <= x.strides[-1] for x in operands):
         return None
     shape = (*first.shape[:dim], sum(x.shape[dim] for x in operands), *first.shape[dim + 1 :])
-    return call.sharding([Placed(first.placements, shape, dense_strides(shape, tuple(range(len(shape)))), first.dtype)])
+    return call.sharding([Placed(first.placements, shape, row_major(shape), first.dtype)])
+
+
+def _cat(call: Proposal, operands: Sequence[Placed]) -> Sharding | None:
+    is_local = dtensor.join_on_each_shard(call.args[0], dim := call.args[1] if call.args[1:] else 0)
+    return _joined(call, operands, dim % len(operands[0].shape)) if is_local else None
+
+
+def _unsqueezed(x: Placed, dim: int) -> Placed:
+    shardings = map(dtensor.sharding, x.placements)
+    placements = [dtensor.make_shard(own[0] + (own[0] >= dim), own[1]) if own else Replicate() for own in shardings]
+    stride = x.shape[dim] * x.strides[dim] if dim < len(x.shape) else 1
+    shape, strides = (*x.shape[:dim], 1, *x.shape[dim:]), (*x.strides[:dim], stride, *x.strides[dim:])
+    return Placed(tuple(placements), shape, strides, x.dtype)
+
+
+def _stack(call: Proposal, operands: Sequence[Placed]) -> Sharding | None:
+    dim, count = call.args[1] if call.args[1:] else 0, len(operands[0].shape) + 1
+    fits = -count <= dim < count and len({x.shape for x in operands}) == 1
+    return _joined(call, [_unsqueezed(x, dim % count) for x in operands], dim % count) if fits else None
 
 
 @cache
@@ -247,7 +264,9 @@ def _rule(op: dispatch.Overload) -> Callable[[Proposal, Sequence[Placed]], Shard
     if dispatch.is_composite(op) or torch.Tag.nondeterministic_seeded in op.tags:
         return None
     if op is torch.ops.aten.cat.default:
-        return _join
+        return _cat
+    if op is torch.ops.aten.stack.default:
+        return _stack
     if dispatch.is_view(op):
         is_reshape = name in _RESHAPES and op is not torch.ops.aten.view.dtype
         return _reshape if is_reshape else _view_of_dims if name in _VIEWS_OF_DIMS else None
@@ -272,7 +291,7 @@ def _operands(call: Proposal) -> Sequence[Placed]:
 
 
 def sharding(call: Proposal) -> Sharding | None:
-    """For an elementwise op, product, `cat` or view in which no element changes its rank. None for any other call."""
+    """For an elementwise op, product, join or view in which no element changes its rank. None for any other call."""
     rule = _rule(call.op)
     return rule(call, operands) if rule and (operands := _operands(call)) else None
 
@@ -291,8 +310,7 @@ def of_slice_gradient(call: Proposal) -> Sharding | None:
     shardings = [*map(dtensor.sharding, gradient.placements)]
     if not all(own and own[0] != dim % len(shape) for own in shardings):
         return None
-    strides = dense_strides(shape, tuple(range(len(shape))))
-    return _resized(call, Placed(gradient.placements, shape, strides, gradient.dtype))
+    return _resized(call, Placed(gradient.placements, shape, row_major(shape), gradient.dtype))
 
 
 def _if_row_major(call: Proposal, operands: Sequence[_Miniature]) -> _Decision:

@@ -114,8 +114,9 @@ def _declared(call: Proposal) -> Way | None:
 
 
 def _needs_no_other_rank(call: Proposal) -> bool:
-    sharding = local.sharding(call)
-    return sharding is not None and not _declaration(call) and call.adopt(sharding)
+    if (sharding := local.sharding(call)) is None:
+        return call.adopt(local.of_slice_gradient(call))
+    return not _declaration(call) and call.adopt(sharding)
 
 
 def _on_each_shard(call: Proposal) -> Way | None:
@@ -163,7 +164,6 @@ WAYS = (
     Row("the gradient of a split", views.may_be_gradient_of_split, _just(views.joined_like_base)),
     Row("finishing a Partial operand first", partials.is_at_risk, _just(partials.finishing_if_needed), True),
     Row("a share of a weight's gradient", partials.sums_across_ranks, _just(partials.sum_as_share), True),
-    Row("the gradient of a slice, on each shard", lambda call: call.adopt(local.of_slice_gradient(call)), _just(STOCK)),
     Row(DECLARED, _declaration, _declared),
     Row("a composite op", lambda call: dispatch.is_composite(call.op), _just(dispatch.decomposed)),
     Row("noise for each shard", lambda call: noise.is_elementwise(call.op), _just(noise.run)),
@@ -310,7 +310,7 @@ def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs)
     if has_numbers and not choice and WAYS[0].test(call):
         # Most calls at a new length end here. Only the short path needs to remember them.
         if (choice := _choice(call, 0)).step and choice.is_cached_by_stock:
-            return _run(call, key, choice)
+            return choice.step if call.takes_step else _run(call, key, choice)
         _choices.store((key, 0), choice)
     if dispatch.is_composite(func) and dispatch.op_name(func) not in REGISTRY and hook.is_installed():
         propagation.always_decompose(func)
@@ -322,9 +322,9 @@ def _answer(call: Proposal, func: dispatch.Overload, args: Args, kwargs: Kwargs)
         return row.way(call)(func, args, kwargs) if row else _with_symbolic_sizes(call, described)  # type: ignore[misc]
 
 
-def _ask(op: dispatch.Overload, args: Args, kwargs: Kwargs) -> Any:
+def _ask(op: dispatch.Overload, args: Args, kwargs: Kwargs, takes_step: bool) -> Any:
     """For a call that the short path has taken from DTensor's dispatcher, and has no step for."""
-    call = Proposal.of(op, args, kwargs)
+    call = Proposal.of(op, args, kwargs, takes_step)
     with hook.unhooked():
         return call.carry_out(_answer(call, op, args, kwargs))
 
