@@ -18,6 +18,8 @@ from processes import python
 from support import S, on
 from torch.distributed import DeviceMesh
 
+from meshfold._torch.comm import collectives
+from meshfold.dtensor.boundary import communicator
 from meshfold.mesh.comm.agreement import channels
 from meshfold.tools.shards import distribute
 
@@ -66,6 +68,29 @@ def test_all_ranks_use_gloo_if_one_cannot_connect(gloo, hindrance):
         torch.testing.assert_close((first, second), (WHOLE.logsumexp(1), WHOLE.argmax(1)))
         assert exchanges_by_gloo == (hindrance != "none") and not files_left
         assert written >= 3 * len(WHOLE) * 12  # A value and an index go to each other rank, and Linux counts them.
+
+
+@pytest.mark.parametrize("hindrance", ["none", "another host"])
+@pytest.mark.parametrize("longest", [5, channels.MOST_CARRIED // 8, channels.MOST_CARRIED // 8 + 1])
+def test_an_all_to_all_travels_in_the_messages_unless_one_rank_has_too_much(gloo, hindrance, longest):
+    lengths = [[0, 2, 0, 1], [3, 1, longest, 0], [0, 0, 0, 0], [1, 4, 2, 2]]  # from each rank to each
+
+    def piece(source, target):
+        return torch.arange(lengths[source][target]) * 16 + 4 * source + target
+
+    def job(mesh):
+        rank, start = mesh.get_rank(), collectives.start_all_to_all
+        data, received = torch.cat([piece(rank, to) for to in range(4)]), [row[rank] for row in lengths]
+        with (
+            on_a_new_group() as x,
+            HINDRANCES[hindrance](),
+            mock.patch.object(collectives, "start_all_to_all", side_effect=start) as spy,
+        ):
+            return communicator(x.device_mesh).all_to_all(data, received, lengths[rank], 0), spy.call_count
+
+    for rank, (found, collectives_made) in enumerate(on(gloo, (4,), job)):
+        assert torch.equal(found, torch.cat([piece(source, rank) for source in range(4)]))
+        assert collectives_made == (8 * longest > channels.MOST_CARRIED)
 
 
 def times_out(x):

@@ -126,9 +126,9 @@ def is_called_by_formula() -> bool:
     return _callers_file().startswith(_FORMULAS)
 
 
-def user_line() -> str:
+def user_line(start: FrameType | None = None) -> str:
     """The innermost line outside PyTorch and meshfold. If that is in another library, the user's own follows."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = start or sys._getframe()
     while frame and _owners[frame.f_code.co_filename] == _OURS:
         frame = frame.f_back
     if (caller := frame) is None:
@@ -181,11 +181,11 @@ def _text(value: object, histories: list[int]) -> str:
     return str(value) if is_placement or isinstance(value, _SHOWN_BY_VALUE) else type(value).__name__
 
 
-def described(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+def described(name: str, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType | None = None) -> Call:
     histories: list[int] = []
     texts = [_text(each, histories) for each in args]
     texts += [f"{key}={_text(each, histories)}" for key, each in kwargs.items() if key != "device"]
-    return Call(name, ", ".join(texts), hash(tuple(histories)), user_line())
+    return Call(name, ", ".join(texts), hash(tuple(histories)), user_line(frame))
 
 
 def running_call(with_line: bool = True) -> Call:
@@ -201,7 +201,7 @@ def running_call(with_line: bool = True) -> Call:
             f"the backward of {node_name(node)}" if node else "a collective", line=user_line() if with_line else ""
         )
     found = outermost.f_locals
-    return described(function_name(found["func"]), found["args"], found["kwargs"] or {})
+    return described(function_name(found["func"]), found["args"], found["kwargs"] or {}, frame)
 
 
 def forget_specs() -> None:

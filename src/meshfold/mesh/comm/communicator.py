@@ -13,7 +13,7 @@ from torch.distributed.tensor import Partial
 from meshfold._cache import cached_property
 from meshfold._torch.comm import collectives
 from meshfold.folds import is_accelerator
-from meshfold.mesh.comm.agreement.ledger import Ledger, ledger_of
+from meshfold.mesh.comm.agreement.ledger import Ledger, Splits, ledger_of
 from meshfold.mesh.comm.agreement.statements import ERROR_TYPES
 from meshfold.mesh.comm.bytewise import from_bytes
 from meshfold.mesh.comm.prices import BETWEEN_HOSTS, HOST, WITHIN_A_HOST, Prices
@@ -115,8 +115,9 @@ class Communicator:
         return rows
 
     def all_to_all(self, data: Tensor, received: list[int], sent: list[int], mesh_dim: int | None) -> Tensor:
+        """`data` is a vector."""
         result: Tensor = self.ledger(mesh_dim).run(
-            lambda: self.start_all_to_all(data, received, sent, mesh_dim)(), data
+            lambda: self.start_all_to_all(data, received, sent, mesh_dim)(), data, splits=Splits(received, sent)
         )
         return result
 

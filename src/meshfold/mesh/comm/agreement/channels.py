@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from meshfold._torch.comm import collectives
 from meshfold.mesh.comm.agreement.sockets import Sockets
 
-MOST_CARRIED = 1 << 15  # bytes of a collective that may travel with the header
+MOST_CARRIED = 1 << 15  # bytes of a collective that may travel to a rank with the header
 
 _TAG = 0x6D666C64  # of the messages, which keeps them apart from the program's own
 _MOST_POSTS = 16
@@ -44,36 +45,47 @@ class Messages:
 
     def __init__(self, group: dist.ProcessGroup, header_bytes: int) -> None:
         self._rank, size, width = group.rank(), group.size(), header_bytes + MOST_CARRIED
-        memory = memoryview(bytearray(size * width))
-        self._buffers = [memory[at : at + width] for at in range(0, len(memory), width)]
+        arriving, self._leaving = memoryview(bytearray(size * width)), memoryview(bytearray(size * MOST_CARRIED))
+        self._buffers = [arriving[at : at + width] for at in range(0, len(arriving), width)]
         with torch.inference_mode(False):
-            rows = torch.frombuffer(memory, dtype=torch.uint8).view(size, width)
+            rows = torch.frombuffer(arriving, dtype=torch.uint8).view(size, width)
             self._rows, self._data = rows.unbind(), rows[:, header_bytes:]
+            self._staged = torch.frombuffer(self._leaving, dtype=torch.uint8)
         self._sockets: Sockets | None = None
         if (sockets := Sockets()).connect(self._rank, size, partial(self.exchange, group)):
             self._sockets = sockets
             weakref.finalize(group, sockets.close).atexit = False  # The program may still communicate as it exits.
 
-    def exchange(self, group: dist.ProcessGroup, header: bytes, data: Tensor | None = None) -> list[bytes]:
-        """Give the header of each rank. The data that they sent along is `carried` until the next exchange."""
-        own, length = self._buffers[self._rank], len(header) + (0 if data is None else len(data))
-        own[: len(header)] = header
+    def exchange(
+        self, group: dist.ProcessGroup, header: bytes, data: Tensor | None = None, lengths: Sequence[int] = ()
+    ) -> list[bytes]:
+        """Give the header of each rank. Each also gets all of `data`, or with `lengths` its own piece of that."""
+        count = 0 if data is None else len(data)
         if data is not None:
-            self._rows[self._rank][len(header) : length] = data
+            self._staged[:count] = data
+        spans = pairwise(accumulate(lengths, initial=0)) if lengths else [(0, count)] * len(self._rows)
+        messages = [header + self._leaving[start:stop] for start, stop in spans]
+        self._buffers[self._rank][: len(messages[self._rank])] = messages[self._rank]
         if self._sockets:
-            self._sockets.exchange(own[:length], self._buffers, collectives.timeout_of(group))
+            self._sockets.exchange(messages, self._buffers, collectives.timeout_of(group))
         else:
-            self._exchange_by_gloo(group, self._rows[self._rank][:length])
+            self._exchange_by_gloo(group, messages)
         return [bytes(each[: len(header)]) for each in self._buffers]
 
-    def _exchange_by_gloo(self, group: dist.ProcessGroup, message: Tensor) -> None:
+    def _exchange_by_gloo(self, group: dist.ProcessGroup, messages: Sequence[bytes]) -> None:
         others = [(self._rank + distance) % len(self._rows) for distance in range(1, len(self._rows))]
+        leaving = {other: torch.frombuffer(bytearray(messages[other]), dtype=torch.uint8) for other in others}
         receiving = [group.recv([self._rows[other]], other, _TAG) for other in others]
-        for work in [*[group.send([message], other, _TAG) for other in others], *receiving]:
+        for work in [*[group.send([each], other, _TAG) for other, each in leaving.items()], *receiving]:
             work.wait()
 
-    def carried(self, count: int) -> Tensor:
+    def gathered(self, count: int) -> Tensor:
+        """A row with the data of each rank's last message."""
         return self._data[:, :count].clone(memory_format=torch.contiguous_format)
+
+    def joined(self, lengths: Sequence[int]) -> Tensor:
+        """The data of the last messages, in the order of the ranks."""
+        return torch.cat([self._data[rank, :length] for rank, length in enumerate(lengths)])
 
 
 class Mailbox:

@@ -18,7 +18,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -45,6 +45,13 @@ _TWO_THREADS = (
     "Two threads are making calls on one mesh at once, and other ranks could pair them the other way round. "
     "Make all calls on a mesh from one thread, or give each thread a mesh with process groups of its own."
 )
+
+
+class Splits(NamedTuple):
+    """The lengths of an all-to-all, for each rank."""
+
+    received: list[int]
+    sent: list[int]
 
 
 class Ledger:
@@ -138,9 +145,14 @@ class Ledger:
             raise error
 
     def _exchange(
-        self, call: Call, data: Tensor | None = None, value: int = 0, error: Exception | None = None
-    ) -> tuple[Tensor | None, bool]:
-        """Exchange headers. Gives the data of all ranks if all sent theirs, and whether their `value`s are equal."""
+        self,
+        call: Call,
+        data: Tensor | None = None,
+        lengths: Sequence[int] = (),
+        value: int = 0,
+        error: Exception | None = None,
+    ) -> tuple[channels.Messages | None, bool]:
+        """Exchange headers. Gives the messages if all ranks sent data along, and whether their `value`s are equal."""
         digest, notes = self._take_statement(call)
         if self._is_pretence:
             return None, True
@@ -149,7 +161,7 @@ class Ledger:
         with dispatch.unobserved():
             if self._as_messages:
                 self._messages = self._messages or channels.Messages(group, _HEADER.size)
-                found = self._messages.exchange(group, _HEADER.pack(*own), data)
+                found = self._messages.exchange(group, _HEADER.pack(*own), data, lengths)
             else:
                 found = channels.gather_headers(group, _HEADER.pack(*own), self._device_type)
             headers = set(map(_HEADER.unpack, found))
@@ -159,9 +171,7 @@ class Ledger:
                 statement = Statement(call._replace(history=digest), statements.on_host(notes), told)
                 dist.all_gather_object(stated, statement, group)
                 self._raise(error or statements.verdict(dict(zip(self._ranks, stated, strict=True))))
-        has_all_data = all(each[4] for each in headers)
-        carried = self._messages.carried(len(data)) if self._messages and data is not None and has_all_data else None
-        return carried, len({each[2] for each in headers}) == 1
+        return self._messages if all(each[4] for each in headers) else None, len({each[2] for each in headers}) == 1
 
     def _gather(self, data: Tensor) -> Tensor:
         return collectives.all_gather(data, len(self._ranks), self._name).view(len(self._ranks), -1)
@@ -179,12 +189,28 @@ class Ledger:
         if arrived and (arrived[0].rows.is_meta or not self._is_pretence):
             riders.assert_agreement(arrived)
 
+    def _compare_and_carry(self, call: Call, data: Tensor, is_small: bool, splits: Splits | None) -> Tensor | None:
+        """What has arrived, if the messages had room for the collective: a row for each rank, or the joined pieces."""
+        # A dispatch mode, such as `traffic`, must see the collective itself.
+        may_carry = self._as_messages and not dispatch.has_dispatch_modes()
+        if may_carry and splits and max(splits.sent) * data.itemsize <= channels.MOST_CARRIED:
+            received, sent = ([n * data.itemsize for n in each] for each in splits)
+            messages, _ = self._exchange(call, as_bytes(data), sent)
+            return messages.joined(received).view(data.dtype) if messages else None
+        messages, _ = self._exchange(call, as_bytes(data) if may_carry and is_small else None)
+        return messages.gathered(data.nbytes) if messages else None
+
     def run(
-        self, collective: Callable[[], Any], data: Tensor, from_rows: Callable[[Tensor], Tensor] | None = None
+        self,
+        collective: Callable[[], Any],
+        data: Tensor,
+        from_rows: Callable[[Tensor], Tensor] | None = None,
+        splits: Splits | None = None,
     ) -> Any:
         """Make a collective on `data`, unless the ranks disagree.
 
         `from_rows` gives its result from the data of all ranks, stacked. Small data then travels with the statement.
+        On gloo, so does that of an all-to-all with these `splits`.
         """
         if self._is_idle():
             return collective()
@@ -201,14 +227,13 @@ class Ledger:
         with self._communicating() as call:
             history = hash((call.history, data.nbytes if from_rows else 0))
             rows, sized = None, Call(call.name, call.arguments, history, call.line)
-            if self.host_may_wait:  # A dispatch mode, such as `traffic`, must see the collective itself.
-                is_carried = is_small and self._as_messages and not dispatch.has_dispatch_modes()
-                rows, _ = self._exchange(sized, as_bytes(data) if is_carried else None)
+            if self.host_may_wait:
+                rows = self._compare_and_carry(sized, data, is_small, splits)
             elif is_small:
                 rows = self._ride(sized, as_bytes(data))
             else:
                 self._digest, self._last_call = zlib.crc32(sized.tag.to_bytes(4), self._digest), call
-            return from_rows(rows) if from_rows and rows is not None else collective()
+            return collective() if rows is None else from_rows(rows) if from_rows else rows
 
     def compare(self, error: Exception | None = None, waits: bool = False) -> None:
         """Compare all that is open, in a collective of its own. With an `error`, the other ranks raise that too.

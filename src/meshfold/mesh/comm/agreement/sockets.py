@@ -54,12 +54,12 @@ class Sockets:
                 self._of_rank[int.from_bytes(connection.recv(_RANK_BYTES))] = connection
             return True
 
-    def exchange(self, message: memoryview, buffers: Sequence[memoryview], seconds: float | None) -> None:
-        """Send the message to each other rank, and read each one's into its buffer."""
+    def exchange(self, messages: Sequence[bytes], buffers: Sequence[memoryview], seconds: float | None) -> None:
+        """Send each other rank its message, and read each one's into its buffer."""
         try:
-            for other, connection in self._of_rank.items():  # noqa: B007
+            for other, connection in self._of_rank.items():
                 connection.settimeout(seconds)
-                os.write(connection.fileno(), message)  # Unlike `send`, this counts in /proc/PID/io, as gloo's do.
+                os.write(connection.fileno(), messages[other])  # Unlike `send`, this counts in /proc/PID/io.
             for other, connection in self._of_rank.items():
                 if not connection.recv_into(buffers[other]):
                     raise ConnectionResetError("Connection closed by peer")
