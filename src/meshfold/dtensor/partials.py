@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from meshfold._torch import autograd, dispatch, dtensor, hook, stack, watched
-from meshfold._torch.propagation import Proposal
+from meshfold._torch.proposal import Proposal
 from meshfold.dtensor.boundary import (
     Entry,
     Exit,

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from meshfold import _options, _scope
 from meshfold._options import Options
-from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches, propagation, spellings, stack
+from meshfold._torch import autograd, compat, compiling, dtensor, hook, patches, propagation, proposal, spellings, stack
 from meshfold._torch.attention import flex
 from meshfold._torch.patches import Lease, Patch, Stack, replacing, wrapping
 from meshfold._torch.saved import hooks
@@ -77,7 +77,7 @@ def _while_enabled() -> Iterator[Patch]:
 def _below_autograd() -> Iterator[Patch]:
     compat.require()
     handlers.add_all()
-    yield propagation.listening(table.answer)
+    yield proposal.listening(table.answer)
     yield propagation.taking_over({*REGISTRY, "as_strided"})
     yield propagation.before_redistributing(stock.before_moving, mechanism("DTensor's own, with a redistribution"))
     yield from autograd.around_backward(backward.run)

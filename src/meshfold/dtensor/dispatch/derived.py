@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch, propagation
+from meshfold._torch.proposal import Proposal
 from meshfold.dtensor import calls
 from meshfold.dtensor.boundary import as_meta, replicated
 from meshfold.engine import arguments
@@ -53,7 +54,7 @@ class _Steps(dispatch.EagerMode):
         return func(*args, **kwargs or {})
 
 
-def has_decomposition(call: propagation.Proposal) -> bool:
+def has_decomposition(call: Proposal) -> bool:
     """One that follows no values, and stays among ops that know nothing of memory."""
     op, args, kwargs = call.op, call.args, call.kwargs
     if (steps := dispatch.decompositions().get(op)) is None:

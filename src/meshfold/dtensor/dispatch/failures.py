@@ -7,7 +7,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from meshfold._torch import dispatch
-from meshfold._torch.propagation import Proposal
+from meshfold._torch.proposal import Proposal
 from meshfold.dtensor.boundary import communicator, layout_of
 from meshfold.engine.registry import REGISTRY
 from meshfold.mesh.comm.errors import fail_together

@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from meshfold._cache import BoundedCache
 from meshfold._torch import compat, dispatch, dtensor
-from meshfold._torch.propagation import Placed, Proposal, Sharding
+from meshfold._torch.proposal import Placed, Proposal, Sharding
 from meshfold.dtensor import keys
 from meshfold.dtensor.boundary import communicator, layout_of
 from meshfold.dtensor.group_mesh import GroupMesh

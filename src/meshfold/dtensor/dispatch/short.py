@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 
 from meshfold._torch import dispatch, dtensor
-from meshfold._torch.propagation import Proposal
+from meshfold._torch.proposal import Proposal
 from meshfold._torch.short import ops
 from meshfold.dtensor import partials
 from meshfold.dtensor.boundary import communicator, layout_in

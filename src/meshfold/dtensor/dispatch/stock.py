@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement
 
 from meshfold import _options
 from meshfold._torch import compat, dispatch, dtensor, hook
-from meshfold._torch.propagation import Proposal
+from meshfold._torch.proposal import Proposal
 from meshfold.dtensor.boundary import communicator, layout_in, layout_of, on_mesh, relayout
 from meshfold.engine import arguments
 from meshfold.engine.arguments import Args, Kwargs

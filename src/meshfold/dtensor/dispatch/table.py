@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from meshfold._cache import BoundedCache
 from meshfold._torch import compiling, dispatch, hook, propagation, spellings, stack, watched
 from meshfold._torch.graphs import symbols
-from meshfold._torch.propagation import Proposal, Sharding
+from meshfold._torch.proposal import Proposal, Sharding
 from meshfold._torch.short import ops
 from meshfold.dtensor import calls, keys, partials
 from meshfold.dtensor.boundary import is_here, layout_of

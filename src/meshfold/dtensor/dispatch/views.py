@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from meshfold._torch import compiling, dispatch, dtensor, watched
-from meshfold._torch.propagation import Proposal
+from meshfold._torch.proposal import Proposal
 from meshfold.dtensor import calls, partials
 from meshfold.dtensor.boundary import Exit, as_meta, communicator, empty, layout_in, layout_of, layout_on
 from meshfold.dtensor.dispatch import gather, stock

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from meshfold._torch import dispatch, dtensor, spellings
-from meshfold._torch.propagation import Proposal
+from meshfold._torch.proposal import Proposal
 from meshfold.dtensor import partials
 from meshfold.dtensor.boundary import layout_of
 from meshfold.dtensor.dispatch import gather, stock
