@@ -40,6 +40,7 @@ _LIKE_METHODS = frozenset(
     {f"{name}.default" for name in ("clone", "detach", "expand", "mm", "neg", "rsqrt", "t", "unsqueeze", "view")}
     | {"transpose.int", "mean.dim", "sum.dim_IntList", "pow.Tensor_Scalar", "mul.Tensor", "add.Tensor"}
 )
+_LIKE_FUNCTIONS = frozenset(f"{name}.default" for name in ("_softmax", "_log_softmax", "_softmax_backward_data", "bmm"))
 
 _new, _share_storage, _is_inferring = DTensor.__new__, torch._functionalize_unsafe_set, torch.is_inference_mode_enabled
 
@@ -122,9 +123,9 @@ def as_view(base: DTensor, result: Any) -> Any:
 
 
 def _quickest_spelling(op: dispatch.Overload) -> Callable[..., Any]:
-    """A method parses its arguments faster than `torch.ops`, but may take those of other overloads differently."""
-    is_alike = op.namespace == "aten" and op.__name__ in _LIKE_METHODS
-    found: Callable[..., Any] = getattr(torch._C.TensorBase, dispatch.op_name(op)) if is_alike else op._op
+    """Bindings parse their arguments faster than `torch.ops`, but may take those of other overloads differently."""
+    owner = torch._C.TensorBase if op.__name__ in _LIKE_METHODS else torch if op.__name__ in _LIKE_FUNCTIONS else None
+    found: Callable[..., Any] = getattr(owner, dispatch.op_name(op)) if owner and op.namespace == "aten" else op._op
     return found
 
 
