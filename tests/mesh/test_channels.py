@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from processes import python
 from support import S, on
+from torch._subclasses import FakeTensorMode
 from torch.distributed import DeviceMesh
 
 from meshfold._torch.comm import collectives
@@ -91,6 +92,16 @@ def test_an_all_to_all_travels_in_the_messages_unless_one_rank_has_too_much(gloo
     for rank, (found, collectives_made) in enumerate(on(gloo, (4,), job)):
         assert torch.equal(found, torch.cat([piece(source, rank) for source in range(4)]))
         assert collectives_made == (8 * longest > channels.MOST_CARRIED)
+
+
+def test_a_rank_that_compiles_alone_sends_no_message(gloo):
+    def job(mesh):
+        if mesh.get_rank() == 0:
+            data = FakeTensorMode().from_tensor(torch.zeros(4))
+            assert communicator(mesh).all_to_all(data, [2, 3], [2, 2], 0).shape == (5,)
+        return distribute(WHOLE, mesh, [S(1)]).argmax(1).to_local()
+
+    assert all(torch.equal(found, WHOLE.argmax(1)) for found in on(gloo, (2,), job))
 
 
 def times_out(x):

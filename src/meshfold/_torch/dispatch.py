@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -241,6 +242,11 @@ def has_dispatch_modes() -> bool:
 def unobserved() -> AbstractContextManager[Any]:
     """`without_dispatch_modes`, at no cost where there are none."""
     return without_dispatch_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
+
+
+def is_fake(x: torch.Tensor) -> bool:
+    """A compiler may work on such a tensor even while none of its modes is on."""
+    return isinstance(x, FakeTensor)
 
 
 def is_capturing(device_type: str) -> bool:

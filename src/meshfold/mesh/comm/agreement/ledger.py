@@ -212,7 +212,7 @@ class Ledger:
         `from_rows` gives its result from the data of all ranks, stacked. Small data then travels with the statement.
         On gloo, so does that of an all-to-all with these `splits`.
         """
-        if self._is_idle():
+        if self._is_idle() or dispatch.is_fake(data):
             return collective()
         most = channels.MOST_CARRIED if self.host_may_wait else _MOST_RIDDEN
         is_small = from_rows is not None and 0 < data.nbytes <= most
