@@ -192,7 +192,11 @@ def leave_frame(why: str) -> None:
 
 def real_inputs(x: torch.Tensor) -> list[Any]:
     """The arguments of the function being traced whose stand-ins share their memory with `x`."""
-    inputs = torch._dynamo.symbolic_convert.tls.current_tx.output.graphargs if is_in_frame() else []
+    if not is_in_frame():
+        return []
+    # A checkpoint's body has a graph of its own, whose inputs know nothing of the real ones.
+    graph = torch._dynamo.symbolic_convert.tls.current_tx.output.root_tracer.graph
+    inputs = [node.meta["grapharg"] for node in graph.find_nodes(op="placeholder")]
     own = x.untyped_storage()
     return [
         each.example

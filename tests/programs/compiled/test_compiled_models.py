@@ -193,3 +193,21 @@ def test_saved_tensors_may_be_offloaded(gloo):
             torch.testing.assert_close(trained(model, 20), trained(Model(heads=1), 20))
 
     on(gloo, (2,), job)
+
+
+class CheckpointingLayer(Layer):
+    def forward(self, x, mask):
+        return checkpoint(super().forward, x, mask, use_reentrant=False)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_checkpoint_is_compiled_while_watched_tensors_are_alive(gloo, window):
+    def job(mesh):
+        alone = Model(window=window)
+        alone.layer = CheckpointingLayer(4).double()
+        piece = distribute(torch.ones(6), mesh, [S(0)])[2:]
+        model = with_compiled("layer", copy.deepcopy(alone), mesh, backend="aot_eager")
+        torch.testing.assert_close(trained(model, 300), trained(alone, 300))
+        assert piece.sum().item() == 4
+
+    on(gloo, (2,), job)
