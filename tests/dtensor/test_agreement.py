@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from support import R, S, on
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 
 import meshfold
 from meshfold.mesh.comm.agreement import ledger, watchdog
@@ -67,6 +68,13 @@ def compiled_loss(mesh, odd):
     return torch.compile(lambda x, w: (x * w.exp()).sum(), backend="aot_eager")(sharded(mesh), weight(odd))
 
 
+def compiled_checkpoint(mesh, odd):
+    def loss(x, w):
+        return checkpoint(lambda x, w: x * w.exp(), x, w.sin(), use_reentrant=False).sum()
+
+    return torch.compile(loss, backend="aot_eager")(sharded(mesh), weight(odd))
+
+
 PLAIN = {
     "a sum": ("mul", lambda mesh, odd: (sharded(mesh) * weight(odd)).sum()),
     "a gather": ("mul", lambda mesh, odd: (sharded(mesh) * weight(odd)).full_tensor()),
@@ -89,6 +97,7 @@ PLAIN = {
     "a fused function": ("", lambda mesh, odd: meshfold.fuse(lambda x, w: (x * w).sum())(sharded(mesh), weight(odd))),
     "a compiled function": ("mul", lambda mesh, odd: compiled_loss(mesh, odd).item()),
     "a compiled backward": ("mul", lambda mesh, odd: compiled_loss(mesh, odd).backward()),
+    "a compiled checkpoint": ("mul", lambda mesh, odd: compiled_checkpoint(mesh, odd).item()),
     "a transform": ("mul", lambda mesh, odd: torch.func.grad(lambda w, x: (x * w).sum())(weight(odd), sharded(mesh))),
 }
 ON_TWO_MESH_DIMS = ["a sum", "a print", "one of many", "a target", "a replicated result as a whole", "a fused function"]

@@ -213,12 +213,15 @@ def keep_out_of_graph(tensors: Sequence[torch.Tensor], is_kept_out: Callable[[An
 
 def real_plain_operands() -> list[torch.Tensor]:
     """The real plain inputs of the function being traced, from which the current call's plain operands come."""
-    node = torch._dynamo.utils.get_current_node() if is_in_frame() else None
-    waiting, found = list(node.all_input_nodes) if node else [], {}
+    if not (is_in_frame() and (node := torch._dynamo.utils.get_current_node())):
+        return []
+    tracers = torch._dynamo.symbolic_convert.tls.current_tx.output.tracers  # A checkpoint's body has one of its own.
+    outside = {inner.node: [outer.node] for each in tracers for outer, inner in each.lifted_freevars.items()}
+    waiting, found = list(node.all_input_nodes), {}
     for each in waiting:  # The list grows meanwhile.
         if each not in found and not isinstance(each.meta.get("example_value"), DTensor):
             found[each] = getattr(each.meta.get("grapharg"), "example", None)
-            waiting += each.all_input_nodes
+            waiting += outside.get(each, each.all_input_nodes)
     return [x for x in found.values() if isinstance(x, torch.Tensor)]
 
 
