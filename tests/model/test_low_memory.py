@@ -338,6 +338,18 @@ def test_a_bad_label_raises_on_every_rank(ranks, loss):
     assert all(isinstance(each, IndexError | RuntimeError) and "out of bounds" in str(each) for each in errors), errors
 
 
+def test_a_hook_that_would_miss_gradients_is_refused(ranks):
+    model = Model(lambda m, x: m.head(x))
+
+    def job(mesh):
+        logits = lean(model, mesh)(X)
+        entropy(logits)
+        with pytest.raises(RuntimeError, match="retain_grad must come before other uses"):
+            logits.retain_grad()
+
+    on(ranks, (3,), job)
+
+
 VIEWS_OF_LOGITS = {
     "none": lambda y: y,
     "of features": lambda y: y[..., 1:],
